@@ -1,0 +1,33 @@
+"""Per-action credit for retrieval rollouts."""
+
+from casi.errors import (
+    BudgetError,
+    CasiError,
+    EvaluatorError,
+    InvalidInputError,
+    ServerChangedError,
+    UnavailableError,
+)
+from casi.groups import Action, Group, Rollout
+from casi.options import Options
+from casi.pools import Candidate, Pool
+from casi.results import Budget, Result, RolloutResult, ServerInfo
+
+__all__ = [
+    "Action",
+    "Budget",
+    "BudgetError",
+    "Candidate",
+    "CasiError",
+    "EvaluatorError",
+    "Group",
+    "InvalidInputError",
+    "Options",
+    "Pool",
+    "Result",
+    "Rollout",
+    "RolloutResult",
+    "ServerChangedError",
+    "ServerInfo",
+    "UnavailableError",
+]

@@ -1,0 +1,13 @@
+"""The most that the service accepts. Input past a limit is refused before any work is done."""
+
+MAX_GROUP_BYTES = 64 * 2**20
+MAX_MESSAGE_BYTES = MAX_GROUP_BYTES + 2**20  # a full group and its envelope
+MAX_ROLLOUTS = 1024
+MAX_ACTIONS = 64  # a subset is a 64-bit mask
+MAX_CANDIDATES = 16_384  # for one action
+MAX_GROUP_CANDIDATES = 2**22
+MAX_LABEL_LENGTH = 256  # of a run's name or a request's token
+MAX_MAGNITUDE = 1e300  # so that no sum of values overflows
+MAX_EXACT_ACTIONS = 16  # for anything that lists every subset
+MAX_GROUP_SUBSETS = 2**22  # returned in one result
+MAX_WORK = 2**32  # subsets times candidates ranked, over a group

@@ -1,0 +1,63 @@
+"""What the service returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from casi.options import Options
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RolloutResult:
+    """One rollout's credit. The arrays have one entry for each action."""
+
+    advantages: NDArray[np.float64]
+    base_advantage: float
+    credits: NDArray[np.float64]
+    standard_errors: NDArray[np.float64]
+    """All zero if the credits are exact."""
+    exact: bool
+    value: float
+    """The value of all actions together."""
+    subset_values: NDArray[np.float64] | None
+    """By bit mask, where bit i is action i. None without `return_subset_values`."""
+    fingerprint: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Result:
+    """One group's credit, with the options and the evaluator that it came from."""
+
+    id: str
+    rollouts: list[RolloutResult]
+    group_std: float
+    evaluator_calls: int
+    options: Options
+    evaluator: str
+
+
+@dataclass(frozen=True, slots=True)
+class ServerInfo:
+    """What decides a server's results besides the group."""
+
+    defaults: Options
+    evaluator: str
+    """As "name@version"."""
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """A run's allowance of evaluator calls. `total` is None if it has no budget."""
+
+    run: str
+    total: int | None
+    spent: int = 0
+    reserved: int = 0
+    """Held for groups in progress, and not yet spent."""
+
+    @property
+    def remaining(self) -> int | None:
+        return None if self.total is None else max(self.total - self.spent, 0)

@@ -1,0 +1,1 @@
+"""Between casi's types and the messages of credit.proto."""

@@ -1,0 +1,167 @@
+"""Encodes groups. The server judges their content; only what cannot be sent is refused here."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from casi import limits
+from casi.errors import InvalidInputError
+from casi.groups import Action, Group, Rollout
+from casi.options import Options
+from casi.v1 import credit_pb2 as pb
+from casi.wire.framing import frame
+
+_UNSENDABLE = (TypeError, ValueError, OverflowError, AttributeError, struct.error)
+
+# Numbers each distinct text, or payload, of a group. The number of None is -1.
+_Numbering = dict[Any, int]
+
+
+def encode_request(
+    group: Group, *, token: str, run: str, mode: pb.Mode.ValueType = pb.MODE_UNSPECIFIED
+) -> bytes:
+    """A serialised `AssignRequest`, which later changes to `group` do not reach."""
+    place = "group"
+    texts: _Numbering = {None: -1}
+    payloads: _Numbering = {None: -1}
+    try:
+        rollouts = []
+        for index, rollout in enumerate(group.rollouts):
+            place = f"rollout {index}"
+            rollouts.append(_rollout(rollout, texts, payloads))
+        place = "the group's id, query, context or options"
+        header = pb.Group(
+            id=str(group.id),
+            query=group.query,
+            context=group.context,
+            options=encode_options(group.options),
+            texts=list(texts)[1:],
+            payloads=list(payloads)[1:],
+        ).SerializeToString()
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{place}, {error}") from None
+    except _UNSENDABLE as error:
+        raise InvalidInputError(f"{place}: {error}") from None
+    body = frame(pb.AssignRequest.GROUP_FIELD_NUMBER, header, *rollouts)
+    if len(body) > limits.MAX_GROUP_BYTES:
+        raise InvalidInputError(
+            f"the group takes {len(body):,} bytes; the limit is {limits.MAX_GROUP_BYTES:,}"
+        )
+    return pb.AssignRequest(token=token, run=run, mode=mode).SerializeToString() + body
+
+
+def encode_stream_request(requests: Iterable[bytes], cancelled_tokens: Iterable[str] = ()) -> bytes:
+    """A serialised `AssignStreamRequest`, from serialised requests."""
+    frames = [frame(pb.AssignStreamRequest.REQUESTS_FIELD_NUMBER, each) for each in requests]
+    frames.append(pb.AssignStreamRequest(cancelled_tokens=cancelled_tokens).SerializeToString())
+    return b"".join(frames)
+
+
+@functools.lru_cache(maxsize=256)
+def encode_options(options: Options) -> pb.Options:
+    """A shared message: copy it, do not change it."""
+    given = options.given()
+    if "seed" in given:
+        given["seed"] = (given["seed"] + 2**63) % 2**64 - 2**63
+    return pb.Options(**given)
+
+
+def _rollout(rollout: Rollout, texts: _Numbering, payloads: _Numbering) -> bytes:
+    actions = rollout.actions
+    counts = [len(action.keys) for action in actions]
+    unscored = [i for i, action in enumerate(actions) if action.rank_scores is None and counts[i]]
+    header = pb.Rollout(
+        advantage=None if rollout.advantage is None else float(rollout.advantage),
+        reward=None if rollout.reward is None else float(rollout.reward),
+        context=rollout.context or None,
+        candidate_counts=counts,
+        action_keys=[str(action.key) for action in actions],
+        unscored_actions=unscored,
+    )
+    parts = [
+        header.SerializeToString(),
+        _column(actions, counts, "keys", pb.Rollout.PACKED_KEYS_FIELD_NUMBER, _keys),
+        _column(
+            actions, counts, "rank_scores", pb.Rollout.RANK_SCORES_FIELD_NUMBER, _doubles, bytes(8)
+        ),
+        _column(actions, counts, "values", pb.Rollout.VALUES_FIELD_NUMBER, _doubles),
+    ]
+    if any(action.texts is not None or action.payloads is not None for action in actions):
+        for name, number, encode in (
+            ("texts", pb.Rollout.TEXT_INDEXES_FIELD_NUMBER, _indexer(texts, str)),
+            ("payloads", pb.Rollout.PAYLOAD_INDEXES_FIELD_NUMBER, _indexer(payloads, bytes)),
+        ):
+            parts.append(_column(actions, counts, name, number, encode, struct.pack("<i", -1)))
+    return frame(pb.Group.ROLLOUTS_FIELD_NUMBER, *parts)
+
+
+def _column(
+    actions: Sequence[Action],
+    counts: list[int],
+    name: str,
+    field_number: int,
+    encode: Callable[[Any], bytes],
+    filler: bytes | None = None,
+) -> bytes:
+    """One column of a rollout. `filler` stands in where only some actions leave it out."""
+    parts, lacking = [], []
+    for index, action in enumerate(actions):
+        column, count = getattr(action, name), counts[index]
+        try:
+            if column is None:
+                if count:
+                    lacking.append(index)
+                    parts.append((filler or b"") * count)
+            elif isinstance(column, str | bytes):
+                raise TypeError("expected a list or an array, not one string")
+            elif len(column) != count:
+                raise ValueError(f"{len(column)} entries for {count} keys")
+            elif count:
+                parts.append(encode(column))
+        except _UNSENDABLE as error:
+            raise InvalidInputError(f"action {index}, {name}: {error}") from None
+    if len(lacking) == len(parts):
+        return b""
+    if lacking and filler is None:
+        raise InvalidInputError(f"action {lacking[0]}: no {name}, though other actions have them")
+    return frame(field_number, *parts)
+
+
+def _keys(keys: Any) -> bytes:
+    if hasattr(keys, "tolist"):
+        keys = keys.tolist()
+    try:
+        packed = "\0".join(keys) + "\0"
+    except TypeError:
+        for kind in set(map(type, keys)):
+            if kind is bool or not issubclass(kind, str | numbers.Integral):
+                raise TypeError(f"a key is a string or an integer, not {kind.__name__}") from None
+        packed = "%s\0" * len(keys) % tuple(keys)
+    return packed.encode()
+
+
+def _doubles(column: Any) -> bytes:
+    if isinstance(column, list | tuple):
+        return struct.pack(f"<{len(column)}d", *column)
+    array = np.asarray(column)
+    if array.ndim != 1:
+        raise ValueError(f"expected one dimension, not shape {array.shape}")
+    return array.astype("<f8", casting="same_kind", copy=False).tobytes()
+
+
+def _indexer(numbering: _Numbering, kind: type) -> Callable[[Any], bytes]:
+    def encode(column: Any) -> bytes:
+        for item in dict.fromkeys(column):
+            if item not in numbering:
+                if not isinstance(item, kind):
+                    raise TypeError(f"expected {kind.__name__}, not {type(item).__name__}")
+                numbering[item] = len(numbering) - 1
+        return struct.pack(f"<{len(column)}i", *map(numbering.__getitem__, column))
+
+    return encode

@@ -1,0 +1,77 @@
+"""Decodes results, and carries errors in both directions."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from casi.errors import BudgetError, CasiError, EvaluatorError, InvalidInputError, UnavailableError
+from casi.options import Options
+from casi.results import Budget, Result, RolloutResult
+from casi.v1 import credit_pb2 as pb
+
+_ERRORS: dict[pb.ErrorCode.ValueType, type[CasiError]] = {
+    pb.ERROR_CODE_INVALID: InvalidInputError,
+    pb.ERROR_CODE_EVALUATOR: EvaluatorError,
+    pb.ERROR_CODE_BUDGET: BudgetError,
+    pb.ERROR_CODE_UNAVAILABLE: UnavailableError,
+}
+
+
+def decode_result(message: pb.Result) -> Result:
+    return Result(
+        message.id,
+        [_rollout(rollout) for rollout in message.rollouts],
+        message.group_std,
+        message.evaluator_calls,
+        decode_options(message.options),
+        message.evaluator,
+    )
+
+
+def decode_options(message: pb.Options) -> Options:
+    return _options(message.SerializeToString())
+
+
+def decode_budget(message: pb.Budget) -> Budget:
+    total = message.total if message.HasField("total") else None
+    return Budget(message.run, total, message.spent, message.reserved)
+
+
+def decode_error(message: pb.Error) -> CasiError:
+    if message.code == pb.ERROR_CODE_BUDGET:
+        return BudgetError(message.message, message.calls_needed, message.calls_left)
+    return _ERRORS.get(message.code, CasiError)(message.message)
+
+
+def encode_error(error: CasiError) -> pb.Error:
+    code = next((code for code, kind in _ERRORS.items() if isinstance(error, kind)), None)
+    message = pb.Error(code=code, message=str(error))
+    if isinstance(error, BudgetError):
+        message.calls_needed, message.calls_left = error.calls_needed, error.calls_left
+    return message
+
+
+@functools.lru_cache(maxsize=256)
+def _options(serialised: bytes) -> Options:
+    message = pb.Options.FromString(serialised)
+    for unknown in UnknownFieldSet(message):
+        raise InvalidInputError(f"unknown option, with field number {unknown.field_number}")
+    return Options(**{field.name: value for field, value in message.ListFields()})
+
+
+def _rollout(message: pb.RolloutResult) -> RolloutResult:
+    credits = np.array(message.credits, np.float64)
+    exact = message.exact
+    return RolloutResult(
+        np.array(message.advantages, np.float64),
+        message.base_advantage,
+        credits,
+        np.zeros(len(credits)) if exact else np.array(message.standard_errors, np.float64),
+        exact,
+        message.value,
+        np.array(message.subset_values, np.float64) if message.subset_values else None,
+        message.fingerprint,
+    )

@@ -1,0 +1,1 @@
+"""The maths, in NumPy. Nothing here knows of gRPC, Redis or metrics."""

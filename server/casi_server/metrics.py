@@ -1,0 +1,75 @@
+"""Every metric that the server exports. docs/metrics.md says how to read them."""
+
+from __future__ import annotations
+
+from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
+
+MAX_RUN_LABELS = 200
+OTHER_RUNS = "(other)"
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+_BY_GAME = ["backend", "evaluator", "run"]
+_ROUNDING = (1e-15, 1e-12, 1e-9, 1e-6, 1e-3)
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 60, 300)
+
+evaluator_calls = Counter("casi_evaluator_calls", "Evaluator calls dispatched.", _BY_GAME)
+calls_saved = Counter("casi_calls_saved", "Subset values needed, less calls made.", _BY_GAME)
+evaluator_failures = Counter(
+    "casi_evaluator_failures", "Evaluator calls that failed.", ["evaluator", "reason"]
+)
+evaluator_batch_seconds = Histogram(
+    "casi_evaluator_batch_seconds", "Time for one batch.", ["evaluator"], buckets=_SECONDS
+)
+
+groups = Counter("casi_groups", "Groups answered.", ["status"])
+groups_without_spread = Counter(
+    "casi_groups_without_spread", "Groups whose credits were equal within every rollout.", ["run"]
+)
+reward_mismatches = Counter(
+    "casi_reward_mismatches", "Rollouts whose reward is not the value of all actions.", ["run"]
+)
+offsets = Counter("casi_offsets", "Offsets computed, one for each action.", ["run"])
+offsets_at_bound = Counter("casi_offsets_at_bound", "Offsets equal to kappa or -kappa.", ["run"])
+projection_error = Histogram(
+    "casi_projection_error", "A group's worst breach of a constraint.", ["kind"], buckets=_ROUNDING
+)
+efficiency_error = Histogram(
+    "casi_efficiency_error",
+    "A group's worst gap between summed Shapley credits and value, relative to its largest value.",
+    buckets=_ROUNDING,
+)
+
+stage_seconds = Histogram(
+    "casi_stage_seconds", "Time in one stage, for a batch of groups.", ["stage"], buckets=_SECONDS
+)
+groups_in_flight = Gauge("casi_groups_in_flight", "Groups accepted and not yet answered.")
+bytes_in_flight = Gauge("casi_bytes_in_flight", "The size of the groups in flight.")
+
+cache_lookups = Counter("casi_cache_lookups", "Cache entries looked up.", ["tier", "outcome"])
+redis_up = Gauge("casi_redis_up", "1 while this replica can use Redis.", ["store"])
+redis_errors = Counter("casi_redis_errors", "Redis commands that failed.", ["reason"])
+
+# Every replica reports the same budgets: aggregate these with min or max, never with sum.
+budget_total = Gauge("casi_budget_total_calls", "A run's allowance.", ["run"])
+budget_spent = Gauge("casi_budget_spent_calls", "Calls charged to a run's budget.", ["run"])
+budget_remaining = Gauge("casi_budget_remaining_calls", "Allowance less calls charged.", ["run"])
+budgets_restored = Counter("casi_budgets_restored", "Budgets put back after Redis lost them.")
+
+GROUP_STATUSES = ("ok", "invalid", "evaluator", "budget", "unavailable", "cancelled", "internal")
+PROJECTION_KINDS = ("zero_sum", "bound", "action_mean")
+
+# A labelled series does not exist until it is used, and rate() would miss its first step.
+for _status in GROUP_STATUSES:
+    groups.labels(_status)
+for _kind in PROJECTION_KINDS:
+    projection_error.labels(_kind)
+
+_labelled_runs: set[str] = set()
+
+
+def run_label(run: str) -> str:
+    """The first `MAX_RUN_LABELS` runs get series of their own, and the rest share one."""
+    if len(_labelled_runs) < MAX_RUN_LABELS:
+        _labelled_runs.add(run)
+    return run if run in _labelled_runs else OTHER_RUNS

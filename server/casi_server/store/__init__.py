@@ -1,0 +1,1 @@
+"""What outlives a request: cached values, and budgets."""
