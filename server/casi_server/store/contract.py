@@ -11,6 +11,9 @@ from casi.results import Budget
 
 Tier = Literal["snapshot", "pool", "candidate"]
 
+# How long a claim on an entry outlives its holder, who renews it by calling `claim` again.
+LEASE_SECONDS = 3.0
+
 
 class Claim(Enum):
     """Who is to compute an entry that is not stored yet."""
@@ -59,8 +62,14 @@ class Reservation(Protocol):
 class Ledger(Protocol):
     """The runs' budgets."""
 
-    def reservation(self, run: str) -> AbstractAsyncContextManager[Reservation]:
-        """An empty reservation that is kept alive inside the block and released after it."""
+    def reservation(
+        self, run: str, *, costly: bool = True
+    ) -> AbstractAsyncContextManager[Reservation]:
+        """An empty reservation that is kept alive inside the block and released after it.
+
+        A replica that has never reached Redis cannot know which runs have a budget. It then refuses
+        `costly` calls (a user's evaluator), and lets the others (the built-in one) go on.
+        """
 
     async def set_total(self, run: str, total: int) -> Budget: ...
 
