@@ -1,0 +1,195 @@
+"""Reads group files one group at a time, so that memory does not grow with the file."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from casi import limits
+from casi.errors import CasiError, InvalidInputError
+from casi.files.opening import FilePath, file_name, open_text, require_utf8
+from casi.files.schema import group_from_data, group_from_json
+from casi.groups import Group
+
+# JSON spells out what the wire packs, and repeats the texts that the wire sends once.
+MAX_GROUP_CHARACTERS = 4 * limits.MAX_GROUP_BYTES
+_BLOCK = 2**20
+_SPACE = re.compile(r"\s*")
+_JSON = json.JSONDecoder()
+
+# The line where a group starts, its id, and the group or what is wrong with it.
+_Parsed = tuple[int, str, Group | InvalidInputError]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A group of a file, or the error that stands in its place."""
+
+    content: Group | InvalidInputError
+    id: str
+    place: str
+    """The file, line and id, to put before a message."""
+    bytes_read: int = 0
+    """How far into the file the reader was."""
+
+    def locate(self, error: CasiError) -> str:
+        """The message for an error of this entry, whether the reader's or the server's."""
+        return str(error) if error is self.content else f"{self.place}: {error}"
+
+
+def read_groups(path: FilePath) -> Iterator[Group | InvalidInputError]:
+    """The groups of a file, or of standard input for "-". A bad one's error takes its place."""
+    return (entry.content for entry in read_entries(path))
+
+
+def read_entries(path: FilePath) -> Iterator[Entry]:
+    """As `read_groups`, with where each group stands."""
+    name = file_name(path)
+    try:
+        with open_text(path) as (text, bytes_read):
+            for line, id, content in _parse(text):
+                place = f"{name}, line {line}" + (f", group {id!r:.80}" if id else "")
+                if isinstance(content, InvalidInputError):
+                    content = InvalidInputError(f"{place}: {content}")
+                yield Entry(content, id, place, bytes_read())
+    except InvalidInputError as error:
+        yield Entry(error, "", name)
+
+
+def _parse(text: TextIO) -> Iterator[_Parsed]:
+    number, head = 1, text.readline(_BLOCK)
+    while head.isspace():
+        number, head = number + head.endswith("\n"), text.readline(_BLOCK)
+    shape = head.strip()
+    # Text that is not JSON at all is left to `_Document`, which stops at its first error.
+    spans_lines = head.endswith("\n") and shape.endswith(("{", "[", ",", ":"))
+    if shape.startswith("[") or spans_lines or "\0" in shape or '"' not in shape:
+        return _Document(text, head, number).parse()
+    return _parse_lines(text, head, number)
+
+
+def _parse_lines(text: TextIO, line: str, number: int) -> Iterator[_Parsed]:
+    """JSON Lines, where even broken JSON spoils only its own line."""
+    if not line.endswith("\n"):
+        line += text.readline(MAX_GROUP_CHARACTERS + 1 - len(line))
+    while line:
+        if len(line) > MAX_GROUP_CHARACTERS:
+            yield number, "", _too_long()
+            while line and not line.endswith("\n"):
+                line = text.readline(_BLOCK)
+        elif group := group_from_json(line):
+            yield number, group.id, group
+        elif not line.isspace():
+            yield _parse_line(line, number)
+        number, line = number + 1, text.readline(MAX_GROUP_CHARACTERS + 1)
+
+
+def _parse_line(line: str, number: int) -> _Parsed:
+    try:
+        return _convert(_JSON.decode(line.lstrip("\ufeff").rstrip()), line, number)
+    except (ValueError, RecursionError) as error:
+        return number, "", _not_json(error, line)
+
+
+class _Document:
+    """JSON values laid out freely, each a group or a list of groups. Broken JSON ends the file."""
+
+    def __init__(self, text: TextIO, head: str, number: int) -> None:
+        self._text = text
+        self._buffer = head
+        self._position = 0
+        self._line = number
+
+    def parse(self) -> Iterator[_Parsed]:
+        try:
+            while self._peek():
+                if self._take("["):
+                    yield from self._list()
+                else:
+                    yield self._group()
+        except InvalidInputError as error:
+            yield self._line, "", InvalidInputError(f"{error}. The rest of the file was not read")
+
+    def _list(self) -> Iterator[_Parsed]:
+        while not self._take("]"):
+            yield self._group()
+            if not self._take(",") and self._peek() != "]":
+                raise InvalidInputError("not valid JSON: expected ',' or ']' after a group")
+
+    def _group(self) -> _Parsed:
+        self._peek()
+        while True:
+            start, line = self._position, self._line
+            try:
+                data, end = _JSON.raw_decode(self._buffer, start)
+                if not isinstance(data, dict):
+                    raise json.JSONDecodeError("Expecting a group, in {}", self._buffer, start)
+            except (ValueError, RecursionError) as error:
+                self._read_on_or_raise(error)
+            else:
+                self._move_to(end)
+                return _convert(data, self._buffer[start:end], line)
+
+    def _read_on_or_raise(self, error: Exception) -> None:
+        """Returns if the error may only mean that the buffer ends in the middle of the group."""
+        seen = self._buffer[self._position :]
+        if isinstance(error, json.JSONDecodeError):
+            near_the_end = error.pos > len(self._buffer) - len("-Infinity")
+            if near_the_end or error.msg.startswith("Unterminated string"):
+                if len(seen) > MAX_GROUP_CHARACTERS:
+                    raise _too_long()
+                if self._read(min(len(seen), MAX_GROUP_CHARACTERS // 4)):
+                    return
+            self._move_to(error.pos)
+        raise _not_json(error, seen)
+
+    def _peek(self) -> str:
+        """The next character after white space, or "" at the end."""
+        while True:
+            space = _SPACE.match(self._buffer, self._position)
+            self._move_to(space.end() if space else self._position)
+            if self._position < len(self._buffer) or not self._read():
+                return self._buffer[self._position : self._position + 1]
+
+    def _take(self, character: str) -> bool:
+        found = self._peek() == character
+        self._position += found
+        return found
+
+    def _move_to(self, position: int) -> None:
+        self._line += self._buffer.count("\n", self._position, position)
+        self._position = position
+
+    def _read(self, at_least: int = 0) -> bool:
+        if more := self._text.read(max(at_least, _BLOCK)):
+            self._buffer, self._position = self._buffer[self._position :] + more, 0
+        return bool(more)
+
+
+def _convert(data: Any, source: str, line: int) -> _Parsed:
+    id = data.get("id") if isinstance(data, dict) else None
+    id = str(id) if isinstance(id, str | int) else ""
+    try:
+        require_utf8(source)
+        return line, id, group_from_data(data)
+    except InvalidInputError as error:
+        return line, id, error
+
+
+def _not_json(error: Exception, source: str) -> InvalidInputError:
+    try:
+        require_utf8(source)
+    except InvalidInputError as encoding_error:
+        return encoding_error
+    if isinstance(error, json.JSONDecodeError):
+        found = error.doc[error.pos : error.pos + 20]
+        where = f"before {found!r}" if found else "at the end"
+        return InvalidInputError(f"not valid JSON {where}: {error.msg.removesuffix(' at')}")
+    return InvalidInputError(f"not valid JSON: {error}")
+
+
+def _too_long() -> InvalidInputError:
+    return InvalidInputError(f"a group may take at most {MAX_GROUP_CHARACTERS:,} characters")
