@@ -1,0 +1,54 @@
+"""Subsets of a rollout's actions, as bit masks: bit i is action i."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Indexes = NDArray[np.intp]
+Masks = NDArray[np.uint64]
+
+
+def single_actions(actions: int) -> Masks:
+    return np.uint64(1) << np.arange(actions, dtype=np.uint64)
+
+
+def all_actions(actions: int) -> Masks:
+    return np.array([2**actions - 1], np.uint64)
+
+
+def every_subset(actions: int) -> Masks:
+    return np.arange(2**actions, dtype=np.uint64)
+
+
+def masks_of(members: NDArray[np.bool_]) -> Masks:
+    """The mask of the members along axis 1."""
+    bits = single_actions(members.shape[1]).reshape(-1, *[1] * (members.ndim - 2))
+    masks: Masks = (members * bits).sum(axis=1, dtype=np.uint64)
+    return masks
+
+
+def fold_subsets(combine: np.ufunc, by_action: NDArray[Any]) -> NDArray[Any]:
+    """Turns axis 1 from actions into every subset of them, by mask, combining their entries.
+
+    The empty subset gets 0. Each action doubles the table, so a subset costs one operation.
+    """
+    rollouts, actions, *rest = by_action.shape
+    folded = np.empty((rollouts, 2**actions, *rest), by_action.dtype)
+    folded[:, 0] = 0
+    for action in range(actions):
+        size = 2**action
+        combine(folded[:, :size], by_action[:, action, None], out=folded[:, size : 2 * size])
+    return folded
+
+
+def ordered_sum(terms: Floats) -> Floats:
+    """Sums the last axis from left to right.
+
+    `np.sum` groups its terms by the axis's length, so the padding that other rollouts bring to a
+    batch would change its rounding.
+    """
+    return terms.cumsum(axis=-1)[..., -1] if terms.shape[-1] else np.zeros(terms.shape[:-1])
