@@ -12,6 +12,7 @@ from casi.groups import Action, Group, Rollout
 from casi.options import Options
 from casi.pools import Candidate, Pool
 from casi.results import Budget, Result, RolloutResult, ServerInfo
+from casi.tokens import token_advantages
 
 __all__ = [
     "Action",
@@ -30,4 +31,5 @@ __all__ = [
     "ServerChangedError",
     "ServerInfo",
     "UnavailableError",
+    "token_advantages",
 ]
