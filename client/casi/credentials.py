@@ -1,0 +1,118 @@
+"""TLS, mutual TLS and bearer tokens, for both ends of a gRPC connection."""
+
+from __future__ import annotations
+
+import hmac
+import os
+import re
+import ssl
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from casi.errors import InvalidInputError
+
+File = str | os.PathLike[str]
+ChannelOptions = Sequence[tuple[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Credentials:
+    """How a caller checks a server and proves itself. The files are PEM.
+
+    Any of the files turns TLS on. `tls` alone trusts the public authorities. The files are read
+    for each new channel, so a renewed certificate needs no restart.
+    """
+
+    token: str | None = field(default=None, repr=False)
+    tls: bool = False
+    tls_ca: File | None = None
+    tls_cert: File | None = None
+    tls_key: File | None = None
+
+    def __post_init__(self) -> None:
+        if self.token is not None:
+            check_token(self.token)
+        _check_files(self.tls_cert, self.tls_key, self.tls_ca)
+
+    @property
+    def uses_tls(self) -> bool:
+        return self.tls or self.tls_ca is not None or self.tls_cert is not None
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """Pass this with every call. gRPC's own call credentials would not work without TLS."""
+        return () if self.token is None else (("authorization", f"Bearer {self.token}"),)
+
+    def channel(self, target: str, options: ChannelOptions = ()) -> grpc.Channel:
+        if self.uses_tls:
+            return grpc.secure_channel(target, self._for_channel(), options)
+        return grpc.insecure_channel(target, options)
+
+    def aio_channel(self, target: str, options: ChannelOptions = ()) -> grpc.aio.Channel:
+        if self.uses_tls:
+            return grpc.aio.secure_channel(target, self._for_channel(), options)
+        return grpc.aio.insecure_channel(target, options)
+
+    def _for_channel(self) -> grpc.ChannelCredentials:
+        files = (self.tls_ca, self.tls_key, self.tls_cert)
+        return grpc.ssl_channel_credentials(*(_read(file) if file else None for file in files))
+
+
+def server_credentials(
+    cert: File | None, key: File | None, client_ca: File | None = None
+) -> grpc.ServerCredentials | None:
+    """None if no file is given. With `client_ca`, callers need a certificate that it signed."""
+    _check_files(cert, key, client_ca)
+    if cert is None or key is None:
+        if client_ca is not None:
+            raise InvalidInputError("mutual TLS also needs the server's own certificate and key")
+        return None
+    return grpc.ssl_server_credentials(
+        [(_read(key), _read(cert))],
+        None if client_ca is None else _read(client_ca),
+        require_client_auth=client_ca is not None,
+    )
+
+
+def check_token(token: str) -> None:
+    """Refuses a token that a header cannot carry, without repeating it."""
+    if not (isinstance(token, str) and re.fullmatch(r"[!-~]{1,4096}", token)):
+        raise InvalidInputError("a token is 1 to 4,096 printable ASCII characters, with no spaces")
+
+
+def carries_token(metadata: Iterable[Any] | None, token: str) -> bool:
+    """Whether a call's metadata holds this bearer token, compared in constant time."""
+    expected = f"Bearer {token}".encode()
+    return any(
+        name == "authorization" and hmac.compare_digest(value.encode(errors="replace"), expected)
+        for name, value in metadata or ()
+    )
+
+
+def _check_files(cert: File | None, key: File | None, ca: File | None) -> None:
+    """gRPC reports a bad file only as a failure to connect or bind, so OpenSSL is asked first."""
+    if (cert is None) != (key is None):
+        raise InvalidInputError("a TLS certificate and its key must be given together")
+    if cert is not None:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(cert, key, password="")
+        except OSError as error:
+            raise InvalidInputError(
+                f"cannot load the TLS certificate {cert} with the unencrypted key {key}: {error}"
+            ) from None
+    if ca is not None:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(ca)
+        except OSError as error:
+            raise InvalidInputError(f"cannot load the TLS authority {ca}: {error}") from None
+
+
+def _read(file: File) -> bytes:
+    try:
+        return Path(file).read_bytes()
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {file}: {error.strerror}") from None
