@@ -1,5 +1,7 @@
 """Per-action credit for retrieval rollouts."""
 
+from casi.async_client import AsyncClient
+from casi.client import Client
 from casi.errors import (
     BudgetError,
     CasiError,
@@ -16,10 +18,12 @@ from casi.tokens import token_advantages
 
 __all__ = [
     "Action",
+    "AsyncClient",
     "Budget",
     "BudgetError",
     "Candidate",
     "CasiError",
+    "Client",
     "EvaluatorError",
     "Group",
     "InvalidInputError",

@@ -1,0 +1,154 @@
+"""The client for asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
+from typing import Literal, TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from casi.base_client import BaseClient
+from casi.errors import CasiError
+from casi.groups import Group
+from casi.results import Budget, Result, ServerInfo
+from casi.transport.window import ASSIGN, PLAN, VALUES, Question, Window
+
+T = TypeVar("T")
+Values = NDArray[np.float64]
+Groups = Iterable[Group] | AsyncIterable[Group]
+Stream = AsyncGenerator[T, None]
+
+
+class AsyncClient(BaseClient):
+    """`Client` for asyncio. It is tied to no event loop. Cancelling a task cancels its groups."""
+
+    async def __aenter__(self) -> AsyncClient:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def assign(self, group: Group) -> Result:
+        """The group's credits and per-action advantages."""
+        return await self._ask(ASSIGN, group)
+
+    async def values(self, group: Group) -> Values:
+        """Each rollout's value of all its actions, to use as a reward. Needs no advantages."""
+        return await self._ask(VALUES, group)
+
+    async def plan(self, group: Group) -> int:
+        """The most evaluator calls that `assign` would make now. Spends none."""
+        return await self._ask(PLAN, group)
+
+    @overload
+    def stream(
+        self, groups: Groups, *, return_exceptions: Literal[False] = False
+    ) -> Stream[Result]: ...
+    @overload
+    def stream(self, groups: Groups, *, return_exceptions: bool) -> Stream[Result | CasiError]: ...
+    def stream(
+        self, groups: Groups, *, return_exceptions: bool = False
+    ) -> Stream[Result | CasiError]:
+        """Each group's result, in order, reading `groups` a bounded way ahead.
+
+        With `return_exceptions`, a failed group's error is yielded in its place. Closing the
+        generator cancels the groups in flight.
+        """
+        return self._stream(ASSIGN, groups, return_exceptions)
+
+    @overload
+    def stream_values(
+        self, groups: Groups, *, return_exceptions: Literal[False] = False
+    ) -> Stream[Values]: ...
+    @overload
+    def stream_values(
+        self, groups: Groups, *, return_exceptions: bool
+    ) -> Stream[Values | CasiError]: ...
+    def stream_values(
+        self, groups: Groups, *, return_exceptions: bool = False
+    ) -> Stream[Values | CasiError]:
+        """As `stream`, for `values`."""
+        return self._stream(VALUES, groups, return_exceptions)
+
+    @overload
+    def stream_plans(
+        self, groups: Groups, *, return_exceptions: Literal[False] = False
+    ) -> Stream[int]: ...
+    @overload
+    def stream_plans(
+        self, groups: Groups, *, return_exceptions: bool
+    ) -> Stream[int | CasiError]: ...
+    def stream_plans(
+        self, groups: Groups, *, return_exceptions: bool = False
+    ) -> Stream[int | CasiError]:
+        """As `stream`, for `plan`."""
+        return self._stream(PLAN, groups, return_exceptions)
+
+    async def describe(self) -> ServerInfo:
+        """The server's default options and its evaluator."""
+        return await asyncio.to_thread(self._describe)
+
+    async def set_budget(self, total: int, run: str | None = None) -> Budget:
+        """Sets a run's total of evaluator calls, by default this client's. Spent calls stay spent."""
+        return await asyncio.to_thread(self._set_budget, total, run)
+
+    async def budget(self, run: str | None = None) -> Budget:
+        """A run's budget, by default this client's."""
+        return await asyncio.to_thread(self._budget, run)
+
+    async def close(self) -> None:
+        """Fails the groups in flight, disconnects, and stops the private server if there is one."""
+        await asyncio.to_thread(self._close)
+
+    async def _ask(self, question: Question[T], group: Group) -> T:
+        with Window(self._session, question) as window:
+            window.push(group)
+            window.flush()
+            await _wait(window)
+            return window.pop()
+
+    async def _stream(
+        self, question: Question[T], groups: Groups, return_exceptions: bool
+    ) -> Stream[T | CasiError]:
+        pushed, popped = asyncio.Event(), asyncio.Event()
+        with Window(self._session, question) as window:
+            # A task of its own, so that results flow while the source waits.
+            feeding = asyncio.create_task(_feed(window, groups, pushed, popped))
+            feeding.add_done_callback(lambda _: pushed.set())
+            try:
+                while window or not feeding.done():
+                    if window:
+                        await _wait(window)
+                        popped.set()
+                        yield window.pop_or_error() if return_exceptions else window.pop()
+                    else:
+                        pushed.clear()
+                        await pushed.wait()
+                await feeding
+            finally:
+                feeding.cancel()
+
+
+async def _feed(
+    window: Window[T], groups: Groups, pushed: asyncio.Event, popped: asyncio.Event
+) -> None:
+    async for group in groups if isinstance(groups, AsyncIterable) else _as_async(groups):
+        window.push(group)
+        pushed.set()
+        await asyncio.sleep(0)  # encoding a whole window at once would hold up the loop
+        while window.full:
+            popped.clear()
+            await popped.wait()
+    window.flush()
+
+
+async def _as_async(groups: Iterable[Group]) -> AsyncIterator[Group]:
+    for group in groups:
+        yield group
+
+
+async def _wait(window: Window[T]) -> None:
+    if not window.due:
+        await asyncio.wait([asyncio.wrap_future(window.next_outcome)], timeout=window.seconds_left)

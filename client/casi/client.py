@@ -1,0 +1,142 @@
+"""The blocking client."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+from collections.abc import Generator, Iterable
+from typing import Literal, TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from casi.base_client import BaseClient
+from casi.errors import CasiError
+from casi.groups import Group
+from casi.results import Budget, Result, ServerInfo
+from casi.transport.window import ASSIGN, PLAN, VALUES, Question, Window
+
+T = TypeVar("T")
+Values = NDArray[np.float64]
+Stream = Generator[T, None, None]
+
+
+class Client(BaseClient):
+    """Sends groups to a server or its replicas. It can be shared by threads, and pickled.
+
+    Every failure is a `CasiError`. Passing faults are retried until the timeout.
+    """
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def assign(self, group: Group) -> Result:
+        """The group's credits and per-action advantages."""
+        return self._ask(ASSIGN, group)
+
+    def values(self, group: Group) -> Values:
+        """Each rollout's value of all its actions, to use as a reward. Needs no advantages."""
+        return self._ask(VALUES, group)
+
+    def plan(self, group: Group) -> int:
+        """The most evaluator calls that `assign` would make now. Spends none."""
+        return self._ask(PLAN, group)
+
+    @overload
+    def stream(
+        self, groups: Iterable[Group], *, return_exceptions: Literal[False] = False
+    ) -> Stream[Result]: ...
+    @overload
+    def stream(
+        self, groups: Iterable[Group], *, return_exceptions: bool
+    ) -> Stream[Result | CasiError]: ...
+    def stream(
+        self, groups: Iterable[Group], *, return_exceptions: bool = False
+    ) -> Stream[Result | CasiError]:
+        """Each group's result, in order, reading `groups` a bounded way ahead.
+
+        With `return_exceptions`, a failed group's error is yielded in its place. Closing the
+        generator cancels the groups in flight.
+        """
+        return self._stream(ASSIGN, groups, return_exceptions)
+
+    @overload
+    def stream_values(
+        self, groups: Iterable[Group], *, return_exceptions: Literal[False] = False
+    ) -> Stream[Values]: ...
+    @overload
+    def stream_values(
+        self, groups: Iterable[Group], *, return_exceptions: bool
+    ) -> Stream[Values | CasiError]: ...
+    def stream_values(
+        self, groups: Iterable[Group], *, return_exceptions: bool = False
+    ) -> Stream[Values | CasiError]:
+        """As `stream`, for `values`."""
+        return self._stream(VALUES, groups, return_exceptions)
+
+    @overload
+    def stream_plans(
+        self, groups: Iterable[Group], *, return_exceptions: Literal[False] = False
+    ) -> Stream[int]: ...
+    @overload
+    def stream_plans(
+        self, groups: Iterable[Group], *, return_exceptions: bool
+    ) -> Stream[int | CasiError]: ...
+    def stream_plans(
+        self, groups: Iterable[Group], *, return_exceptions: bool = False
+    ) -> Stream[int | CasiError]:
+        """As `stream`, for `plan`."""
+        return self._stream(PLAN, groups, return_exceptions)
+
+    def describe(self) -> ServerInfo:
+        """The server's default options and its evaluator."""
+        return self._describe()
+
+    def set_budget(self, total: int, run: str | None = None) -> Budget:
+        """Sets a run's total of evaluator calls, by default this client's. Spent calls stay spent."""
+        return self._set_budget(total, run)
+
+    def budget(self, run: str | None = None) -> Budget:
+        """A run's budget, by default this client's."""
+        return self._budget(run)
+
+    def close(self) -> None:
+        """Fails the groups in flight, disconnects, and stops the private server if there is one."""
+        self._close()
+
+    def _ask(self, question: Question[T], group: Group) -> T:
+        with Window(self._session, question) as window:
+            window.push(group)
+            window.flush()
+            _wait(window)
+            return window.pop()
+
+    def _stream(
+        self, question: Question[T], groups: Iterable[Group], return_exceptions: bool
+    ) -> Stream[T | CasiError]:
+        source = iter(groups)
+        with Window(self._session, question) as window:
+            while True:
+                while window.due or window.full:
+                    _wait(window)
+                    yield window.pop_or_error() if return_exceptions else window.pop()
+                try:
+                    group = next(source)
+                except Exception as error:  # the groups before it are owed their results
+                    ending = error
+                    break
+                window.push(group)
+            window.flush()
+            while window:
+                _wait(window)
+                yield window.pop_or_error() if return_exceptions else window.pop()
+        if not isinstance(ending, StopIteration):
+            raise ending
+
+
+def _wait(window: Window[T]) -> None:
+    with contextlib.suppress(concurrent.futures.TimeoutError):
+        window.next_outcome.result(window.seconds_left)

@@ -1,0 +1,93 @@
+"""A private server in a child process."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from casi.errors import CasiError
+
+_FLAGS = ["--host=127.0.0.1", "--port=0", "--no-metrics", "--stop-on-stdin-close"]
+_STOP_SECONDS = 5
+_LINES_KEPT = 40
+
+
+class LocalServer:
+    """Lives until `stop`, until it is collected, or until this process ends in any way."""
+
+    def __init__(self, flags: Mapping[str, Any]) -> None:
+        self.token = secrets.token_urlsafe()
+        process = subprocess.Popen(
+            [sys.executable, "-m", "casi_server", *_FLAGS],
+            env=_environment({**flags, "token": self.token}),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # a Ctrl-C that the caller survives must not stop the server
+        )
+        self.stop = weakref.finalize(self, _stop, process, os.getpid())
+        port: Future[int] = Future()
+        threading.Thread(target=_read_output, args=(process, port), daemon=True).start()
+        try:
+            self.address = f"127.0.0.1:{port.result()}"
+        except BaseException:
+            self.stop()
+            raise
+
+
+def _environment(flags: Mapping[str, Any]) -> dict[str, str]:
+    """Flags travel as variables, because other users can read a command line."""
+    inherited = {name: value for name, value in os.environ.items() if not _is_ours(name)}
+    return inherited | {
+        f"CASI_{name.upper()}": json.dumps(value) if isinstance(value, dict) else str(value)
+        for name, value in flags.items()
+        if value is not None
+    }
+
+
+def _is_ours(variable: str) -> bool:
+    return variable.upper().startswith("CASI_")
+
+
+def _read_output(process: subprocess.Popen[str], port: Future[int]) -> None:
+    """Reads to the end, so that the server never blocks on a full pipe."""
+    assert process.stdout is not None
+    last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
+    with process.stdout as lines:
+        for line in lines:
+            if port.done():
+                continue
+            last_lines.append(line)
+            if '"event": "listening"' in line:
+                port.set_result(json.loads(line[line.index("{") :])["port"])
+    if not port.done():
+        port.set_exception(_failure(last_lines, process.wait()))
+
+
+def _failure(last_lines: Iterable[str], status: int) -> CasiError:
+    reason = "".join(last_lines).strip() or f"it ended with status {status}"
+    return CasiError(f"the private server did not start: {reason}")
+
+
+def _stop(process: subprocess.Popen[str], owner: int) -> None:
+    if os.getpid() != owner:  # a forked worker must leave its parent's server alone
+        return
+    assert process.stdin is not None
+    with process.stdin:
+        process.terminate()
+        try:
+            process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()

@@ -1,0 +1,90 @@
+"""One client's settings, its memory of the server, and its connections in this process."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from casi.credentials import Credentials
+from casi.errors import CasiError, ServerChangedError
+from casi.results import ServerInfo
+from casi.transport.addresses import Address
+from casi.transport.replicas import Replicas
+
+_lock = threading.Lock()
+_grpc_process: int | None = None  # the one that started gRPC's threads, which a fork leaves behind
+
+
+@dataclass(eq=False)
+class Session:
+    addresses: tuple[Address, ...]
+    credentials: Credentials
+    run: str
+    timeout: float
+    connect_timeout: float
+    window: int
+    accept_changes: bool
+    first_seen: ServerInfo | None = None
+    _closed: bool = False
+    _replicas: Replicas | None = field(default=None, repr=False)
+
+    def replicas(self) -> Replicas:
+        """Connects on first use."""
+        global _grpc_process
+        if self._closed:
+            raise CasiError("the client is closed")
+        if _grpc_process not in (None, os.getpid()):
+            raise CasiError(
+                "this process was forked after its parent used a casi client, and gRPC does not "
+                "survive that. Start workers with the 'spawn' or 'forkserver' method (a client can "
+                "be pickled), or fork them before the parent's first call"
+            )
+        _grpc_process = os.getpid()
+        with _lock:
+            if self._replicas is None:
+                # Addresses that have worked are not mistyped, so an outage is waited out.
+                patience = self.connect_timeout if self.first_seen is None else math.inf
+                self._replicas = Replicas(
+                    self.addresses, self.credentials, time.monotonic() + patience
+                )
+                weakref.finalize(self, _disconnect, self._replicas)
+            return self._replicas
+
+    def check(self, server: ServerInfo) -> None:
+        """Raises if the server would play another game than the one that this client first saw."""
+        if self.first_seen is None:
+            with _lock:
+                self.first_seen = self.first_seen or server
+        if server != self.first_seen and not self.accept_changes:
+            before, after = _facts(self.first_seen), _facts(server)
+            changes = [
+                f"{name} was {before[name]} and is now {after[name]}"
+                for name in before
+                if before[name] != after[name]
+            ]
+            raise ServerChangedError(
+                f"the server has changed: {', '.join(changes)}. To go on regardless, make the "
+                "client with accept_changes=True"
+            )
+
+    def close(self) -> None:
+        self._closed = True
+        if self._replicas is not None:
+            _disconnect(self._replicas)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_replicas": None, "_closed": False}
+
+
+def _disconnect(replicas: Replicas) -> None:
+    if _grpc_process == os.getpid():
+        replicas.close()
+
+
+def _facts(server: ServerInfo) -> dict[str, Any]:
+    return {"the evaluator": server.evaluator, **vars(server.defaults)}

@@ -1,0 +1,31 @@
+"""What a failed RPC means to the caller."""
+
+from __future__ import annotations
+
+import re
+
+import grpc
+
+from casi.errors import CasiError, InvalidInputError, UnavailableError
+
+_Code = grpc.StatusCode
+# A stopping server cancels the calls that outlast its grace.
+_PASSING = {_Code.UNAVAILABLE, _Code.CANCELLED, _Code.DEADLINE_EXCEEDED}
+# gRPC gives these the status of a passing fault, and only its wording tells them apart.
+_TLS_FAULT = re.compile(r"CERTIFICATE|_ALERT_|WRONG_VERSION_NUMBER|[Vv]erification|peer certif")
+
+
+def explain(failure: grpc.RpcError) -> CasiError:
+    """An `UnavailableError` only if trying again can help."""
+    code, details = failure.code(), (failure.details() or "").rpartition("last error: ")[2]
+    if code == _Code.UNAVAILABLE and _TLS_FAULT.search(details):
+        return CasiError(f"TLS failed; check the TLS settings at both ends ({details})")
+    if code in _PASSING or (code == _Code.UNKNOWN and "Stream removed" in details):
+        return UnavailableError(details)
+    if code == _Code.UNAUTHENTICATED:
+        return CasiError(f"the token is missing or wrong ({details})")
+    if code == _Code.UNIMPLEMENTED:
+        return CasiError(f"this is not a casi server ({details})")
+    if code == _Code.INVALID_ARGUMENT:
+        return InvalidInputError(details)
+    return CasiError(details if code == _Code.FAILED_PRECONDITION else f"{code.name}: {details}")

@@ -1,0 +1,129 @@
+"""One caller's groups in flight, in order. It never blocks: each client waits in its own way."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from casi.errors import CasiError, InvalidInputError, UnavailableError
+from casi.groups import Group
+from casi.results import ServerInfo
+from casi.transport.exchange import Request
+from casi.transport.session import Session
+from casi.v1 import credit_pb2 as pb
+from casi.wire.requests import encode_request
+from casi.wire.responses import decode_options, decode_result
+
+T = TypeVar("T")
+
+WINDOW_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Question(Generic[T]):
+    """What is asked about a group, and how to read the answer."""
+
+    mode: pb.Mode.ValueType
+    decode: Callable[[pb.Result], T]
+
+
+ASSIGN = Question(pb.MODE_UNSPECIFIED, decode_result)
+PLAN = Question(pb.MODE_PLAN, lambda result: result.evaluator_calls)
+VALUES = Question(
+    pb.MODE_VALUES, lambda result: np.array([each.value for each in result.rollouts], np.float64)
+)
+
+
+class Window(Generic[T]):
+    """Leaving it as a context manager cancels the groups that are still in it."""
+
+    def __init__(self, session: Session, question: Question[T]) -> None:
+        self._session = session
+        self._question = question
+        self._replicas = session.replicas()
+        self._tokens = map(f"{secrets.token_hex(12)}-{{}}".format, itertools.count())
+        self._requests: deque[tuple[Request, float]] = deque()  # each with the time it was pushed
+        self._bytes = 0
+        self._last_answer = 0.0
+
+    def __enter__(self) -> Window[T]:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._requests:
+            abandoned = [request for request, _ in self._requests]
+            self._replicas.exchange.cancel(abandoned, CasiError("the group was cancelled"))
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    @property
+    def full(self) -> bool:
+        return len(self._requests) >= self._session.window or self._bytes >= WINDOW_BYTES
+
+    @property
+    def next_outcome(self) -> Future[Any]:
+        return self._requests[0][0].outcome
+
+    @property
+    def seconds_left(self) -> float:
+        """Until the first group's deadline. Its time behind groups that were answered is free."""
+        started = max(self._requests[0][1], self._last_answer)
+        return max(started + self._session.timeout - time.monotonic(), 0)
+
+    @property
+    def due(self) -> bool:
+        """Whether the first group has its outcome, or is past its deadline."""
+        return bool(self._requests) and (self.next_outcome.done() or not self.seconds_left)
+
+    def push(self, group: Group) -> None:
+        request = Request(next(self._tokens), b"")
+        try:
+            request.encoded = encode_request(
+                group, token=request.token, run=self._session.run, mode=self._question.mode
+            )
+        except InvalidInputError as error:
+            request.outcome.set_result(error)
+        self._requests.append((request, time.monotonic()))
+        self._bytes += len(request.encoded)
+        if request.encoded:
+            self._replicas.exchange.submit(request)
+
+    def flush(self) -> None:
+        """Says that no more groups are coming."""
+        self._replicas.exchange.flush()
+
+    def pop(self) -> T:
+        outcome = self.pop_or_error()
+        if isinstance(outcome, CasiError):
+            raise outcome
+        return outcome
+
+    def pop_or_error(self) -> T | CasiError:
+        """The first group's answer, which is a time-out if it has none yet."""
+        request, _ = self._requests.popleft()
+        self._bytes -= len(request.encoded)
+        if not request.outcome.done():
+            self._replicas.exchange.cancel([request], self._timed_out(request))
+        elif request.encoded:
+            self._last_answer = time.monotonic()
+        outcome = request.outcome.result()
+        if isinstance(outcome, CasiError):
+            return outcome
+        # This is no one group's failure, so it is always raised.
+        self._session.check(ServerInfo(decode_options(outcome.defaults), outcome.evaluator))
+        return self._question.decode(outcome)
+
+    def _timed_out(self, request: Request) -> UnavailableError:
+        cause = self._replicas.outage() or request.setback or "a slow evaluator needs more time"
+        return UnavailableError(
+            f"no answer within the timeout of {self._session.timeout:g} s: {cause}"
+        )
