@@ -1,0 +1,66 @@
+"""The paper's estimate: each action's mean marginal over random orders."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from casi.errors import InvalidInputError
+from casi_server.credit.estimation.design import Design, Floats, Indices, Outline
+from casi_server.credit.estimation.ledger import Ledger
+from casi_server.credit.estimation.players import Players
+
+_ORDERS_AT_ONCE = 16
+
+
+def design_permutation(
+    outline: Outline, *, permutations: int, max_pools: int | None, rng: np.random.Generator
+) -> Design:
+    """Plan `permutations` random orders, or as many whole ones as fit in `max_pools`."""
+    players = Players(outline)
+    ledger = Ledger(outline, math.inf)
+    places, prefixes = _draw_orders(players, ledger, permutations, max_pools or math.inf, rng)
+
+    def rule(values: Floats) -> tuple[Floats, Floats]:
+        steps = np.diff(values[prefixes], axis=1, prepend=0.0)
+        marginals = players.average(np.take_along_axis(steps, places, axis=1).T)
+        return players.spread(marginals.mean(axis=1)), players.spread(_errors(marginals))
+
+    return Design(ledger.masks[: prefixes.max(initial=1)], exact=len(players) <= 1, rule=rule)
+
+
+def _draw_orders(
+    players: Players, ledger: Ledger, wanted: int, max_pools: float, rng: np.random.Generator
+) -> tuple[Indices, Indices]:
+    """Return each copy's place in each order, and the pool of each order's prefixes."""
+    steps = np.arange(len(players.of_copy))
+    places, prefixes = [], []
+    for start in range(0, wanted, _ORDERS_AT_ONCE):
+        count = min(_ORDERS_AT_ONCE, wanted - start)
+        place = rng.permuted(np.tile(steps, (count, 1)), axis=1)
+        members = (place[:, None, :] <= steps[:, None]).reshape(place.size, len(steps))
+        pools = ledger.enter(players.masks(players.counts(members))).reshape(place.shape)
+        # Pools are numbered as they are met, so the highest number so far is the cost so far.
+        costs = np.maximum.accumulate(pools.max(axis=1, initial=0))
+        if start == 0 and costs[0] > max_pools:
+            raise InvalidInputError(
+                f"max_evaluations is {max_pools}, but one order of these actions has {costs[0]} "
+                f"pools: set max_evaluations to at least {costs[0]}, or use method shapley"
+            )
+        places.append(place[costs <= max_pools])
+        prefixes.append(pools[costs <= max_pools])
+        if costs[-1] > max_pools:
+            break
+    return np.concatenate(places), np.concatenate(prefixes)
+
+
+def _errors(marginals: Floats) -> Floats:
+    players, orders = marginals.shape
+    if players <= 1:
+        return np.zeros(players)
+    if orders == 1:
+        # One order shows no spread, but another could have given an action any of its marginals.
+        return np.full(players, np.sqrt(np.mean(marginals**2)))
+    errors: Floats = marginals.std(axis=1, ddof=1) / math.sqrt(orders)
+    return errors
