@@ -14,6 +14,7 @@ from casi.groups import Action, Group, Rollout
 from casi.options import Options
 from casi.pools import Candidate, Pool
 from casi.results import Budget, Result, RolloutResult, ServerInfo
+from casi.retrieval import Retriever
 from casi.tokens import token_advantages
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Options",
     "Pool",
     "Result",
+    "Retriever",
     "Rollout",
     "RolloutResult",
     "ServerChangedError",

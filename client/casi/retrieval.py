@@ -1,0 +1,163 @@
+"""Retrieves once for each distinct action and freezes what was found.
+
+The reward and the credit then come from one snapshot, even if the index changes between them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import functools
+import inspect
+import itertools
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from casi.errors import CasiError, InvalidInputError
+from casi.groups import Action
+
+_FAISS_PADDING = -1
+
+Labels = Mapping[Any, float | None]
+"""Candidates' values, by key. A candidate with no label is worth 0."""
+
+
+@dataclass(frozen=True)
+class Retriever:
+    """Wraps `retrieve`, a plain or async function from an action's text to a `casi.Action`.
+
+    With `distances`, lower scores are better, and are negated. Up to `concurrency` calls run at
+    once, on threads; use 1 for a function that is not thread-safe.
+    """
+
+    retrieve: Callable[[str], Action | Awaitable[Action]]
+    _: KW_ONLY
+    distances: bool = False
+    concurrency: int = 16
+
+    def __post_init__(self) -> None:
+        if self.concurrency < 1:
+            raise InvalidInputError(f"concurrency must be at least 1, not {self.concurrency}")
+
+    def capture(
+        self, rollouts: Sequence[Sequence[str]], labels: Sequence[Labels] | None = None
+    ) -> list[list[Action]]:
+        """A snapshot for each rollout, given its actions' texts and perhaps its labels."""
+        if any(isinstance(texts, str) for texts in rollouts):
+            raise InvalidInputError("capture takes a list of texts for each rollout, not one text")
+        return snapshots(rollouts, self.fetch(itertools.chain.from_iterable(rollouts)), labels)
+
+    def fetch(self, texts: Iterable[str]) -> dict[str, Action]:
+        """The frozen candidates of each distinct text. A failure stops the calls not yet begun."""
+        pool = ThreadPoolExecutor(self.concurrency, thread_name_prefix="casi-retriever")
+        try:
+            calls = {pool.submit(self._fetch_one, text): text for text in dict.fromkeys(texts)}
+            return {calls[call]: call.result() for call in as_completed(calls)}
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _fetch_one(self, text: str) -> Action:
+        try:
+            found = self.retrieve(text)
+            if inspect.iscoroutine(found):
+                found = asyncio.run_coroutine_threadsafe(found, _event_loop(os.getpid())).result()
+        except Exception as error:
+            raise CasiError(f"the retriever failed on {text!r:.80}: {error!r:.200}") from error
+        try:
+            return _frozen(text, found, self.distances)
+        except (TypeError, ValueError) as error:
+            raise InvalidInputError(f"the retriever's result for {text!r:.80}: {error}") from None
+
+
+def snapshots(
+    rollouts: Sequence[Sequence[str]],
+    found: Mapping[str, Action],
+    labels: Sequence[Labels] | None = None,
+) -> list[list[Action]]:
+    """Each rollout's actions, from what `Retriever.fetch` found. Repeats share only columns."""
+    if labels is None:
+        return [[dataclasses.replace(found[text]) for text in texts] for texts in rollouts]
+    if len(labels) != len(rollouts):
+        raise InvalidInputError(f"{len(labels)} sets of labels, for {len(rollouts)} rollouts")
+    return [
+        _labelled([found[text] for text in texts], each)
+        for texts, each in zip(rollouts, labels, strict=True)
+    ]
+
+
+def _labelled(actions: list[Action], labels: Labels) -> list[Action]:
+    # An integer key stands for its decimal string, on either side.
+    value = {str(key): label for key, label in labels.items()}.get
+    return [
+        dataclasses.replace(
+            action, values=_read_only(np.array([value(str(k)) or 0.0 for k in action.keys], float))
+        )
+        for action in actions
+    ]
+
+
+@functools.cache
+def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
+    """One loop for a process's life, because an async client is tied to the loop it first used."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="casi-retriever-loop", daemon=True).start()
+    return loop
+
+
+def _frozen(text: str, found: object, distances: bool) -> Action:
+    if not isinstance(found, Action):
+        raise TypeError(
+            f"expected casi.Action(keys=..., rank_scores=...), not {type(found).__name__}"
+        )
+    keys = _column(found.keys, "keys", object)
+    real = keys != _FAISS_PADDING
+
+    def column(name: str, dtype: type) -> Any:
+        given = getattr(found, name)
+        if given is None:
+            return None
+        array = _column(given, name, dtype)
+        if len(array) != len(keys):
+            raise ValueError(f"{len(array)} {name} for {len(keys)} keys")
+        return tuple(array[real]) if dtype is object else _read_only(array[real])
+
+    scores = column("rank_scores", float)
+    return Action(
+        text,
+        tuple(keys[real]),
+        None if scores is None else _best_highest(scores, distances),
+        column("values", float),
+        column("texts", object),
+        column("payloads", object),
+    )
+
+
+def _column(given: Any, name: str, dtype: type) -> NDArray[Any]:
+    array: NDArray[Any] = np.array(given.tolist() if hasattr(given, "tolist") else given, dtype)
+    if array.ndim != 1:
+        raise ValueError(f"{name} must have one dimension, not shape {array.shape}")
+    return array
+
+
+def _best_highest(given: NDArray[np.float64], distances: bool) -> NDArray[np.float64]:
+    scores = _read_only(0.0 - given) if distances else given
+    if len(scores) and scores[0] < scores[-1] and (scores[:-1] <= scores[1:]).all():
+        raise ValueError(
+            "its distances descend; if they are scores, leave out distances=True"
+            if distances
+            else "its scores ascend; list the best first, or if lower is better, pass "
+            "distances=True"
+        )
+    return scores
+
+
+def _read_only(array: NDArray[np.float64]) -> NDArray[np.float64]:
+    array.flags.writeable = False
+    return array
