@@ -91,7 +91,7 @@ class AsyncClient(BaseClient):
         return await asyncio.to_thread(self._describe)
 
     async def set_budget(self, total: int, run: str | None = None) -> Budget:
-        """Sets a run's total of evaluator calls, by default this client's. Spent calls stay spent."""
+        """Sets a run's total of calls, by default this client's. Spent calls stay spent."""
         return await asyncio.to_thread(self._set_budget, total, run)
 
     async def budget(self, run: str | None = None) -> Budget:

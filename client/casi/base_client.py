@@ -101,6 +101,11 @@ class BaseClient:
     def run(self) -> str:
         return self._session.run
 
+    @property
+    def evaluator_calls(self) -> int:
+        """The calls that this client's results and values have cost so far."""
+        return self._session.evaluator_calls
+
     def __repr__(self) -> str:
         addresses = list(map(str, self._session.addresses))
         return f"{type(self).__name__}({addresses}, run={self.run!r})"

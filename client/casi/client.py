@@ -96,7 +96,7 @@ class Client(BaseClient):
         return self._describe()
 
     def set_budget(self, total: int, run: str | None = None) -> Budget:
-        """Sets a run's total of evaluator calls, by default this client's. Spent calls stay spent."""
+        """Sets a run's total of calls, by default this client's. Spent calls stay spent."""
         return self._set_budget(total, run)
 
     def budget(self, run: str | None = None) -> Budget:

@@ -17,6 +17,9 @@ from typing import Any
 from casi.errors import CasiError
 
 _FLAGS = ["--host=127.0.0.1", "--port=0", "--no-metrics", "--stop-on-stdin-close"]
+# Passed as variables, because other users can read a command line. The rest are passed as flags,
+# because the server refuses an unknown flag but cannot refuse an unknown variable.
+_SECRET = {"token", "redis_url", "evaluator_token", "evaluator_settings", "scorer_settings"}
 _STOP_SECONDS = 5
 _LINES_KEPT = 40
 
@@ -26,9 +29,11 @@ class LocalServer:
 
     def __init__(self, flags: Mapping[str, Any]) -> None:
         self.token = secrets.token_urlsafe()
+        given = {name: _text(value) for name, value in flags.items() if value is not None}
+        given["token"] = self.token
         process = subprocess.Popen(
-            [sys.executable, "-m", "casi_server", *_FLAGS],
-            env=_environment({**flags, "token": self.token}),
+            [sys.executable, "-m", "casi_server", *_FLAGS, *_arguments(given)],
+            env=_environment(given),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -46,18 +51,23 @@ class LocalServer:
             raise
 
 
-def _environment(flags: Mapping[str, Any]) -> dict[str, str]:
-    """Flags travel as variables, because other users can read a command line."""
-    inherited = {name: value for name, value in os.environ.items() if not _is_ours(name)}
-    return inherited | {
-        f"CASI_{name.upper()}": json.dumps(value) if isinstance(value, dict) else str(value)
+def _text(value: object) -> str:
+    return json.dumps(dict(value)) if isinstance(value, Mapping) else str(value)
+
+
+def _arguments(flags: Mapping[str, str]) -> list[str]:
+    return [
+        f"--{name.replace('_', '-')}={value}"
         for name, value in flags.items()
-        if value is not None
+        if name not in _SECRET
+    ]
+
+
+def _environment(flags: Mapping[str, str]) -> dict[str, str]:
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.upper().startswith("CASI_")
     }
-
-
-def _is_ours(variable: str) -> bool:
-    return variable.upper().startswith("CASI_")
+    return inherited | {f"CASI_{name.upper()}": flags[name] for name in _SECRET & flags.keys()}
 
 
 def _read_output(process: subprocess.Popen[str], port: Future[int]) -> None:

@@ -41,8 +41,8 @@ _CHANNEL_OPTIONS = (
 class Replicas:
     """Serves an exchange from background threads, until it is closed.
 
-    Requests fail early if waiting looks useless: every server that answers refuses this client, or
-    none has ever answered by `give_up_at`.
+    Requests fail early if waiting looks useless: the servers that answer refuse this client and
+    none that has accepted it may be restarting, or none has answered by `give_up_at`.
     """
 
     def __init__(
@@ -58,6 +58,7 @@ class Replicas:
         self._followed: set[Address] = set()
         self._channels: dict[Address, grpc.Channel] = {}
         self._connected: set[Address] = set()
+        self._proven: set[Address] = set()  # have been connected
         self._faults: dict[Address, CasiError] = {}
         self._refusal: CasiError | None = None
         for name in self._found:
@@ -149,6 +150,7 @@ class Replicas:
             if not self._closed.is_set() and any(address in each for each in self._found.values()):
                 return True
             self._followed.remove(address)
+            self._proven.discard(address)
             self._faults.pop(address, None)
             return False
 
@@ -185,9 +187,11 @@ class Replicas:
                 return
             link = self.exchange.open_link()
             self._connected.add(address)
+            self._proven.add(address)
             self._faults.pop(address, None)
             self._refusal, self._give_up_at = None, float("inf")
             self._changed.notify_all()
+        assign_stream: grpc.StreamStreamMultiCallable[bytes, pb.AssignStreamResponse]
         assign_stream = channel.stream_stream(
             "/casi.v1.CreditService/AssignStream",
             response_deserializer=pb.AssignStreamResponse.FromString,
@@ -200,7 +204,7 @@ class Replicas:
             error = explain(failure)
         finally:
             self.exchange.end_link(link, error)
-        raise error
+        raise UnavailableError(str(error))  # whatever ended this stream, the next may work
 
     def _messages(self, link: Link) -> Iterator[bytes]:
         while message := self.exchange.take(link):
@@ -215,8 +219,8 @@ class Replicas:
             tried = all(
                 self._faults.keys() >= (found or {name}) for name, found in self._found.items()
             )
-            refused = any(not isinstance(each, UnavailableError) for each in self._faults.values())
-            if tried and refused:
+            down = {at for at, fault in self._faults.items() if isinstance(fault, UnavailableError)}
+            if tried and self._faults.keys() - down and not down & self._proven:
                 self._refuse(CasiError(outage))
             elif time.monotonic() >= self._give_up_at:
                 self._refuse(UnavailableError(outage))

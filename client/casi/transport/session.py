@@ -30,6 +30,7 @@ class Session:
     window: int
     accept_changes: bool
     first_seen: ServerInfo | None = None
+    evaluator_calls: int = 0
     _closed: bool = False
     _replicas: Replicas | None = field(default=None, repr=False)
 
@@ -54,6 +55,10 @@ class Session:
                 )
                 weakref.finalize(self, _disconnect, self._replicas)
             return self._replicas
+
+    def count_calls(self, calls: int) -> None:
+        with _lock:
+            self.evaluator_calls += calls
 
     def check(self, server: ServerInfo) -> None:
         """Raises if the server would play another game than the one that this client first saw."""

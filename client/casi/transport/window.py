@@ -118,6 +118,8 @@ class Window(Generic[T]):
         outcome = request.outcome.result()
         if isinstance(outcome, CasiError):
             return outcome
+        if self._question.mode != pb.MODE_PLAN:
+            self._session.count_calls(outcome.evaluator_calls)
         # This is no one group's failure, so it is always raised.
         self._session.check(ServerInfo(decode_options(outcome.defaults), outcome.evaluator))
         return self._question.decode(outcome)

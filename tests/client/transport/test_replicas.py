@@ -1,0 +1,146 @@
+import socket
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import grpc
+import pytest
+
+import casi
+from casi.transport import replicas
+from casi.transport.addresses import Address
+from casi.v1 import credit_pb2 as pb
+from tests.client.scripted import ScriptedServer, error, group, groups, hold, ids, result
+from tests.servers import free_port, wait_until
+
+Code = grpc.StatusCode
+
+
+def failing_first(count, fault):
+    faults = [fault] * count
+    return lambda request: faults.pop()(request) if faults else result(request)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda request: error(request, pb.ERROR_CODE_UNAVAILABLE),
+        lambda _: Code.UNAVAILABLE,
+        lambda _: Code.CANCELLED,
+        lambda _: Code.OK,
+    ],
+)
+def test_a_passing_fault_is_resent_with_the_same_token(fault):
+    with ScriptedServer(failing_first(2, fault)) as server, casi.Client(server.address) as client:
+        assert client.assign(group(0)).id == "0"
+    assert server.requests == [server.requests[0]] * 3
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        (lambda request: error(request, pb.ERROR_CODE_INVALID), casi.InvalidInputError),
+        (lambda request: error(request, pb.ERROR_CODE_EVALUATOR), casi.EvaluatorError),
+        (lambda request: error(request, pb.ERROR_CODE_BUDGET), casi.BudgetError),
+        (lambda request: error(request, pb.ERROR_CODE_UNSPECIFIED), casi.CasiError),
+        (lambda _: Code.RESOURCE_EXHAUSTED, casi.CasiError),
+    ],
+)
+def test_a_lasting_fault_is_not_resent_and_fails_no_later_group(fault, kind):
+    with ScriptedServer(failing_first(1, fault)) as server, casi.Client(server.address) as client:
+        with pytest.raises(casi.CasiError, match="scripted") as raised:
+            client.assign(group(0))
+        assert raised.type is kind
+        assert client.assign(group(1)).id == "1"
+    assert len(server.requests) == 2
+
+
+def test_the_deadline_names_the_fault_that_was_being_retried():
+    with (
+        ScriptedServer(lambda each: error(each, pb.ERROR_CODE_UNAVAILABLE, "Redis")) as server,
+        casi.Client(server.address, timeout=1) as client,
+        pytest.raises(casi.UnavailableError, match="1 s: Redis"),
+    ):
+        client.assign(group(0))
+    assert len(server.requests) < 10
+
+
+def test_groups_are_spread_and_a_dead_address_is_passed_over():
+    with (
+        ScriptedServer() as one,
+        ScriptedServer() as two,
+        casi.Client([f"127.0.0.1:{free_port()}", one.address, two.address]) as client,
+    ):
+        assert [each.id for each in client.stream(groups(1000))] == ids(1000)
+    assert min(len(one.requests), len(two.requests)) > 100
+    assert len(one.requests) + len(two.requests) == 1000
+
+
+def test_only_unanswered_groups_move_to_another_replica():
+    port = free_port()
+
+    def answer_even(request):
+        return None if int(request.group.id) % 2 else result(request)
+
+    with ThreadPoolExecutor() as pool:
+        with ScriptedServer(answer_even) as dying:
+            client = casi.Client([dying.address, f"127.0.0.1:{port}"])
+            results = pool.submit(list, client.stream(groups(10)))
+            wait_until(lambda: len(dying.requests) == 10)
+            client.assign(group(10))  # its answer follows the others
+        with ScriptedServer(port=port) as heir, client:
+            assert [each.id for each in results.result()] == ids(10)
+    assert sorted(each.group.id for each in heir.requests) == ids(10)[1::2]
+
+
+def test_a_name_is_resolved_again_and_new_replicas_are_used(monkeypatch):
+    monkeypatch.setattr(replicas, "_RESOLVE_SECONDS", 0.05)
+    with ScriptedServer() as old, ScriptedServer() as new:
+        listed = {Address.parse(old.address)}
+        monkeypatch.setattr(Address, "resolve", lambda _: set(listed))
+        with casi.Client("localhost:1") as client:
+            client.assign(group(0))
+            listed.add(Address.parse(new.address))
+            wait_until(lambda: client.assign(group(1)) and new.requests)
+
+
+def test_an_address_that_never_answers_fails_every_call_without_the_full_timeout():
+    address = f"localhost:{free_port()}"
+    with casi.Client(address, connect_timeout=0.2) as client:
+        errors = list(client.stream(groups(1000), return_exceptions=True))
+        with pytest.raises(casi.UnavailableError, match=f"cannot reach {address}.*refused"):
+            client.describe()
+        assert [type(each) for each in errors] == [casi.UnavailableError] * 1000
+        with ScriptedServer(port=Address.parse(address).port):
+            wait_until(lambda: next(client.stream_plans([group(0)], return_exceptions=True)) == 3)
+
+
+def test_a_name_that_does_not_resolve(monkeypatch):
+    def fail(*_, **__):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", fail)
+    with (
+        casi.Client("localhost:1", connect_timeout=0.1) as client,
+        pytest.raises(casi.UnavailableError, match=r"localhost:1.*not known"),
+    ):
+        client.assign(group(0))
+
+
+def test_a_port_that_accepts_and_stays_silent():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        casi.Client(f"127.0.0.1:{silent.getsockname()[1]}", timeout=0.3) as client,
+    ):
+        for call in (client.describe, lambda: client.assign(group(0))):
+            with pytest.raises(casi.UnavailableError, match="no reply"):
+                call()
+
+
+def test_a_server_that_has_answered_is_waited_for_past_the_connect_timeout():
+    with ThreadPoolExecutor() as pool:
+        with ScriptedServer(hold) as first:
+            client = casi.Client(first.address, connect_timeout=0.01)
+            waiting = pool.submit(client.assign, group(0))
+            wait_until(lambda: first.requests)
+        assert wait([waiting], 0.5).not_done
+        with ScriptedServer(port=first.port), client:
+            assert waiting.result().id == "0"
