@@ -74,6 +74,14 @@ class MemoryStore:
             if (lease := self._leases.get((tier, key))) and lease[0] == owner:
                 del self._leases[tier, key]
 
+    def find(self, tier: Tier, keys: Sequence[bytes]) -> dict[int, bytes]:
+        """The values that are here, by their keys' places. It does not count as a lookup."""
+        if not self._entries:
+            return {}
+        now = self._clock()
+        values = (self._read((tier, key), now) for key in keys)
+        return {i: value for i, value in enumerate(values) if value is not None}
+
     def _read(self, name: tuple[Tier, bytes], now: float) -> bytes | None:
         entry = self._entries.get(name)
         if entry is None:

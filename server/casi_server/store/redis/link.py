@@ -1,0 +1,198 @@
+"""The way to Redis, with a breaker, so that an outage costs one time-out and not one a group."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+import structlog
+from cachetools import TTLCache
+from redis import exceptions
+from redis.asyncio import Redis, RedisCluster
+
+from casi.errors import InvalidInputError
+from casi_server import metrics
+from casi_server.store.redis.urls import open_client, without_secrets
+
+log = structlog.get_logger()
+
+# Every key has one of these as its hash tag. Few, so that a batch is few commands in a cluster.
+HASH_TAGS = "0123456789abcdef"
+MAX_CONNECTIONS = 32
+PROBE_SECONDS = 0.2
+_PROBE_TIMEOUTS = 4  # a probe may have to pass over nodes that hang
+_TICKS = 20
+_LOG_SECONDS = 60
+
+Argument = bytes | str | int
+
+# The first that matches names a failure.
+_REASONS: dict[str, type[Exception] | tuple[type[Exception], ...]] = {
+    "full": exceptions.OutOfMemoryError,
+    "timeout": (exceptions.TimeoutError, asyncio.TimeoutError),
+    "denied": (exceptions.AuthenticationError, exceptions.NoPermissionError),
+    "failover": (exceptions.ReadOnlyError, exceptions.ClusterError),
+    "refused": exceptions.ResponseError,
+    "connection": Exception,
+}
+_ANSWERS = ("full", "refused")  # from a Redis that can still serve other commands
+
+
+class RedisFault(Exception):
+    """A command failed, or was not sent because Redis is down."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(f"{reason}: {detail}")
+        self.reason = reason
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the command may have taken effect all the same, or may yet."""
+        return self.reason not in ("down", *_ANSWERS)
+
+
+@dataclass(frozen=True)
+class Script:
+    source: bytes
+    digest: str
+
+    @classmethod
+    def read(cls, name: str) -> Script:
+        source = (files(__package__) / "scripts" / f"{name}.lua").read_bytes()
+        return cls(source, hashlib.sha1(source, usedforsecurity=False).hexdigest())
+
+
+class Link:
+    """Runs commands while Redis is up. While it is down they fail at once, and a probe runs."""
+
+    def __init__(self, client: Redis | RedisCluster, address: str, timeout: float) -> None:
+        self.address = address
+        self.clustered = isinstance(client, RedisCluster)
+        self._client = client
+        self._timeout = timeout
+        self._connections = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._down = asyncio.Event()
+        self._outages = 0
+        self._last_fault = "not connected yet"
+        self._logged: TTLCache[str, bool] = TTLCache(len(_REASONS), _LOG_SECONDS)
+        self._up_gauge = metrics.redis_up.labels("redis")
+        for reason in _REASONS:
+            metrics.redis_errors.labels(reason)
+
+    async def command(self, *words: Argument) -> Any:
+        return await self._call(lambda: self._execute(*words))
+
+    async def run(
+        self, script: Script, keys: Sequence[Argument], arguments: Sequence[Argument] = ()
+    ) -> Any:
+        return await self._call(lambda: self._evaluate(script, len(keys), *keys, *arguments))
+
+    async def connect(self) -> None:
+        """A Redis that is away may come back, but one that refuses our login is a mistake."""
+        try:
+            await self._probe()
+        except Exception as error:
+            fault = self._record(error)
+            if fault.reason == "denied":
+                raise InvalidInputError(f"Redis at {self.address} refused: {error}") from None
+            self._trip(fault)
+        else:
+            self._up_gauge.set(1)
+
+    async def recover_forever(self) -> None:
+        while await self._down.wait():
+            try:
+                await self._probe()
+            except Exception as error:
+                self._last_fault = str(self._record(error))
+                await asyncio.sleep(PROBE_SECONDS)
+            else:
+                self._down.clear()
+                self._up_gauge.set(1)
+                log.info("redis is back", redis=self.address)
+
+    async def _call(self, start: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+        async with self._connections:
+            if self._down.is_set():
+                raise RedisFault("down", self._last_fault)
+            outages = self._outages
+            try:
+                return await _patiently(start(), self._timeout)
+            except Exception as error:  # redis-py lets socket, TLS and parser errors through
+                fault = self._record(error)
+                # A command sent before the last outage says nothing about Redis now.
+                if fault.reason not in _ANSWERS and outages == self._outages:
+                    self._trip(fault)
+                raise fault from error
+
+    async def _execute(self, *words: Argument) -> Any:
+        return await self._client.execute_command(*words)  # type: ignore[no-untyped-call]
+
+    async def _evaluate(self, script: Script, *words: Argument) -> Any:
+        try:
+            return await self._execute("EVALSHA", script.digest, *words)
+        except exceptions.NoScriptError:
+            return await self._execute("EVAL", script.source, *words)
+
+    async def _probe(self) -> None:
+        async def write_everywhere() -> None:
+            # New connections find a primary that has moved.
+            await self._client.aclose()
+            for tag in HASH_TAGS if self.clustered else HASH_TAGS[0]:
+                # A replica refuses DEL, and a full Redis, which we can still read, does not.
+                await self._execute("DEL", f"casi:{{{tag}}}:probe")
+
+        await _patiently(write_everywhere(), _PROBE_TIMEOUTS * self._timeout)
+
+    def _record(self, error: Exception) -> RedisFault:
+        reason = next(name for name, kinds in _REASONS.items() if isinstance(error, kinds))
+        metrics.redis_errors.labels(reason).inc()
+        if reason not in self._logged:
+            self._logged[reason] = True
+            log.warning("redis command failed", redis=self.address, reason=reason, error=str(error))
+        return RedisFault(reason, str(error))
+
+    def _trip(self, fault: RedisFault) -> None:
+        self._outages += 1
+        self._last_fault = str(fault)
+        self._down.set()
+        self._up_gauge.set(0)
+        log.warning("redis is down: caching in process", redis=self.address, error=str(fault))
+
+
+async def _patiently(work: Coroutine[Any, Any, Any], seconds: float) -> Any:
+    """Times out after many short waits, so that a stall of our own uses up only one of them."""
+    task = asyncio.create_task(work)
+    try:
+        for _ in range(_TICKS):
+            await asyncio.wait([task], timeout=seconds / _TICKS)
+            if task.done():
+                return task.result()
+        raise asyncio.TimeoutError(f"no answer in {seconds:g} s")
+    finally:
+        task.cancel()
+
+
+@asynccontextmanager
+async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+
+@asynccontextmanager
+async def open_link(url: str, timeout: float) -> AsyncIterator[Link]:
+    async with AsyncExitStack() as stack:
+        link = Link(open_client(url, timeout, stack), without_secrets(url), timeout)
+        await link.connect()
+        async with in_background(link.recover_forever()):
+            yield link
