@@ -1,0 +1,16 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+labels:
+  - pairs: { app.kubernetes.io/name: casi }
+    includeSelectors: true
+resources:
+  - deployment.yaml
+  - service.yaml
+  - scaling.yaml
+configMapGenerator:
+  # The server's flags, as CASI_* variables. A change rolls the pods.
+  - name: casi
+    literals:
+      - CASI_GRACE=25
+      # Clients find new replicas when they reconnect.
+      - CASI_MAX_CONNECTION_AGE=300

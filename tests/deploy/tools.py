@@ -1,0 +1,20 @@
+"""The programs that check the deployment files. `make test-deploy` puts them on the PATH."""
+
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+DEPLOY = ROOT / "deploy"
+
+
+def attempt(*command, **options):
+    return subprocess.run(
+        [str(part) for part in command], capture_output=True, text=True, timeout=900, **options
+    )
+
+
+def output(*command, **options):
+    """What a command printed. It must succeed."""
+    done = attempt(*command, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
