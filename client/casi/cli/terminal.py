@@ -7,6 +7,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+import click
+
+from casi.errors import CasiError
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -16,6 +20,15 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """Ends a command that raises a `CasiError` with its message, not a traceback."""
+    try:
+        yield
+    except CasiError as error:
+        raise click.ClickException("\n".join(map(printable, str(error).split("\n")))) from None
 
 
 def console() -> Console:
@@ -28,7 +41,7 @@ def console() -> Console:
 
 @contextlib.contextmanager
 def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """A bar on standard error, if that is a terminal. Gives a function that sets the amount done."""
+    """A bar on standard error, if that is a terminal. Gives a setter of the amount done."""
     if not sys.stderr.isatty():
         yield lambda done: None
         return

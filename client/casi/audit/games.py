@@ -1,0 +1,88 @@
+"""What the service does not compute: the shape of a game, from its subset values.
+
+`tables` is always (rollouts, 2**actions), indexed by bit mask.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+def members(action_count: int) -> Floats:
+    """(2**actions, actions): 1 where the subset has the action."""
+    masks = np.arange(2**action_count)[:, None]
+    return (masks >> np.arange(action_count) & 1).astype(np.float64)
+
+
+def interaction_share(tables: Floats, tolerance: float) -> Floats:
+    """The share of the variance of v(S) that the best additive game leaves unexplained.
+
+    It is 0 for an additive game, and NaN for one whose values do not vary.
+    """
+    signs = 2 * _members_of(tables) - 1  # orthogonal columns, so least squares is one product
+    centred = tables - tables.mean(axis=1, keepdims=True)
+    residual = (centred - centred @ signs @ signs.T / len(signs)).std(axis=1)
+    residual[residual <= tolerance] = 0
+    spread = centred.std(axis=1)
+    ratio: Floats = residual / np.where(spread > tolerance, spread, np.nan)
+    return ratio**2
+
+
+def interaction_indices(tables: Floats) -> Floats:
+    """(rollouts, actions, actions): the Shapley interaction index of each pair, off the diagonal.
+
+    I_ij = sum over S without i and j of
+           (v(S + i + j) - v(S + i) - v(S + j) + v(S)) / ((m - 1) * C(m - 2, |S|)).
+    """
+    inside = _members_of(tables)
+    outside, m = 1 - inside, inside.shape[1]
+    sizes = inside.sum(axis=1).astype(np.intp)
+    # Sizes -2, -1, m - 1 and m occur only on the diagonal, and all fall on the two zeros.
+    weights = np.array([1 / ((m - 1) * math.comb(m - 2, size)) for size in range(m - 1)] + [0, 0])
+
+    def total(i: Floats, j: Floats, present: int) -> Floats:
+        weighted: Floats = tables * weights[sizes - present]
+        return (i.T * weighted[:, None]) @ j
+
+    only_i = total(inside, outside, 1)
+    return total(inside, inside, 2) - only_i - only_i.swapaxes(1, 2) + total(outside, outside, 0)
+
+
+def marginals_by_size(tables: Floats) -> Floats:
+    """(rollouts, sizes, actions): the mean of v(S + i) - v(S), over the S of each size without i.
+
+    Size 0 is `singleton`, the largest size is `loo`, and the mean over sizes is the Shapley value.
+    """
+    inside = _members_of(tables)
+    sizes, m = inside.sum(axis=1), inside.shape[1]
+
+    def at(size: int) -> Floats:
+        joined, alone = sizes == size + 1, sizes == size
+        change: Floats = tables[:, joined] @ inside[joined] - tables[:, alone] @ (1 - inside[alone])
+        return change / math.comb(m - 1, size)
+
+    return np.stack([at(size) for size in range(m)], axis=1)
+
+
+def direction(credits: Floats, tolerance: float) -> Floats:
+    """Credits centred along the last axis, at length 1; NaN where they differ only by rounding."""
+    centred = credits - credits.mean(axis=-1, keepdims=True)
+    length = np.linalg.norm(centred, axis=-1, keepdims=True)
+    unit: Floats = centred / np.where(length < tolerance, np.nan, length)
+    return unit
+
+
+def cosine(first: Floats, second: Floats, tolerance: float) -> Floats:
+    """The cosine of the centred credits; NaN where either rule finds all actions equal."""
+    product = direction(first, tolerance) * direction(second, tolerance)
+    cosines: Floats = np.clip(product.sum(axis=-1), -1, 1)
+    return cosines
+
+
+def _members_of(tables: Floats) -> Floats:
+    return members(tables.shape[1].bit_length() - 1)

@@ -1,0 +1,46 @@
+"""Measurements by name, each with the group that it came from."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from casi.audit.games import Floats
+from casi.bootstrap import Interval, median_interval, ratio_interval
+
+
+class Samples:
+    """A few numbers for each rollout: all that an audit keeps. NaN stands for undefined."""
+
+    def __init__(self) -> None:
+        self.group_count = 0
+        self._parts: dict[Hashable, list[tuple[NDArray[np.intp], NDArray[Any]]]] = defaultdict(list)
+
+    def add(self, name: Hashable, groups: NDArray[np.intp], values: ArrayLike) -> None:
+        """`values` has a number, or a row of them, for each of `groups`."""
+        self._parts[name].append((groups, np.array(values).reshape(len(groups), -1)))
+
+    def __contains__(self, name: Hashable) -> bool:
+        return name in self._parts
+
+    def values(self, name: Hashable) -> Floats:
+        parts = [values.ravel() for _, values in self._parts.get(name, [])]
+        return np.concatenate([np.empty(0), *parts])
+
+    def mean(self, name: Hashable) -> Interval:
+        """Of booleans, this is the share that are true."""
+        values, groups = self.values(name), self._groups(name)
+        defined = ~np.isnan(values)
+        totals = np.bincount(groups[defined], values[defined], self.group_count)
+        return ratio_interval(totals, np.bincount(groups[defined], minlength=self.group_count))
+
+    def median(self, name: Hashable) -> Interval:
+        return median_interval(self.values(name), self._groups(name), self.group_count)
+
+    def _groups(self, name: Hashable) -> NDArray[np.intp]:
+        parts = [groups.repeat(values.shape[1]) for groups, values in self._parts.get(name, [])]
+        return np.concatenate([np.empty(0, np.intp), *parts])

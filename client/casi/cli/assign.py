@@ -1,0 +1,128 @@
+"""`casi assign`: per-action advantages for the groups in files."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import click
+
+from casi.cli.connection import connect, local_options, server_options
+from casi.cli.inputs import entries_with_progress, files_argument
+from casi.cli.option_flags import option_flags
+from casi.cli.terminal import console, plain_errors, printable
+from casi.client import Client
+from casi.errors import CasiError
+from casi.files import Entry
+from casi.groups import Group
+from casi.options import Options
+from casi.results import Result, RolloutResult
+
+
+@click.command()
+@files_argument
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON for each group.")
+@option_flags()
+@server_options
+@local_options
+@plain_errors()
+def assign(files: list[str], as_json: bool, options: Options, **connection: Any) -> None:
+    """Prints each action's credit and advantage, for the groups in FILES.
+
+    A file is one JSON group, a JSON list of groups or JSON Lines, and may be gzipped; - is standard
+    input. Flags override the files' options. A refused group's error is printed in its place, the
+    rest go on, and the exit status is 1.
+    """
+    show = _print_json if as_json else _print_table
+    count = refused = 0
+    with connect(**connection) as client, entries_with_progress(files, options) as entries:
+        for entry, outcome in _outcomes(client, entries):
+            show(entry, outcome)
+            count += 1
+            refused += isinstance(outcome, CasiError)
+    if refused:
+        raise click.ClickException(f"{refused:,} of {count:,} groups were refused")
+
+
+def _outcomes(
+    client: Client, entries: Iterable[Entry]
+) -> Iterator[tuple[Entry, Result | CasiError]]:
+    """Each entry in order, with its result, the server's error or the reader's."""
+    waiting: deque[Entry] = deque()
+
+    def groups() -> Iterator[Group]:
+        for entry in entries:
+            waiting.append(entry)
+            if isinstance(entry.content, Group):
+                yield entry.content
+
+    def unreadable() -> Iterator[tuple[Entry, CasiError]]:
+        while waiting and isinstance(error := waiting[0].content, CasiError):
+            yield waiting.popleft(), error
+
+    for outcome in client.stream(groups(), return_exceptions=True):
+        yield from unreadable()
+        yield waiting.popleft(), outcome
+    yield from unreadable()
+
+
+def _print_json(entry: Entry, outcome: Result | CasiError) -> None:
+    line: dict[str, Any] = {"id": entry.id}
+    if isinstance(outcome, CasiError):
+        line["error"] = entry.locate(outcome)
+    else:
+        line |= {
+            "group_std": outcome.group_std,
+            "evaluator_calls": outcome.evaluator_calls,
+            "evaluator": outcome.evaluator,
+            "options": outcome.options.given(),
+            "rollouts": [_rollout_json(rollout) for rollout in outcome.rollouts],
+        }
+    sys.stdout.write(json.dumps(line, separators=(",", ":")) + "\n")
+    sys.stdout.flush()
+
+
+def _rollout_json(rollout: RolloutResult) -> dict[str, Any]:
+    return {
+        "advantages": rollout.advantages.tolist(),
+        "base_advantage": rollout.base_advantage,
+        "credits": rollout.credits.tolist(),
+        "standard_errors": rollout.standard_errors.tolist(),
+        "exact": rollout.exact,
+        "value": rollout.value,
+        "subset_values": None if rollout.subset_values is None else rollout.subset_values.tolist(),
+        "fingerprint": rollout.fingerprint,
+    }
+
+
+def _print_table(entry: Entry, outcome: Result | CasiError) -> None:
+    from rich.table import Table
+
+    out = console()
+    if isinstance(outcome, CasiError):
+        out.print(f"Refused: {printable(entry.locate(outcome))}\n", style="red", soft_wrap=True)
+        return
+    assert isinstance(entry.content, Group)
+    table = Table(box=None, pad_edge=False)
+    for header in ("rollout", "value", "base", "action", "credit", "advantage"):
+        table.add_column(header, justify="left" if header == "action" else "right", overflow="fold")
+    for index, result in enumerate(outcome.rollouts):
+        lead = [str(index), f"{result.value:.5g}", f"{result.base_advantage:+.4f}"]
+        actions = entry.content.rollouts[index].actions
+        for i, action in enumerate(actions):
+            error = "" if result.exact else f" ± {result.standard_errors[i]:.2g}"
+            credit, advantage = f"{result.credits[i]:.5g}{error}", f"{result.advantages[i]:+.4f}"
+            table.add_row(*lead, printable(action.key or str(i)), credit, advantage)
+            lead = [""] * len(lead)
+        if not actions:
+            table.add_row(*lead)
+    out.print(printable(f"{entry.id or entry.place}  {entry.content.query}"), style="bold")
+    out.print(
+        f"{outcome.options.method} under {outcome.options.backend}, {printable(outcome.evaluator)},"
+        f" evaluator calls {outcome.evaluator_calls:,}, group_std {outcome.group_std:.5g}",
+        style="dim",
+    )
+    out.print(table, "")

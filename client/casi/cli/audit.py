@@ -1,0 +1,154 @@
+"""`casi audit`: whether Shapley credit is worth its calls on some data."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+import rich.table
+import rich.text
+
+from casi.audit.explanation import Chooser
+from casi.audit.page import render_page
+from casi.audit.reference import Reference
+from casi.audit.report import DryRun, Report, dry_run, run_audit
+from casi.audit.study import SET_BY_THE_AUDIT
+from casi.audit.tables import Figure, Table, refusals, scope, tables
+from casi.cli.connection import connect, local_options, server_options
+from casi.cli.inputs import entries_with_progress, files_argument
+from casi.cli.option_flags import option_flags
+from casi.cli.terminal import console, plain_errors, printable, progress
+from casi.client import Client
+from casi.files import Entry
+from casi.files.trec import Collection
+from casi.options import Options
+
+_FILE = click.Path(exists=True, dir_okay=False)
+
+
+def _in_a_writable_folder(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
+    """Checked first, so that no calls are spent on a page that cannot be saved."""
+    if path and not path.exists() and not os.access(path.parent, os.W_OK):
+        raise click.BadParameter(f"cannot write to the folder {printable(str(path.parent))}")
+    return path
+
+
+@click.command()
+@files_argument
+@click.option("--qrels", type=_FILE, help="TREC or BEIR qrels. FILES are then TREC runs.")
+@click.option("--reference", type=_FILE, multiple=True, help="Subset values to compare with.")
+@click.option("--dry-run", "plan_only", is_flag=True, help="Only say how many calls, at most.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    callback=_in_a_writable_folder,
+    help="Also write the report as one self-contained page.",
+)
+@click.option("--explain", metavar="ID", help="The group whose rollout the page explains.")
+@click.option("--explain-rollout", type=click.IntRange(0), help="That rollout's index.")
+@option_flags(*SET_BY_THE_AUDIT)
+@server_options
+@local_options
+@plain_errors()
+def audit(
+    files: list[str],
+    qrels: str | None,
+    reference: list[str],
+    plan_only: bool,
+    as_json: bool,
+    html: Path | None,
+    explain: str | None,
+    explain_rollout: int | None,
+    options: Options,
+    **connection: Any,
+) -> None:
+    """Says which credit method the groups in FILES need, and what it costs.
+
+    FILES are group files, as for `casi assign`, or with --qrels, a TREC run for each action. The
+    backend is pr_rerun unless --backend is given. Refused groups are listed and left out, and the
+    exit status is then 1.
+    """
+    options = options.over(Options(backend="pr_rerun"))
+    replays = Reference.read(reference)
+    collection = Collection.read(files, qrels) if qrels else None
+    outcome: Report | DryRun
+    with connect(**connection) as client, _entries(client, files, collection, options) as entries:
+        if plan_only:
+            outcome = dry_run(client, entries)
+        else:
+            chooser = Chooser(explain, explain_rollout)
+            outcome = run_audit(client, entries, replays, chooser, collection)
+    if as_json:
+        # msgspec writes NaN as null, and json keeps control characters off the terminal.
+        click.echo(json.dumps(json.loads(msgspec.json.encode(outcome))))
+    else:
+        _print(outcome)
+    if html and isinstance(outcome, Report):
+        html.write_text(render_page(outcome), encoding="utf-8")
+    if outcome.errors:
+        raise click.ClickException(f"groups refused and left out: {len(outcome.errors):,}")
+
+
+@contextlib.contextmanager
+def _entries(
+    client: Client, files: list[str], collection: Collection | None, flags: Options
+) -> Iterator[Iterator[Entry]]:
+    if collection is None:
+        with entries_with_progress(files, flags) as entries:
+            yield entries
+        return
+    # Runs' scores are not comparable, and a user's evaluator takes no discount.
+    discounts = client.describe().defaults.discount is not None
+    options = flags.over(Options(fusion="rrf", discount="dcg" if discounts else None))
+
+    def topics(set_done: Callable[[int], None]) -> Iterator[Entry]:
+        for done, entry in enumerate(collection.entries(options)):
+            set_done(done)
+            yield entry
+
+    with progress("Topics", len(collection.topics)) as set_done:
+        yield topics(set_done)
+
+
+def _print(outcome: Report | DryRun) -> None:
+    out = console()
+    if isinstance(outcome, DryRun):
+        calls = f"at most {outcome.most_evaluator_calls:,} calls to {printable(outcome.evaluator)}"
+        out.print(f"Auditing {outcome.groups:,} groups would make {calls}. None was made.")
+    else:
+        out.print(printable(scope(outcome)), style="dim")
+        for table in tables(outcome).values():
+            out.print(f"\n{table.title}", style="bold")
+            out.print(_rich_table(table))
+            out.print(table.caption, style="dim")
+        out.print(f"\n{outcome.verdict.headline}", style="bold green")
+        for reason in outcome.verdict.reasons:
+            out.print(f"- {reason}")
+        for note in outcome.notes:
+            out.print(printable(note), style="yellow", soft_wrap=True)
+    for refusal in refusals(outcome.errors):
+        out.print(printable(refusal), style="red", soft_wrap=True)
+
+
+def _rich_table(table: Table) -> rich.table.Table:
+    shown = rich.table.Table(box=None, pad_edge=False, header_style="none")
+    for header, cell in zip(table.header, table.rows[0], strict=True):
+        shown.add_column(
+            header, justify="right" if isinstance(cell, Figure) else "left", overflow="fold"
+        )
+    for row in table.rows:
+        shown.add_row(*map(_rich_cell, row))
+    return shown
+
+
+def _rich_cell(cell: str | Figure) -> rich.text.Text:
+    if isinstance(cell, str):
+        return rich.text.Text(printable(cell))
+    return rich.text.Text.assemble(cell.estimate, (cell.interval and f" ({cell.interval})", "dim"))
