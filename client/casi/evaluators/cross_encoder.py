@@ -1,0 +1,74 @@
+"""A reranker as a scorer: `--scorer cross-encoder:MODEL`."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from casi.errors import CasiError
+from casi.pools import Candidate
+
+
+class CrossEncoderScorer:
+    """The model's logit is a candidate's `rank_score`, and the logit's sigmoid is its `value`.
+
+    To keep the groups' own values, such as relevance labels, set `provides` to "rank_score".
+    Other settings go to `sentence_transformers.CrossEncoder`.
+    """
+
+    name = "cross-encoder"
+    uses_context = False
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        provides: str | Sequence[str] = ("rank_score", "value"),
+        batch_size: int = 32,
+        **settings: Any,
+    ) -> None:
+        try:
+            from sentence_transformers import CrossEncoder
+        except ModuleNotFoundError as error:
+            raise CasiError(f"{error}; install casi with its cross-encoder extra") from error
+        self.provides = [provides] if isinstance(provides, str) else list(provides)
+        self._batch_size = batch_size
+        self._model = CrossEncoder(model, **settings)
+        if self._model.num_labels != 1:
+            raise CasiError(f"{model} gives {self._model.num_labels} scores for a pair, not one")
+        self.version = f"{model}/{self._weights_digest()}"
+
+    def score(self, candidates: list[Candidate]) -> list[dict[str, float] | CasiError]:
+        import torch
+
+        pairs = [(each.query, each.text) for each in candidates if not _lack(each)]
+        logits = self._model.predict(
+            pairs,
+            batch_size=self._batch_size,
+            activation_fn=torch.nn.Identity(),
+            show_progress_bar=False,
+        )
+        logits = torch.as_tensor(logits, dtype=torch.float64)
+        columns = {"rank_score": iter(logits.tolist()), "value": iter(logits.sigmoid().tolist())}
+        return [
+            _lack(each) or {name: next(columns[name]) for name in self.provides}
+            for each in candidates
+        ]
+
+    def _weights_digest(self) -> str:
+        """A name is not enough: a folder is trained over, and a hub's branch moves."""
+        import torch
+
+        digest = hashlib.sha256()
+        for weights in self._model.parameters():
+            digest.update(weights.detach().cpu().reshape(-1).view(torch.uint8).numpy())
+        return digest.hexdigest()[:12]
+
+
+def _lack(candidate: Candidate) -> CasiError | None:
+    if not candidate.query:
+        return CasiError("a cross-encoder needs the group's query")
+    if not candidate.text:
+        return CasiError(f"a cross-encoder needs texts, and candidate {candidate.key!r} has none")
+    return None

@@ -1,0 +1,164 @@
+"""Serves a Python plug-in through evaluator.proto."""
+
+from __future__ import annotations
+
+import ipaddress
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import grpc
+
+from casi import limits
+from casi.credentials import File, carries_token, check_token, server_credentials
+from casi.errors import CasiError
+from casi.evaluators import messages
+from casi.evaluators.failures import explain
+from casi.evaluators.loading import Plugin, load
+from casi.v1 import evaluator_pb2 as pb
+from casi.v1 import evaluator_pb2_grpc as pb_grpc
+
+_GRACE_SECONDS = 25
+_WAITING_BATCHES = 256  # each holds a thread, and Identify must still find one
+_OPTIONS = (
+    ("grpc.max_receive_message_length", 2 * limits.MAX_MESSAGE_BYTES),
+    ("grpc.so_reuseport", 0),
+)
+
+
+def serve(
+    plugin: object,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    host: str = "127.0.0.1",
+    port: int = 50061,
+    concurrency: int = 1,
+    token: str | None = None,
+    tls_cert: File | None = None,
+    tls_key: File | None = None,
+    tls_client_ca: File | None = None,
+    insecure: bool = False,
+) -> None:
+    """Serves an evaluator or scorer for `casi-server --evaluator grpc://HOST:PORT`, until SIGTERM.
+
+    `plugin` is a class or function that takes `settings` as keyword arguments, an instance, or a
+    name such as "module:name". It runs on the calling thread, and on `concurrency - 1` more.
+    """
+    if concurrency < 1:
+        raise CasiError(f"concurrency must be at least 1, not {concurrency}")
+    if not (token or tls_client_ca or insecure or _is_loopback(host)):
+        raise CasiError(f"listening on {host} needs a token, tls_client_ca or insecure=True")
+    if token is not None:
+        check_token(token)
+    credentials = server_credentials(tls_cert, tls_key, tls_client_ca)
+    service = Service(load(plugin, settings or {}), concurrency, token=token)
+    host = f"[{host}]" if ":" in host else host
+    port = service.listen(f"{host}:{port}", credentials)
+    print(f"listening on grpc://{host}:{port}", file=sys.stderr, flush=True)
+    service.run()
+
+
+class Service(pb_grpc.EvaluatorServiceServicer):
+    """gRPC's threads unpack and pack batches, so that the plug-in's own never wait for that.
+
+    `on_start` is given a call's metadata just before the plug-in gets its batch.
+    """
+
+    def __init__(
+        self,
+        plugin: Plugin,
+        concurrency: int,
+        *,
+        token: str | None = None,
+        on_start: Callable[[Mapping[str, Any]], object] = lambda _: None,
+    ) -> None:
+        self._plugin = plugin
+        self._concurrency = concurrency
+        self._token = token
+        self._on_start = on_start
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        threads = ThreadPoolExecutor(concurrency + _WAITING_BATCHES)
+        self._server = grpc.server(threads, options=_OPTIONS)
+        pb_grpc.add_EvaluatorServiceServicer_to_server(self, self._server)  # type: ignore[no-untyped-call]
+
+    def listen(self, address: str, credentials: grpc.ServerCredentials | None = None) -> int:
+        try:
+            if credentials:
+                port = self._server.add_secure_port(address, credentials)
+            else:
+                port = self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise CasiError(f"cannot listen on {address}") from None
+        self._server.start()
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, self._on_signal)
+        return port
+
+    def run(self) -> None:
+        """Works through batches until `stop`."""
+        for _ in range(self._concurrency - 1):
+            threading.Thread(target=self._work, daemon=True).start()
+        self._work()
+
+    def stop(self) -> None:
+        """Finishes the batches that were accepted."""
+        self._server.stop(_GRACE_SECONDS).wait()
+        for _ in range(self._concurrency):
+            self._jobs.put(None)
+
+    def Identify(self, request: pb.IdentifyRequest, context: Any) -> pb.IdentifyResponse:
+        self._authorise(context)
+        return pb.IdentifyResponse(declaration=self._plugin.declaration)
+
+    def Evaluate(self, request: pb.EvaluateRequest, context: Any) -> Any:
+        return self._respond(messages.evaluate, request, context)
+
+    def Score(self, request: pb.ScoreRequest, context: Any) -> Any:
+        return self._respond(messages.score, request, context)
+
+    def _respond(self, respond: Callable[..., Any], request: Any, context: Any) -> Any:
+        self._authorise(context)
+        try:
+            return respond(request, self._plugin.declaration, lambda b: self._submit(b, context))
+        except BaseException as error:  # a plug-in's sys.exit() fails its batch, like any raise
+            context.abort(grpc.StatusCode.UNKNOWN, explain(error))
+
+    def _submit(self, batch: list[Any], context: Any) -> list[Any]:
+        answers: Future[list[Any]] = Future()
+
+        def job() -> None:
+            if answers.set_running_or_notify_cancel():
+                try:
+                    self._on_start(dict(context.invocation_metadata()))
+                    answers.set_result(self._plugin.answer(batch))
+                except BaseException as error:
+                    answers.set_exception(error)
+
+        if not context.add_callback(answers.cancel):  # nobody is waiting any more
+            answers.cancel()
+        self._jobs.put(job)
+        return answers.result()
+
+    def _work(self) -> None:
+        for job in iter(self._jobs.get, None):
+            job()
+
+    def _on_signal(self, number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # a second one ends a plug-in that hangs
+        threading.Thread(target=self.stop, daemon=True).start()
+
+    def _authorise(self, context: Any) -> None:
+        if self._token and not carries_token(context.invocation_metadata(), self._token):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
