@@ -6,12 +6,47 @@ merge by concatenation. Framing whole columns avoids the runtime's loop over the
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from google.protobuf.message import DecodeError
+
+_VARINT, _FRAMED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
 
 def frame(field_number: int, *parts: bytes) -> bytes:
     """The encoding of one field, numbered below 16, whose content is `parts` joined."""
-    header = [field_number << 3 | 2]
+    header = [field_number << 3 | _FRAMED]
     size = sum(map(len, parts))
     while size >= 0x80:
         header.append(size & 0x7F | 0x80)
         size >>= 7
     return b"".join((bytes((*header, size)), *parts))
+
+
+def frames(message: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """The number and content of each framed field of a message, without parsing or copying them."""
+    end = 0
+    while end < len(message):
+        tag, start = _varint(message, end)
+        if tag & 7 == _FRAMED:
+            size, start = _varint(message, start)
+            if (end := start + size) > len(message):
+                raise DecodeError("a field runs past the end of its message")
+            yield tag >> 3, message[start:end]
+        elif tag & 7 == _VARINT:
+            _, end = _varint(message, start)
+        elif tag & 7 in _FIXED_SIZES:
+            end = start + _FIXED_SIZES[tag & 7]
+        else:
+            raise DecodeError("a field has an unknown wire type")
+
+
+def _varint(message: memoryview, start: int) -> tuple[int, int]:
+    """The number at `start`, and where it ends."""
+    number = 0
+    for index, byte in enumerate(message[start : start + 10]):
+        number |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return number, start + index + 1
+    raise DecodeError("a number is cut short")

@@ -47,8 +47,8 @@ def decode_error(message: pb.Error) -> CasiError:
 
 
 def encode_error(error: CasiError) -> pb.Error:
-    code = next((code for code, kind in _ERRORS.items() if isinstance(error, kind)), None)
-    message = pb.Error(code=code, message=str(error))
+    codes = (code for code, kind in _ERRORS.items() if isinstance(error, kind))
+    message = pb.Error(code=next(codes, pb.ERROR_CODE_UNSPECIFIED), message=str(error))
     if isinstance(error, BudgetError):
         message.calls_needed, message.calls_left = error.calls_needed, error.calls_left
     return message
@@ -57,8 +57,8 @@ def encode_error(error: CasiError) -> pb.Error:
 @functools.lru_cache(maxsize=256)
 def _options(serialised: bytes) -> Options:
     message = pb.Options.FromString(serialised)
-    for unknown in UnknownFieldSet(message):
-        raise InvalidInputError(f"unknown option, with field number {unknown.field_number}")
+    if unknown := UnknownFieldSet(message):
+        raise InvalidInputError(f"unknown option, with field number {unknown[0].field_number}")
     return Options(**{field.name: value for field, value in message.ListFields()})
 
 

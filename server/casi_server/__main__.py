@@ -1,0 +1,3 @@
+from casi_server.main import main
+
+main()

@@ -1,0 +1,83 @@
+"""One rollout's actions and candidates, and the fingerprint that names them."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from casi_server.credit.subsets import Floats
+
+DIGEST_BYTES = 16
+
+Item = TypeVar("Item", str, bytes)
+
+
+@dataclass(frozen=True, slots=True)
+class Attachments(Generic[Item]):
+    """A rollout's texts or payloads, as an index for each candidate into its group's distinct ones.
+
+    Index -1 means none. It selects the last item and digest, which are empty.
+    """
+
+    indexes: NDArray[np.intp]
+    items: Sequence[Item]
+    digests: NDArray[np.uint8]
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """Candidates in columns of equal length, action after action. Never changed once made."""
+
+    index: int
+    """The rollout's place in its group."""
+    action_keys: Sequence[str]
+    counts: list[int]
+    packed_keys: bytes
+    scores: Floats | None
+    """Zero for the actions in `unscored`."""
+    unscored: Sequence[int]
+    values: Floats | None
+    texts: Attachments[str] | None
+    payloads: Attachments[bytes] | None
+
+    def decoded_keys(self) -> list[str]:
+        return self.packed_keys.decode().split("\0")[:-1]
+
+    def action_place(self, action: int) -> str:
+        label = f" ({self.action_keys[action]!r:.80})" if self.action_keys else ""
+        return f"rollout {self.index}, action {action}{label}"
+
+    def candidate_place(self, entry: int) -> str:
+        action = int(np.searchsorted(np.cumsum(self.counts), entry, side="right"))
+        return f"{self.action_place(action)}, candidate {self.decoded_keys()[entry]!r:.200}"
+
+
+def digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:DIGEST_BYTES]
+
+
+def fingerprint(snapshot: Snapshot) -> bytes:
+    """128 bits of SHA-256 over the encoding that docs/method.md gives."""
+    columns = (
+        snapshot.scores,
+        snapshot.values,
+        snapshot.texts.digests[snapshot.texts.indexes] if snapshot.texts else None,
+        snapshot.payloads.digests[snapshot.payloads.indexes] if snapshot.payloads else None,
+    )
+    present = sum(1 << bit for bit, column in enumerate(columns) if column is not None)
+    actions = len(snapshot.counts)
+    unscored = sum(1 << action for action in snapshot.unscored)
+    state = hashlib.sha256(
+        struct.pack(f"<6sBQI{actions}I", b"casi/1", present, unscored, actions, *snapshot.counts)
+    )
+    state.update(snapshot.packed_keys)
+    for column in columns:
+        if column is not None:
+            state.update(column.data)
+    return state.digest()[:DIGEST_BYTES]

@@ -1,0 +1,112 @@
+"""Fills in snapshots' columns from a user's scorer, for the built-in evaluator to read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from casi_server.batches import Batch, plan_batch
+from casi_server.cpu import Cpu
+from casi_server.credit.pools import rank_pools
+from casi_server.credit.snapshot import fingerprint
+from casi_server.credit.subsets import Floats, Indexes, all_actions
+from casi_server.credit.table import tabulate
+from casi_server.evaluators.oracle import Oracle
+from casi_server.evaluators.questions import Question
+from casi_server.evaluators.sources import KeyDigests, key_maker, read_source
+from casi_server.requests import Rollout
+from casi_server.store.contract import Ledger
+
+_WORK_FACTOR = 64  # a candidate is a Python object here, not an entry of an array
+
+
+@dataclass(frozen=True)
+class _Inquiry:
+    """A group's distinct candidates, and for each rollout, its keys' places in the store."""
+
+    questions: dict[bytes, Question]
+    places: dict[int, dict[str, bytes]]
+
+
+class Scorer:
+    """Takes batches of one group."""
+
+    def __init__(self, oracle: Oracle, ledger: Ledger, cpu: Cpu) -> None:
+        self._ledger = ledger
+        self._oracle = oracle
+        self._cpu = cpu
+
+    async def price(self, batch: Batch) -> Indexes:
+        inquiry = await self._cpu.run("score", _WORK_FACTOR * batch.work, lambda: _inquire(batch))
+        return np.array([await self._oracle.price(list(inquiry.questions.values()))])
+
+    async def score(self, batch: Batch) -> tuple[Batch, Indexes]:
+        """The batch with its columns filled in, and the calls that took."""
+        inquiry = await self._cpu.run("score", _WORK_FACTOR * batch.work, lambda: _inquire(batch))
+        async with self._ledger.reservation(batch.run) as reservation:
+            answers, calls = await self._oracle.ask(
+                list(inquiry.questions.values()),
+                identity=batch.identity,
+                reservation=reservation,
+                run=batch.run,
+                backend=batch.rules.options.backend,
+                need_gains=False,
+            )
+        by_place = dict(zip(inquiry.questions, answers, strict=True))
+        rollouts = await self._cpu.run(
+            "score", batch.work, lambda: list(_filled(batch, inquiry, by_place))
+        )
+        return Batch([replace(batch.requests[0], rollouts=rollouts)]), np.array([calls])
+
+
+def _inquire(batch: Batch) -> _Inquiry:
+    inquiry = _Inquiry({}, {})
+    key_digests = KeyDigests()
+    no_score = np.zeros(1)
+    for position, entries in _needed(batch):
+        rollout = batch.rollouts[position]
+        source, records = read_source(rollout, entries, key_digests, with_values=False)
+        places = list(map(key_maker(batch.identity, rollout, source), records))
+        inquiry.places[position] = dict(zip(source.keys, places, strict=True))
+        for row, place in enumerate(places):
+            if place not in inquiry.questions:
+                inquiry.questions[place] = Question(place, source, np.array([row]), no_score)
+    return inquiry
+
+
+def _needed(batch: Batch) -> Iterator[tuple[int, Indexes]]:
+    """Each rollout's position, and an entry for each of its candidates that must be scored."""
+    blank = Batch([replace(batch.requests[0], rollouts=list(_filled(batch, _Inquiry({}, {}), {})))])
+    if "rank_score" in batch.identity.provides:
+        snapshots = [rollout.snapshot for rollout in blank.rollouts]
+        for table in tabulate(snapshots, batch.rules.options.fusion, None):
+            for row, position in enumerate(table.positions.tolist()):
+                yield position, table.entries[row, : table.widths[row]]
+        return
+    # The order is known already, so only what some planned pool keeps needs a value.
+    for plan in plan_batch(blank):
+        table = plan.table
+        reruns = batch.rules.options.backend == "pr_rerun"
+        kept = np.zeros(table.values.shape, bool)
+        for pools in rank_pools(table, plan.valued if reruns else all_actions(table.actions)):
+            kept[np.nonzero(pools.present)[0], pools.columns[pools.present]] = True
+        for row, position in enumerate(table.positions.tolist()):
+            yield position, table.entries[row, kept[row]]
+
+
+def _filled(batch: Batch, inquiry: _Inquiry, answers: dict[bytes, Floats]) -> Iterator[Rollout]:
+    """The rollouts with the scorer's columns replaced, by 0 where a candidate was not scored."""
+    unscored = np.zeros(2)
+    for position, rollout in enumerate(batch.rollouts):
+        snapshot = rollout.snapshot
+        scored = {key: answers[place] for key, place in inquiry.places.get(position, {}).items()}
+        columns = np.array([scored.get(key, unscored) for key in snapshot.decoded_keys()]).reshape(
+            -1, 2
+        )
+        if "rank_score" in batch.identity.provides:
+            snapshot = replace(snapshot, scores=columns[:, 0].copy(), unscored=[])
+        if "value" in batch.identity.provides:
+            snapshot = replace(snapshot, values=columns[:, 1].copy())
+        yield replace(rollout, snapshot=snapshot, scope=fingerprint(snapshot))

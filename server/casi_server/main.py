@@ -1,0 +1,132 @@
+"""The `casi-server` command."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+import threading
+from contextlib import AsyncExitStack
+from typing import Literal
+
+import prometheus_client
+import structlog
+import uvloop
+from pydantic import SecretStr
+
+from casi.errors import CasiError
+from casi_server import logs
+from casi_server.evaluators.oracle import Oracle, open_oracle
+from casi_server.rpc.server import listen
+from casi_server.service import Service
+from casi_server.settings import Settings, read_settings
+from casi_server.store.contract import Store
+from casi_server.store.storage import open_storage
+
+log = structlog.get_logger()
+
+
+def main() -> None:
+    try:
+        settings = read_settings(sys.argv[1:])
+        logs.configure(settings.log_level)
+        uvloop.run(serve(settings))
+    except CasiError as error:
+        sys.exit(f"casi-server: {error}")
+
+
+async def serve(settings: Settings) -> None:
+    async with AsyncExitStack() as stack:
+        storage = await stack.enter_async_context(
+            open_storage(
+                redis_url=_reveal(settings.redis_url),
+                redis_timeout=settings.redis_timeout,
+                ttl=settings.cache_ttl,
+                cache_bytes=settings.cache_bytes,
+                default_budget=settings.budget,
+            )
+        )
+        service = Service(
+            settings.defaults,
+            storage,
+            evaluator=await _open_oracle("evaluator", settings, storage.store, stack),
+            scorer=await _open_oracle("scorer", settings, storage.store, stack),
+        )
+        metrics_port = _serve_metrics(settings) if settings.metrics else None
+        stop = _stop_requests(settings)
+        async with listen(service, settings) as port:
+            _tune_interpreter()
+            logs.announce(
+                "listening",
+                host=settings.host,
+                port=port,
+                metrics_port=metrics_port,
+                store=storage.description,
+                evaluator=service.describe().evaluator,
+            )
+            await stop.wait()
+            log.info("stopping", grace=settings.grace)
+
+
+async def _open_oracle(
+    kind: Literal["evaluator", "scorer"], settings: Settings, store: Store, stack: AsyncExitStack
+) -> Oracle | None:
+    if (spec := getattr(settings, kind)) is None:
+        return None
+    return await stack.enter_async_context(
+        open_oracle(
+            kind,
+            spec,
+            getattr(settings, f"{kind}_settings"),
+            store=store,
+            repeats=settings.repeats,
+            batch_size=settings.batch_size,
+            concurrency=settings.evaluator_concurrency,
+            timeout=settings.evaluator_timeout,
+            token=_reveal(settings.evaluator_token),
+            tls=settings.evaluator_tls,
+            tls_ca=settings.evaluator_tls_ca,
+            tls_cert=settings.evaluator_tls_cert,
+            tls_key=settings.evaluator_tls_key,
+        )
+    )
+
+
+def _serve_metrics(settings: Settings) -> int:
+    try:
+        server, _ = prometheus_client.start_http_server(
+            settings.metrics_port, settings.metrics_host
+        )
+    except OSError as error:
+        raise CasiError(
+            f"cannot serve metrics on {settings.metrics_host}, port {settings.metrics_port}: "
+            f"{error.strerror}; choose another --metrics-port, or give --no-metrics"
+        ) from None
+    return server.server_port
+
+
+def _stop_requests(settings: Settings) -> asyncio.Event:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop.set)
+
+    def wait_for_end_of_input() -> None:
+        while os.read(sys.stdin.fileno(), 4096):
+            pass
+        signal.raise_signal(signal.SIGTERM)
+
+    if settings.stop_on_stdin_close:
+        threading.Thread(target=wait_for_end_of_input, daemon=True).start()
+    return stop
+
+
+def _tune_interpreter() -> None:
+    gc.freeze()  # or every full collection would walk all the modules
+    gc.set_threshold(20_000)
+    sys.setswitchinterval(0.001)  # heavy work in a thread hands back to the event loop sooner
+
+
+def _reveal(secret: SecretStr | None) -> str | None:
+    return None if secret is None else secret.get_secret_value()

@@ -1,0 +1,1 @@
+"""gRPC: streams, admission, credentials and health."""
