@@ -52,3 +52,29 @@ $(VENV)/.deploy: $(VENV)/.test
 	rm -rf $(@D)
 	debootstrap --variant=minbase --include=python3-venv,ca-certificates bookworm $(@D)
 	touch $@
+
+.PHONY: test-trl test-verl
+
+OLDEST_TRL := .venv-trl/oldest
+
+# The newest TRL that the extra allows, then the oldest, which PYTHONPATH puts in front of it.
+test-trl: .venv-trl/.ready
+	.venv-trl/bin/pytest tests/trainers/trl
+	PYTHONPATH="$(CURDIR)/$(OLDEST_TRL)" .venv-trl/bin/pytest tests/trainers/trl
+
+test-verl: .venv-verl/.ready
+	.venv-verl/bin/pytest tests/trainers/verl
+
+.venv-trl/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0
+	$(@D)/bin/pip install --quiet --editable ".[trl]" hypothesis pytest pytest-asyncio
+	$(@D)/bin/pip install --quiet --no-deps --upgrade --target $(OLDEST_TRL) trl==1.16.0
+	touch $@
+
+.venv-verl/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0
+	$(@D)/bin/pip install --quiet --editable . hypothesis pytest pytest-asyncio \
+		verl==0.9.1 TransferQueue==0.1.11 fastapi pillow uvicorn
+	touch $@
