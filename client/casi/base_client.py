@@ -95,6 +95,9 @@ class BaseClient:
             token=server.token,
         )
         client._server = server
+        # Nothing would restart it, so its groups must not wait out the timeout.
+        session = client._session
+        server.ending.add_done_callback(lambda ending: session.close(ending.result()))
         return client
 
     @property

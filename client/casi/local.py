@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import secrets
 import subprocess
@@ -10,7 +11,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -21,7 +22,11 @@ _FLAGS = ["--host=127.0.0.1", "--port=0", "--no-metrics", "--stop-on-stdin-close
 # because the server refuses an unknown flag but cannot refuse an unknown variable.
 _SECRET = {"token", "redis_url", "evaluator_token", "evaluator_settings", "scorer_settings"}
 _STOP_SECONDS = 5
-_LINES_KEPT = 40
+_USAGE = ("usage:", " " * 16)  # the list of all flags, which would bury the one that is wrong
+_LINES_KEPT = 20
+_LINE_LENGTH_KEPT = 2000
+
+_log = logging.getLogger(__name__)
 
 
 class LocalServer:
@@ -29,7 +34,7 @@ class LocalServer:
 
     def __init__(self, flags: Mapping[str, Any]) -> None:
         self.token = secrets.token_urlsafe()
-        given = {name: _text(value) for name, value in flags.items() if value is not None}
+        given = {name: value for name, value in flags.items() if value is not None}
         given["token"] = self.token
         process = subprocess.Popen(
             [sys.executable, "-m", "casi_server", *_FLAGS, *_arguments(given)],
@@ -43,7 +48,11 @@ class LocalServer:
         )
         self.stop = weakref.finalize(self, _stop, process, os.getpid())
         port: Future[int] = Future()
-        threading.Thread(target=_read_output, args=(process, port), daemon=True).start()
+        self.ending: Future[str] = Future()
+        """How it ended, with its last output."""
+        threading.Thread(
+            target=_read_output, args=(process, port, self.ending), daemon=True
+        ).start()
         try:
             self.address = f"127.0.0.1:{port.result()}"
         except BaseException:
@@ -55,39 +64,41 @@ def _text(value: object) -> str:
     return json.dumps(dict(value)) if isinstance(value, Mapping) else str(value)
 
 
-def _arguments(flags: Mapping[str, str]) -> list[str]:
-    return [
-        f"--{name.replace('_', '-')}={value}"
-        for name, value in flags.items()
-        if name not in _SECRET
-    ]
+def _arguments(flags: Mapping[str, Any]) -> list[str]:
+    return [_argument(name.replace("_", "-"), flags[name]) for name in flags if name not in _SECRET]
 
 
-def _environment(flags: Mapping[str, str]) -> dict[str, str]:
-    inherited = {
-        name: value for name, value in os.environ.items() if not name.upper().startswith("CASI_")
+def _argument(flag: str, value: object) -> str:
+    if isinstance(value, bool):
+        return f"--{flag}" if value else f"--no-{flag}"
+    return f"--{flag}={value}"
+
+
+def _environment(flags: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        **{name: text for name, text in os.environ.items() if not name.upper().startswith("CASI_")},
+        **{f"CASI_{name.upper()}": _text(flags[name]) for name in _SECRET & flags.keys()},
+        # So that an evaluator's module is found if the caller could import it.
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }
-    return inherited | {f"CASI_{name.upper()}": flags[name] for name in _SECRET & flags.keys()}
 
 
-def _read_output(process: subprocess.Popen[str], port: Future[int]) -> None:
+def _read_output(process: subprocess.Popen[str], port: Future[int], ending: Future[str]) -> None:
     """Reads to the end, so that the server never blocks on a full pipe."""
     assert process.stdout is not None
     last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
     with process.stdout as lines:
         for line in lines:
-            if port.done():
-                continue
-            last_lines.append(line)
-            if '"event": "listening"' in line:
-                port.set_result(json.loads(line[line.index("{") :])["port"])
+            _log.debug("%s", line.rstrip())
+            if not line.startswith(_USAGE):
+                last_lines.append(line[:_LINE_LENGTH_KEPT])
+            if not port.done() and '"listening"' in line:
+                port.set_result(json.loads(line)["port"])
+                last_lines.clear()
+    words = f"ended with status {process.wait()}\n{''.join(last_lines)}".strip()
     if not port.done():
-        port.set_exception(_failure(last_lines, process.wait()))
-
-
-def _failure(last_lines: Iterable[str], status: int) -> CasiError:
-    reason = "".join(last_lines).strip() or f"it ended with status {status}"
-    return CasiError(f"the private server did not start: {reason}")
+        port.set_exception(CasiError(f"the private server did not start: it {words}"))
+    ending.set_result(f"the private server {words}")
 
 
 def _stop(process: subprocess.Popen[str], owner: int) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from casi.cli.connection import address_options, connect
+from casi.cli.terminal import plain_errors
 from casi.client import Client
-from casi.errors import CasiError
 from casi.results import Budget
 
 _DEFAULT_SERVER = "localhost:50051"
@@ -46,11 +46,9 @@ def show(run: str, as_json: bool, **flags: Any) -> None:
 
 
 def _report(ask: Callable[[Client], Budget], as_json: bool, flags: dict[str, Any]) -> None:
-    try:
-        with connect(**{**flags, "server": flags["server"] or [_DEFAULT_SERVER]}) as client:
-            state = ask(client)
-    except CasiError as error:
-        raise click.ClickException(str(error)) from None
+    servers = flags.pop("server") or [_DEFAULT_SERVER]
+    with plain_errors(), connect(server=servers, **flags) as client:
+        state = ask(client)
     if as_json:
         click.echo(json.dumps({**dataclasses.asdict(state), "remaining": state.remaining}))
     elif state.total is None:

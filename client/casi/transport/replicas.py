@@ -16,7 +16,7 @@ from casi.errors import CasiError, UnavailableError
 from casi.transport.addresses import Address
 from casi.transport.backoff import backoff
 from casi.transport.exchange import Exchange, Link
-from casi.transport.statuses import explain
+from casi.transport.statuses import explain, explain_greeting
 from casi.v1 import credit_pb2 as pb
 from casi.v1.credit_pb2_grpc import CreditServiceStub
 from casi.wire.requests import encode_stream_request
@@ -92,10 +92,10 @@ class Replicas:
             faults = "; ".join(f"{where}: {fault}" for where, fault in self._faults.items())
         return f"cannot reach {', '.join(map(str, self._names))} ({faults or 'no reply'})"
 
-    def close(self) -> None:
+    def close(self, why: str) -> None:
         with self._changed:
             self._closed.set()
-            self._refuse(CasiError("the client is closed"))
+            self._refuse(CasiError(why))
             channels = list(self._channels.values())
         for channel in channels:
             channel.close()
@@ -172,7 +172,7 @@ class Replicas:
                 )
                 self._stream(address, channel)
             except grpc.RpcError as failure:
-                raise explain(failure) from None
+                raise explain_greeting(failure) from None
             except ValueError:  # how gRPC refuses a call on a closed channel
                 if not self._closed.is_set():
                     raise

@@ -16,6 +16,8 @@ from casi.results import ServerInfo
 from casi.transport.addresses import Address
 from casi.transport.replicas import Replicas
 
+_CLOSED = "the client is closed"
+
 _lock = threading.Lock()
 _grpc_process: int | None = None  # the one that started gRPC's threads, which a fork leaves behind
 
@@ -31,14 +33,12 @@ class Session:
     accept_changes: bool
     first_seen: ServerInfo | None = None
     evaluator_calls: int = 0
-    _closed: bool = False
+    _why_closed: str | None = None
     _replicas: Replicas | None = field(default=None, repr=False)
 
     def replicas(self) -> Replicas:
         """Connects on first use."""
         global _grpc_process
-        if self._closed:
-            raise CasiError("the client is closed")
         if _grpc_process not in (None, os.getpid()):
             raise CasiError(
                 "this process was forked after its parent used a casi client, and gRPC does not "
@@ -47,6 +47,8 @@ class Session:
             )
         _grpc_process = os.getpid()
         with _lock:
+            if self._why_closed is not None:
+                raise CasiError(self._why_closed)
             if self._replicas is None:
                 # Addresses that have worked are not mistyped, so an outage is waited out.
                 patience = self.connect_timeout if self.first_seen is None else math.inf
@@ -77,18 +79,21 @@ class Session:
                 "client with accept_changes=True"
             )
 
-    def close(self) -> None:
-        self._closed = True
-        if self._replicas is not None:
-            _disconnect(self._replicas)
+    def close(self, why: str = _CLOSED) -> None:
+        self._why_closed = self._why_closed or why
+        if _grpc_process == os.getpid():  # in a forked child, the lock may be held for ever
+            with _lock:
+                replicas = self._replicas
+            if replicas is not None:
+                replicas.close(self._why_closed)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_replicas": None, "_closed": False}
+        return {**vars(self), "_replicas": None, "_why_closed": None}
 
 
 def _disconnect(replicas: Replicas) -> None:
     if _grpc_process == os.getpid():
-        replicas.close()
+        replicas.close(_CLOSED)
 
 
 def _facts(server: ServerInfo) -> dict[str, Any]:

@@ -13,11 +13,22 @@ _Code = grpc.StatusCode
 _PASSING = {_Code.UNAVAILABLE, _Code.CANCELLED, _Code.DEADLINE_EXCEEDED}
 # gRPC gives these the status of a passing fault, and only its wording tells them apart.
 _TLS_FAULT = re.compile(r"CERTIFICATE|_ALERT_|WRONG_VERSION_NUMBER|[Vv]erification|peer certif")
+# All that a caller sees of a missing client certificate, but also of a proxy with no server yet.
+_HANG_UP = re.compile(r"Socket closed|Connection reset|Broken pipe")
+_PREAMBLE = re.compile(r"^.*last error: (\w+: )?(ipv[46]:\S+: )?")
+
+
+def explain_greeting(failure: grpc.RpcError) -> CasiError:
+    """As `explain`, for the first call on a connection."""
+    error = explain(failure)
+    if isinstance(error, UnavailableError) and _HANG_UP.search(str(error)):
+        return UnavailableError(f"{error}; the server may need TLS, or a client certificate")
+    return error
 
 
 def explain(failure: grpc.RpcError) -> CasiError:
     """An `UnavailableError` only if trying again can help."""
-    code, details = failure.code(), (failure.details() or "").rpartition("last error: ")[2]
+    code, details = failure.code(), _PREAMBLE.sub("", failure.details() or "")
     if code == _Code.UNAVAILABLE and _TLS_FAULT.search(details):
         return CasiError(f"TLS failed; check the TLS settings at both ends ({details})")
     if code in _PASSING or (code == _Code.UNKNOWN and "Stream removed" in details):
