@@ -64,7 +64,7 @@ async def serve(settings: Settings) -> None:
                 port=port,
                 metrics_port=metrics_port,
                 store=storage.description,
-                evaluator=service.describe().evaluator,
+                evaluator=(await service.describe()).evaluator,
             )
             await stop.wait()
             log.info("stopping", grace=settings.grace)

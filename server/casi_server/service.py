@@ -20,6 +20,7 @@ from casi_server.credit.subsets import Indexes
 from casi_server.evaluators import builtin
 from casi_server.evaluators.oracle import Oracle
 from casi_server.evaluators.pooled import PooledEvaluator
+from casi_server.evaluators.questions import Identity
 from casi_server.evaluators.scored import Scorer
 from casi_server.parsing import labels_of
 from casi_server.requests import Reader, Request
@@ -67,18 +68,19 @@ class Service:
             else builtin.BuiltInEvaluator(self.ledger, self._cpu, counted=scorer is None)
         )
 
-    def describe(self) -> pb.DescribeResponse:
+    async def describe(self) -> pb.DescribeResponse:
         return pb.DescribeResponse(
             defaults=responses.stated_options(self._defaults, self._built_in),
-            evaluator=self._reader().identity.label,
+            evaluator=(await self._identity()).label,
         )
 
     async def accept(
         self, messages: list[memoryview]
     ) -> tuple[list[Batch], list[pb.AssignResponse]]:
         """Reads serialised requests into batches to `answer`, and refusals of the others."""
+        reader = Reader(self._defaults, await self._identity(), self._built_in)
         work = 2 * sum(map(len, messages))
-        requests, refusals = await self._cpu.run("read", work, lambda: self._read(messages))
+        requests, refusals = await self._cpu.run("read", work, lambda: _read(reader, messages))
         # A user's evaluator can be slow, and fails or is cancelled one group at a time.
         return list(gather(requests, 0 if self._oracle else LIGHT_WORK)), refusals
 
@@ -122,21 +124,20 @@ class Service:
         missing = await CachedPlans(self._store, batch, plans).missing()
         return await self._evaluator.price(batch, missing)
 
-    def _reader(self) -> Reader:
-        identity = self._oracle.identity if self._oracle else builtin.IDENTITY
-        return Reader(self._defaults, identity, self._built_in)
+    async def _identity(self) -> Identity:
+        return await self._oracle.identify() if self._oracle else builtin.IDENTITY
 
-    def _read(
-        self, messages: Iterable[memoryview]
-    ) -> tuple[list[Request], list[pb.AssignResponse]]:
-        reader = self._reader()
-        requests, refusals = [], []
-        for serialised in messages:
-            try:
-                requests.append(reader.read(serialised))
-            except Exception as error:
-                refusals.append(_refuse(*labels_of(serialised), error))
-        return requests, refusals
+
+def _read(
+    reader: Reader, messages: Iterable[memoryview]
+) -> tuple[list[Request], list[pb.AssignResponse]]:
+    requests, refusals = [], []
+    for serialised in messages:
+        try:
+            requests.append(reader.read(serialised))
+        except Exception as error:
+            refusals.append(_refuse(*labels_of(serialised), error))
+    return requests, refusals
 
 
 def _refuse(token: str, run: str, group: str, error: Exception) -> pb.AssignResponse:

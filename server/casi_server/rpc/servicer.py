@@ -72,7 +72,7 @@ class Servicer:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
 
     async def describe(self, request: pb.DescribeRequest, context: _Context) -> pb.DescribeResponse:
-        return self._service.describe()
+        return await self._service.describe()
 
     async def set_budget(
         self, request: pb.SetBudgetRequest, context: _Context
