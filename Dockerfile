@@ -1,4 +1,4 @@
-# Any image with Python 3.10 or later and its venv module will do.
+# Any Debian or Ubuntu image with Python 3.10 or later and its venv module will do.
 ARG BASE=docker.io/library/python:3.12-slim
 
 FROM ${BASE} AS build
@@ -7,6 +7,8 @@ RUN python3 -m venv /opt/casi && /opt/casi/bin/pip install --no-cache-dir /sourc
 
 FROM ${BASE}
 COPY --from=build /opt/casi /opt/casi
+# Model libraries want a user with a name and a home, and /tmp is all that may be writable.
+RUN useradd --uid 10001 --home-dir /tmp --no-create-home casi
 # A container's loopback is out of reach, so the server listens on every interface. It then
 # refuses to start without CASI_TOKEN, mutual TLS or CASI_INSECURE.
 ENV PATH=/opt/casi/bin:$PATH \

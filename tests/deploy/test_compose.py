@@ -7,7 +7,7 @@ from pathlib import Path
 
 import redis
 
-from tests.deploy.tools import DEPLOY, attempt, output
+from tests.programs import DEPLOY, attempt, output
 from tests.servers import RedisServer
 
 LOCAL = ["docker-compose", "--file", DEPLOY / "compose.yaml"]

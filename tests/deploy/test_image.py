@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 import casi
-from tests.deploy.tools import ROOT, attempt, output
+from tests.programs import ROOT, attempt, output
 from tests.servers import CasiServer, free_port
 
 DEBIAN_TREE = ROOT / ".tools/debian"

@@ -9,7 +9,7 @@ import pytest
 import trustme
 import yaml
 
-from tests.deploy.tools import DEPLOY, attempt, output
+from tests.programs import DEPLOY, attempt, output
 from tests.servers import Process, free_port, wait_until
 
 

@@ -1,9 +1,9 @@
-"""The programs that check the deployment files. `make test-deploy` puts them on the PATH."""
+"""Runs other programs, for the checks of the deployment files and the packaging."""
 
 import subprocess
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "deploy"
 
 

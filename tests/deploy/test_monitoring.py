@@ -1,0 +1,213 @@
+"""Every panel and alert, against a real Prometheus that scrapes two loaded replicas."""
+
+import itertools
+import json
+import math
+import re
+import signal
+import string
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+import casi
+from tests.deploy.prometheus import Prometheus
+from tests.programs import DEPLOY, ROOT, output
+from tests.servers import CasiServer, RedisServer, wait_until
+
+DASHBOARD = json.loads((DEPLOY / "grafana/casi.json").read_text())
+PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}
+RULE_GROUPS = yaml.safe_load((DEPLOY / "prometheus/rules.yml").read_text())["groups"]
+RULES = {rule.get("alert") or rule["record"]: rule for g in RULE_GROUPS for rule in g["rules"]}
+
+PACE_SECONDS = 12
+GRAFANA_VARIABLES = {"__range": "600s", "__interval": "1s", "__rate_interval": "30s"}
+OWN_VARIABLES = {"job": "casi", "run": ".*", "window": f"{PACE_SECONDS}s"}
+BUDGETS = {"steady": 1_000_000, "tight": 500, "brief": 1000}
+ROLLOUTS, ACTIONS = 2, 3
+
+
+def substituted(text, **chosen):
+    return string.Template(text).substitute(GRAFANA_VARIABLES | OWN_VARIABLES | chosen)
+
+
+def make_group(seed, query="shoes"):
+    rng = np.random.default_rng(seed)
+    scores, values = rng.random((2, 12))
+
+    def action():
+        found = rng.choice(12, 4, replace=False)
+        return casi.Action("", keys=found, rank_scores=scores[found], values=values[found])
+
+    rollouts = [casi.Rollout([action() for _ in range(ACTIONS)], 0.5) for _ in range(ROLLOUTS)]
+    return casi.Group(rollouts, query=query)
+
+
+class Site:
+    """Two replicas, their Redis and Prometheus, and the clients' own account of what they sent."""
+
+    def __init__(self, running):
+        self.redis = running.enter_context(RedisServer())
+        flags = ["--redis-url", self.redis.url, "--backend", "pr_rerun"]
+        flags += ["--evaluator", f"{Path(__file__).with_name('auction.py')}:Auction"]
+        self.replicas = [running.enter_context(CasiServer(*flags)) for _ in range(2)]
+        self.prometheus = running.enter_context(Prometheus(self.replicas))
+        self.clients = {
+            run: [running.enter_context(casi.Client(r.address, run=run)) for r in self.replicas]
+            for run in [*BUDGETS, "failing"]
+        }
+        self.seeds = itertools.count()
+        self.calls, self.needed = Counter(), Counter()
+        self.steady_spending = []
+        self.prometheus.catch_up()
+
+    def budget(self, *arguments):
+        command = [Path(sys.executable).with_name("casi"), "budget", *arguments, "--json"]
+        return json.loads(output(*command, "--server", self.replicas[0].address))
+
+    def send(self, run):
+        """Sends a new group to one replica, and again to the other, which finds it cached."""
+        seed = next(self.seeds)
+        for client in self.clients[run][:: 1 if seed % 3 else -1]:
+            self.calls[run] += client.assign(make_group(seed)).evaluator_calls
+            self.needed[run] += ROLLOUTS * (2**ACTIONS - 1)
+
+    def load(self):
+        for run, total in BUDGETS.items():
+            self.budget("set", run, total)
+        # A run that is over before its first scrape, and counters that a restart resets.
+        for _ in range(5):
+            self.send("brief")
+            self.send("steady")
+        self.prometheus.catch_up()
+        self.replicas[1].stop(signal.SIGKILL)
+        self.replicas[1].start()
+        self.send("steady")
+        self.prometheus.catch_up()
+
+        end = time.time() + PACE_SECONDS + 4
+        while time.time() < end:
+            self.send("steady")
+            self.steady_spending.append((time.time(), self.calls["steady"]))
+            with pytest.raises(casi.EvaluatorError):
+                self.clients["failing"][0].assign(make_group(next(self.seeds), query="fail"))
+            time.sleep(0.05)
+        self.busy_at = time.time()
+        with pytest.raises(casi.BudgetError):  # noqa: PT012
+            while True:
+                self.send("tight")
+        self.idle_at = self.prometheus.catch_up()
+
+    def panel(self, title, at=None, target=0, **chosen):
+        query = substituted(PANELS[title]["targets"][target]["expr"], **chosen)
+        return self.prometheus.values(query, "run", at or self.idle_at)
+
+
+@pytest.fixture(scope="module")
+def site():
+    with ExitStack() as running:
+        site = Site(running)
+        site.load()
+        yield site
+
+
+@pytest.mark.parametrize("title", PANELS)
+def test_every_query_of_the_panel_returns_numbers_that_its_legend_tells_apart(site, title):
+    span = {"start": site.busy_at - 5, "end": site.idle_at, "step": 1}
+    for target in PANELS[title]["targets"]:
+        query = substituted(target["expr"])
+        series = site.prometheus.api("query_range", query=query, **span)["result"]
+        assert any(math.isfinite(float(v)) for each in series for _, v in each["values"]), query
+        labels = re.findall(r"{{(\w+)}}", target["legendFormat"])
+        assert len({tuple(each["metric"][x] for x in labels) for each in series}) == len(series)
+
+
+def test_the_variables_offer_the_job_and_every_run(site):
+    offered = {}
+    for variable in DASHBOARD["templating"]["list"]:
+        if variable["type"] == "query":
+            series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
+            match = {"match[]": substituted(series)}
+            offered[label] = set(site.prometheus.api(f"label/{label}/values", **match))
+    assert offered["job"] == {"casi"}
+    assert offered["run"] >= set(BUDGETS)
+    assert set(site.panel("Calls left", run="(tight|brief)")) == {"tight", "brief"}
+
+
+@pytest.mark.parametrize("run", BUDGETS)
+def test_the_budget_panels_agree_with_casi_budget_show(site, run):
+    shown = site.budget("show", run)
+    assert shown["spent"] == site.calls[run] > 0
+    reporting = site.prometheus.values(f'casi_budget_remaining_calls{{run="{run}"}}', "instance")
+    assert len(reporting) == 2
+    assert site.panel("Calls left")[run] == shown["remaining"]
+    assert site.panel("Budget left")[run] == shown["remaining"] / shown["total"]
+    assert site.panel("Budgets", target=0)[run] == shown["total"]
+    assert site.panel("Budgets", target=1)[run] == shown["spent"]
+
+
+def test_the_pace_and_the_time_left_match_what_the_clients_spent(site):
+    recent = [point for point in site.steady_spending if point[0] > site.busy_at - PACE_SECONDS]
+    pace = np.polyfit(*(np.array(recent) - recent[0]).T, 1)[0]
+    left = BUDGETS["steady"] - site.calls["steady"]
+    assert site.panel("Calls an hour", site.busy_at)["steady"] == pytest.approx(3600 * pace, 0.2)
+    assert site.panel("Runs out in", site.busy_at)["steady"] == pytest.approx(left / pace, 0.2)
+    assert site.panel("Calls an hour")["brief"] == 0
+    assert site.panel("Runs out in")["brief"] == math.inf
+
+
+@pytest.mark.parametrize("run", BUDGETS)
+def test_the_savings_are_exact_over_short_runs_and_restarts(site, run):
+    saved = site.needed[run] - site.calls[run]
+    assert site.panel("Calls saved")[run] == saved
+    assert site.panel("Share saved")[run] == saved / site.needed[run]
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_every_selector_of_the_rule_finds_series(site, name):
+    # A misspelt metric or label would pass promtool, and then never fire.
+    selectors = re.findall(r"\b(?:casi[_:]|run:|up\b)[\w:]*(?:{.*?})?", RULES[name]["expr"])
+    assert selectors
+    for selector in selectors:
+        assert site.prometheus.values(selector, at=site.idle_at), selector
+    (evaluated,) = [rule for rule in site.prometheus.rules() if rule["name"] == name]
+    assert evaluated["health"] == "ok"
+
+
+def test_the_alerts_follow_real_faults(site):
+    """This one breaks the site, so it comes last."""
+    raised = site.prometheus.raised
+    budgets = {"CasiBudgetLow", "CasiBudgetRunningOut", "CasiBudgetExhausted"}
+    from_the_load = budgets | {"CasiEvaluatorFailing", "CasiGroupsFailing"}
+    wait_until(lambda: raised() == from_the_load)
+    site.redis.stop(signal.SIGKILL)
+    wait_until(lambda: raised() - from_the_load == {"CasiRedisDown", "CasiRedisErrors"})
+    site.redis.start()
+    wait_until(lambda: raised() - from_the_load == {"CasiBudgetRestored", "CasiRedisErrors"})
+    for replica in site.replicas:
+        replica.stop()
+    wait_until(lambda: "CasiDown" in raised())
+
+
+def test_promtool_accepts_the_configuration_and_the_rules_pass_their_tests():
+    output("promtool", "check", "config", DEPLOY / "prometheus/prometheus.yml")
+    output("promtool", "test", "rules", DEPLOY / "prometheus/rules_test.yml")
+
+
+def test_every_alert_has_a_test_and_a_remedy():
+    alerts = {name for name, rule in RULES.items() if "alert" in rule}
+    tests = yaml.safe_load((DEPLOY / "prometheus/rules_test.yml").read_text())["tests"]
+    cases = [case for test in tests for case in test["alert_rule_test"]]
+    assert {case["alertname"] for case in cases if "exp_alerts" in case} == alerts
+    assert {case["alertname"] for case in cases if "exp_alerts" not in case} == alerts
+    assert set(re.findall(r"`(Casi\w+)`", (ROOT / "docs/operations.md").read_text())) == alerts
+
+
+def test_the_dashboard_is_what_its_script_prints():
+    assert json.loads(output(sys.executable, DEPLOY / "grafana/dashboard.py")) == DASHBOARD
