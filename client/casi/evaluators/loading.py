@@ -43,7 +43,9 @@ class Plugin:
         answers = _awaited(self.method(batch))
         if isinstance(answers, Mapping | str | bytes) or not hasattr(answers, "__iter__"):
             raise CasiError(f"returned {type(answers).__name__}, not a list of answers")
-        return list(answers)
+        # Copied, since the plug-in may reuse its buffers while these are still being packed.
+        answers = answers.tolist() if hasattr(answers, "tolist") else answers
+        return [answer.copy() if isinstance(answer, dict) else answer for answer in answers]
 
 
 def load(target: object, settings: Mapping[str, Any], kind: Kind | None = None) -> Plugin:

@@ -120,7 +120,7 @@ def _set_scores(message: pb.Score, answer: Any, names: list[str]) -> None:
         if answer.keys() != set(names):
             raise CasiError(f"returned {list(answer)}, but it provides {names}")
         scores = [answer[name] for name in names]
-    elif isinstance(answer, list | tuple) or getattr(answer, "ndim", 0):
+    elif isinstance(answer, list | tuple) or getattr(answer, "ndim", False):
         scores = list(answer)
     else:
         scores = [answer] * len(names)
@@ -132,7 +132,7 @@ def _set_scores(message: pb.Score, answer: Any, names: list[str]) -> None:
 
 def _number(value: Any, expected: str) -> float:
     """Takes the scalars of NumPy and torch too, but not the strings that `float` would parse."""
-    unfit = isinstance(value, str | bytes | np.complexfloating) or getattr(value, "ndim", 0)
+    unfit = isinstance(value, str | bytes | np.complexfloating) or getattr(value, "ndim", False)
     if unfit or not hasattr(value, "__float__"):
         raise CasiError(f"returned {type(value).__name__}, not {expected}")
     return float(value)

@@ -65,7 +65,7 @@ def serve(
 class Service(pb_grpc.EvaluatorServiceServicer):
     """gRPC's threads unpack and pack batches, so that the plug-in's own never wait for that.
 
-    `on_start` is given a call's metadata just before the plug-in gets its batch.
+    `mark` is given a call's metadata just before the plug-in gets its batch, and just after.
     """
 
     def __init__(
@@ -74,12 +74,12 @@ class Service(pb_grpc.EvaluatorServiceServicer):
         concurrency: int,
         *,
         token: str | None = None,
-        on_start: Callable[[Mapping[str, Any]], object] = lambda _: None,
+        mark: Callable[[Mapping[str, Any]], object] = lambda _: None,
     ) -> None:
         self._plugin = plugin
         self._concurrency = concurrency
         self._token = token
-        self._on_start = on_start
+        self._mark = mark
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threads = ThreadPoolExecutor(concurrency + _WAITING_BATCHES)
         self._server = grpc.server(threads, options=_OPTIONS)
@@ -130,14 +130,16 @@ class Service(pb_grpc.EvaluatorServiceServicer):
 
     def _submit(self, batch: list[Any], context: Any) -> list[Any]:
         answers: Future[list[Any]] = Future()
+        metadata = dict(context.invocation_metadata())
 
         def job() -> None:
             if answers.set_running_or_notify_cancel():
+                self._mark(metadata)
                 try:
-                    self._on_start(dict(context.invocation_metadata()))
                     answers.set_result(self._plugin.answer(batch))
                 except BaseException as error:
                     answers.set_exception(error)
+                self._mark(metadata)
 
         if not context.add_callback(answers.cancel):  # nobody is waiting any more
             answers.cancel()

@@ -13,7 +13,7 @@ from casi.errors import CasiError, EvaluatorError, UnavailableError
 from casi.evaluators.loading import Kind
 from casi_server import metrics
 from casi_server.evaluators import messages
-from casi_server.evaluators.hosts import Failure, Host
+from casi_server.evaluators.hosts import Failure, Host, Reason
 from casi_server.evaluators.identities import Identities
 from casi_server.evaluators.orders import Order, Part
 from casi_server.evaluators.questions import Identity, Question
@@ -27,6 +27,10 @@ log = structlog.get_logger()
 class _Batch:
     parts: list[Part]
     alone: bool = False  # nothing else may run beside it, so that a crash can be laid at its door
+
+
+def _calls(parts: list[Part]) -> int:
+    return sum(len(part.questions) for part in parts)
 
 
 def superseded(identity: Identity) -> UnavailableError:
@@ -76,17 +80,21 @@ class Dispatcher:
                 batch = self._retries.popleft() if self._retries else self._fill()
                 self._in_flight[batch] = asyncio.create_task(self._send(batch))
         except Exception as error:  # nothing has been charged for what was waiting
-            while self._turns:
-                self._turns.popitem()[0].stop(self._worded(error))
-            while self._retries:
-                self._fail(self._retries.pop().parts, error)
+            parts = [part for batch in self._retries for part in batch.parts]
+            unsent = sum(len(rollout.calls) for order in self._turns for rollout in order.queued)
+            self._count(unsent + _calls(parts), error)
+            self._fail(parts, error)
+            for order in self._turns:
+                order.stop(self._worded(error))
+            self._retries.clear()
+            self._turns.clear()
 
     def _fill(self) -> _Batch:
         parts: list[Part] = []
         calls, size = self._batch_size, self._host.max_batch_bytes
         while self._turns and calls:
             order = next(iter(self._turns))
-            if not order.queued:
+            if order.stopped:
                 del self._turns[order]
                 continue
             if len(order.queued[0].calls) > calls <= (1 - _FULL_ENOUGH) * self._batch_size:
@@ -96,7 +104,9 @@ class Dispatcher:
                 break
             parts.append(part)
             calls, size = calls - len(part.questions), size - part.size
-            self._turns.move_to_end(order)
+            del self._turns[order]
+            if order.queued:
+                self._turns[order] = None
         return _Batch(parts)
 
     async def _send(self, batch: _Batch) -> None:
@@ -106,10 +116,9 @@ class Dispatcher:
             parts = await self._paid(parts, identity)
             if parts:
                 await self._exchange(parts, identity)
-        except Failure as failure:
-            self._retry(parts, failure)
         except Exception as error:
-            self._fail(parts, error)
+            self._count(_calls(parts), error)
+            self._retry_or_fail(parts, error, batch.alone)
         finally:
             del self._in_flight[batch]
             self._changed.set()
@@ -129,8 +138,7 @@ class Dispatcher:
 
     async def _exchange(self, parts: list[Part], identity: Identity) -> None:
         request = b"".join(messages.encode(part.questions, identity) for part in parts)
-        reply, seconds = await self._host.call(messages.method_of(identity), request)
-        metrics.evaluator_batch_seconds.labels(identity.name).observe(seconds)
+        reply = await self._host.call(messages.method_of(identity), request)
         response = messages.parse(reply, identity)
         if self._identities.adopt(response.declaration) != identity:
             raise superseded(identity)
@@ -145,25 +153,23 @@ class Dispatcher:
                     part.order.answers.append((question, answer))
             part.order.finish(part)
 
-    def _retry(self, parts: list[Part], failure: Failure) -> None:
+    def _retry_or_fail(self, parts: list[Part], error: Exception, ran_alone: bool) -> None:
         """Asks again group by group, unless it is already plain which group is at fault."""
         orders = dict.fromkeys(part.order for part in parts)
-        if len(orders) == 1 and not failure.crowded:
-            self._fail(parts, failure)
-            return
-        self._count(parts, failure)
-        for order in orders:
-            self._retries.append(_Batch([p for p in parts if p.order is order], failure.crowded))
+        if isinstance(error, Failure) and not ran_alone and (len(orders) > 1 or error.crowded):
+            for order in orders:
+                self._retries.append(_Batch([p for p in parts if p.order is order], error.crowded))
+        else:
+            self._fail(parts, error)
 
     def _fail(self, parts: list[Part], error: Exception) -> None:
-        self._count(parts, error)
         for part in parts:
             part.order.stop(self._worded(error))
             part.order.finish(part)
 
-    def _count(self, parts: list[Part], error: Exception) -> None:
-        name, calls = self._identities.current.name, sum(len(part.questions) for part in parts)
-        reason = error.reason if isinstance(error, Failure) else "invalid"
+    def _count(self, calls: int, error: Exception) -> None:
+        name = self._identities.current.name
+        reason: Reason = error.reason if isinstance(error, Failure) else "invalid"
         if isinstance(error, UnavailableError):
             reason = "unavailable"
         metrics.evaluator_failures.labels(name, reason).inc(calls)

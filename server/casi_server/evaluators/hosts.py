@@ -16,7 +16,7 @@ CHANNEL_OPTIONS: Mapping[str, int] = {
     "grpc.enable_retries": 0,  # a call that is made again must be charged again
 }
 
-Reason = Literal["error", "timeout", "crash", "invalid"]
+Reason = Literal["error", "invalid", "timeout", "crash", "unavailable"]
 
 
 class Failure(EvaluatorError):
@@ -41,8 +41,8 @@ class Host(Protocol):
     async def ready(self) -> None:
         """Returns when a batch can be sent, or raises a `CasiError`."""
 
-    async def call(self, method: str, request: bytes) -> tuple[bytes, float]:
-        """The reply and the seconds that it took, or a `Failure` or `UnavailableError`."""
+    async def call(self, method: str, request: bytes) -> bytes:
+        """The serialised reply. Raises a `Failure` or `UnavailableError`."""
 
 
 def timed_out(seconds: float, *, crowded: bool = False) -> Failure:

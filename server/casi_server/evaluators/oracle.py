@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from casi.errors import EvaluatorError, InvalidInputError
 from casi.evaluators.loading import Kind
 from casi_server import metrics
 from casi_server.evaluators.dispatch import Dispatcher, superseded
-from casi_server.evaluators.hosts import Host
+from casi_server.evaluators.hosts import Host, Reason
 from casi_server.evaluators.identities import Identities
 from casi_server.evaluators.inquiry import Inquiry, padded
 from casi_server.evaluators.messages import Numbers
@@ -25,7 +25,6 @@ from casi_server.evaluators.supervisor import open_supervisor
 from casi_server.store.contract import Reservation, Store, Tier
 
 REMOTE_PREFIX = "grpc://"
-FAILURE_REASONS = ("error", "invalid", "timeout", "crash", "unavailable")
 
 # One total proves nothing of the next pool. This many, and never a gain, does.
 TOTALS_BEFORE_GIVING_UP = 16
@@ -67,7 +66,7 @@ async def open_oracle(
             kind, spec, settings, identities, concurrency=concurrency, timeout=timeout
         )
     async with opening as host:
-        for reason in FAILURE_REASONS:  # so that rate() sees the first failure
+        for reason in get_args(Reason):  # so that rate() sees the first failure
             metrics.evaluator_failures.labels(identities.current.name, reason)
         oracle = Oracle(kind, host, identities, store, repeats=repeats, batch_size=batch_size)
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import json
 import os
@@ -10,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
@@ -18,8 +20,11 @@ import grpc
 import structlog
 
 from casi.errors import CasiError
+from casi.v1 import evaluator_pb2 as pb
+from casi_server import metrics
 from casi_server.evaluators import worker
-from casi_server.evaluators.hosts import CHANNEL_OPTIONS, SERVICE
+from casi_server.evaluators.hosts import CHANNEL_OPTIONS, SERVICE, Failure, from_status, timed_out
+from casi_server.evaluators.identities import Identities
 
 _EXIT_SECONDS = 2.0
 _MAX_LINE_BYTES = 8192
@@ -36,10 +41,17 @@ os.killpg(int(sys.argv[1]), signal.SIGKILL)
 log = structlog.get_logger()
 
 
-class WorkerProcess:
-    """`ended` is done once it has gone, with all that it started, and says how it went."""
+class NeverStarted(Failure):
+    """The worker died before the plug-in was given the batch."""
 
-    def __init__(self, orders: Mapping[str, Any]) -> None:
+
+class WorkerProcess:
+    """A batch's time-out runs from when the plug-in starts on it, not while it waits its turn.
+
+    `ended` is done once the process has gone, with all that it started, and says how it went.
+    """
+
+    def __init__(self, orders: Mapping[str, Any], identities: Identities, timeout: float) -> None:
         folder = tempfile.mkdtemp(prefix="casi-")
         address = f"unix:{folder}/socket"
         reports, report_end = os.pipe()
@@ -52,46 +64,86 @@ class WorkerProcess:
         os.close(report_end)
         self._orders = json.dumps({**orders, "address": address, "reports": report_end}).encode()
         self._channel = grpc.aio.insecure_channel(address, list(CHANNEL_OPTIONS.items()))
+        self._identities = identities
+        self._timeout = timeout
+        # A batch's own time, that of the one before it, and that of one which holds up its reply.
+        self._deadline = 3 * timeout + 5
         self._numbers = itertools.count()
-        self._starts: dict[int, asyncio.Future[None]] = {}
+        self._waiting: set[int] = set()
+        self._running: dict[int, tuple[float, asyncio.TimerHandle]] = {}
+        self._overdue: int | None = None
         self._load_error: asyncio.Future[str | None] = asyncio.Future()
-        self.ended = asyncio.create_task(self._watch(reports))
+        self.ended: asyncio.Future[str] = asyncio.Future()
+        self._watching = asyncio.create_task(self._watch(reports))
 
     @property
     def alive(self) -> bool:
-        return self._process.returncode is None
+        return self._process.returncode is None and self._overdue is None
 
     async def loaded(self) -> None:
-        await asyncio.wait([self._load_error, self.ended], return_when=asyncio.FIRST_COMPLETED)
-        if not self._load_error.done():
-            raise CasiError(f"the plug-in {self.ended.result()} while it was loading")
-        if error := self._load_error.result():
+        """Returns once the plug-in can take batches, with its identity adopted."""
+        news: list[asyncio.Future[Any]] = [self._load_error, self.ended]
+        await asyncio.wait(news, return_when=asyncio.FIRST_COMPLETED)
+        if self._load_error.done() and (error := self._load_error.result()):
             raise CasiError(error)
+        if self.alive:
+            with contextlib.suppress(NeverStarted):
+                reply = await self.call("Identify", b"")
+                self._identities.adopt(pb.IdentifyResponse.FromString(reply).declaration)
+                return
+        raise CasiError(f"the plug-in {await asyncio.shield(self.ended)} while it was loading")
 
-    def send(self, method: str, request: bytes) -> tuple[asyncio.Future[None], asyncio.Task[bytes]]:
-        """When the plug-in starts on the batch, and its reply."""
+    async def call(self, method: str, request: bytes) -> bytes:
         number = next(self._numbers)
-        started = self._starts[number] = asyncio.Future()
-        return started, asyncio.create_task(self._call(method, request, number))
-
-    def kill(self) -> None:
-        self._process.kill()
-
-    async def close(self) -> None:
-        """Gives the plug-in a moment to flush its files."""
-        self._process.terminate()
-        await asyncio.wait([self.ended], timeout=_EXIT_SECONDS)
-        self.kill()
-        await self.ended
-
-    async def _call(self, method: str, request: bytes, number: int) -> bytes:
+        self._waiting.add(number)
         send: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
         send = self._channel.unary_unary(f"{SERVICE}/{method}")
-        reply = await send(request, metadata=((worker.BATCH_HEADER, str(number)),))
-        self._starts.pop(number, None)
-        return reply
+        try:
+            metadata = ((worker.BATCH_HEADER, str(number)),)
+            return await send(request, timeout=self._deadline, metadata=metadata)
+        except grpc.aio.AioRpcError as error:
+            fault = from_status(error)
+            if isinstance(fault, Failure) and error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise fault from None
+        await self._end()
+        raise self._blame(number)
 
-    async def _watch(self, reports: int) -> str:
+    async def close(self) -> None:
+        self._process.terminate()
+        await self._end()
+        await self._watching
+
+    async def _end(self) -> None:
+        """Gives the process a moment to flush its files and go by itself."""
+        await asyncio.wait([self.ended], timeout=_EXIT_SECONDS)
+        self._process.kill()
+        await asyncio.shield(self.ended)
+
+    def _blame(self, number: int) -> Failure:
+        crowded = bool(self._running.keys() - {number})
+        if number == self._overdue:
+            return timed_out(self._timeout, crowded=crowded)
+        kind = NeverStarted if number in self._waiting else Failure
+        return kind(f"crashed: it {self.ended.result()}", "crash", crowded=crowded)
+
+    def _mark(self, number: int) -> None:
+        """The plug-in has started on a batch, or has ended it."""
+        if number in self._running:
+            begun, alarm = self._running.pop(number)
+            alarm.cancel()
+            seconds = time.monotonic() - begun
+            metrics.evaluator_batch_seconds.labels(self._identities.current.name).observe(seconds)
+        else:
+            self._waiting.discard(number)
+            alarm = asyncio.get_running_loop().call_later(self._timeout, self._expire, number)
+            self._running[number] = time.monotonic(), alarm
+
+    def _expire(self, number: int) -> None:
+        if self.alive:
+            self._overdue = number
+            self._process.kill()
+
+    async def _watch(self, reports: int) -> None:
         loop = asyncio.get_running_loop()
         threads = ThreadPoolExecutor(2)
         reading = asyncio.create_task(self._read_reports(reports))
@@ -101,10 +153,11 @@ class WorkerProcess:
         threads.shutdown(wait=False)
         await asyncio.wait([reading, relaying], timeout=_EXIT_SECONDS)
         reading.cancel()
-        await self._channel.close()
         if status < 0:
-            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        return f"exited with status {status}"
+            self.ended.set_result(f"was ended by signal {-status} ({signal.strsignal(-status)})")
+        else:
+            self.ended.set_result(f"exited with status {status}")
+        await self._channel.close(self._deadline)  # open calls fail by themselves
 
     def _outlive(self) -> int:
         """Hands over the orders, waits for the end, and has the reaper clear up."""
@@ -125,10 +178,10 @@ class WorkerProcess:
         )
         try:
             async for line in lines:
-                if not self._load_error.done():
+                if self._load_error.done():
+                    self._mark(int(line))
+                else:
                     self._load_error.set_result(json.loads(line))
-                elif started := self._starts.pop(int(line), None):
-                    started.set_result(None)
         finally:
             pipe.close()
 

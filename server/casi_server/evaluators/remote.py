@@ -13,6 +13,7 @@ import grpc
 from casi.credentials import Credentials
 from casi.errors import CasiError, UnavailableError
 from casi.v1 import evaluator_pb2 as pb
+from casi_server import metrics
 from casi_server.evaluators.hosts import CHANNEL_OPTIONS, SERVICE, from_status, timed_out
 from casi_server.evaluators.identities import Identities
 
@@ -80,15 +81,14 @@ class Remote:
         if (self._fault or not connected) and (fault := await asyncio.shield(self._shared_probe())):
             raise fault
 
-    async def call(self, method: str, request: bytes) -> tuple[bytes, float]:
-        start = time.monotonic()
+    async def call(self, method: str, request: bytes) -> bytes:
         try:
-            reply = await self._send(method, request, self._timeout)
+            with metrics.evaluator_batch_seconds.labels(self._identities.current.name).time():
+                return await self._send(method, request, self._timeout)
         except grpc.aio.AioRpcError as error:
             if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise timed_out(self._timeout) from None
             raise from_status(error) from None
-        return reply, time.monotonic() - start
 
     async def probe(self, timeout: float) -> CasiError | None:
         """Asks who is there. Returns what went wrong, if anything did."""

@@ -1,7 +1,8 @@
 """The program that runs a plug-in for the server, which starts it in processes.py.
 
 It reads its orders from standard input, as JSON. On its report pipe it writes one line of JSON once
-it has loaded (null, or why it could not), and then each batch's number as the plug-in starts on it.
+it has loaded (null, or why it could not). Then it writes a batch's number twice: as the plug-in
+starts on it, and as it ends. A pipe still holds those lines after a crash.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ def main() -> None:
 
     try:
         plugin = load(orders["spec"], orders["settings"], orders["kind"])
-        service = Service(plugin, orders["concurrency"], on_start=lambda m: report(m[BATCH_HEADER]))
+        service = Service(plugin, orders["concurrency"], mark=lambda m: report(m[BATCH_HEADER]))
         service.listen(orders["address"])
     except CasiError as error:
         report(json.dumps(str(error)))

@@ -1,0 +1,54 @@
+import pytest
+
+from casi import EvaluatorError
+from casi.v1.evaluator_pb2 import Declaration
+from casi_server.evaluators.identities import identify
+
+PLAIN = {"name": "auction", "version": "1"}
+
+
+def test_everything_declared_changes_the_label_and_the_digest():
+    changes = {
+        "name": "other",
+        "version": "2",
+        "revision": "abc",
+        "depth": 10,
+        "tolerance": 0,
+        "ignores_query": True,
+        "ignores_context": True,
+        "provides_rank_score": True,
+        "provides_value": True,
+    }
+    assert set(changes) == set(Declaration.DESCRIPTOR.fields_by_name)
+    identities = [identify("evaluator", Declaration(**PLAIN), repeats) for repeats in (1, 3)]
+    for field, value in changes.items():
+        kind = "scorer" if field.startswith("provides") else "evaluator"
+        identities.append(identify(kind, Declaration(**PLAIN | {field: value}), 1))
+    assert len({each.digest for each in identities}) == len(identities)
+    assert len({each.label for each in identities}) == len(identities)
+
+
+def test_defaults_and_digest_are_pinned():
+    """Replicas of different releases share a cache, and clients remember the label."""
+    identity = identify("evaluator", Declaration(**PLAIN), 1)
+    assert (identity.label, identity.depth, identity.tolerance) == (
+        "auction@1+8f619820",
+        None,
+        1e-6,
+    )
+    assert (identity.uses_query, identity.uses_context) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "message"),
+    [
+        ("evaluator", {"version": ""}, "must state its name and its version"),
+        ("evaluator", {"tolerance": float("nan")}, "tolerance"),
+        ("evaluator", {"tolerance": -1}, "tolerance"),
+        ("evaluator", {"provides_value": True}, "--scorer"),
+        ("scorer", {}, "--evaluator"),
+    ],
+)
+def test_an_unusable_declaration_is_refused(kind, fields, message):
+    with pytest.raises(EvaluatorError, match=message):
+        identify(kind, Declaration(**PLAIN | fields), 1)
