@@ -4,52 +4,49 @@ from __future__ import annotations
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from casi_server.store.contract import LEASE_SECONDS, Claim, Tier
 from casi_server.store.lookups import count_lookups
 
 # What Python spends on an entry besides its value: the key, the tuples and the dictionary's slot.
-ENTRY_OVERHEAD_BYTES = 320
+ENTRY_OVERHEAD_BYTES = 440
 
 
 class MemoryStore:
     """A `Store` that drops the least recently used entries once it holds `max_bytes`."""
 
-    def __init__(
-        self, *, ttl: float, max_bytes: int, clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, *, ttl: float, max_bytes: int) -> None:
         self._ttl = ttl
-        self._free_bytes = max_bytes
-        self._clock = clock
+        self._max_bytes = self._free_bytes = max_bytes
         self._entries: OrderedDict[tuple[Tier, bytes], tuple[bytes, float]] = OrderedDict()
         # In order of expiry, since every lease is equally long.
         self._leases: OrderedDict[tuple[Tier, bytes], tuple[str, float]] = OrderedDict()
 
     async def get(self, tier: Tier, keys: Sequence[bytes]) -> list[bytes | None]:
-        now = self._clock()
+        now = time.monotonic()
         values = [self._read((tier, key), now) for key in keys]
         misses = values.count(None)
         count_lookups(tier, hit=len(keys) - misses, miss=misses)
         return values
 
     async def put(self, tier: Tier, keys: Sequence[bytes], values: Sequence[bytes]) -> list[bytes]:
-        now = self._clock()
+        now = time.monotonic()
         standing = []
         for key, value in zip(keys, values, strict=True):
             name = tier, key
             first = self._read(name, now)
-            if first is None:
+            self._leases.pop(name, None)
+            if first is None and len(value) + ENTRY_OVERHEAD_BYTES <= self._max_bytes:
                 self._entries[name] = value, now + self._ttl
                 self._free_bytes -= len(value) + ENTRY_OVERHEAD_BYTES
-                self._leases.pop(name, None)
             standing.append(value if first is None else first)
         while self._free_bytes < 0:
             self._drop(next(iter(self._entries)))
         return standing
 
     async def claim(self, tier: Tier, keys: Sequence[bytes], owner: str) -> list[bytes | Claim]:
-        now = self._clock()
+        now = time.monotonic()
         while self._leases and next(iter(self._leases.values()))[1] <= now:
             self._leases.popitem(last=False)
         lease = owner, now + LEASE_SECONDS
@@ -78,7 +75,7 @@ class MemoryStore:
         """The values that are here, by their keys' places. It does not count as a lookup."""
         if not self._entries:
             return {}
-        now = self._clock()
+        now = time.monotonic()
         values = (self._read((tier, key), now) for key in keys)
         return {i: value for i, value in enumerate(values) if value is not None}
 

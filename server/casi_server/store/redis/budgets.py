@@ -18,14 +18,16 @@ from casi.errors import InvalidInputError
 from casi.results import Budget
 from casi_server import metrics
 from casi_server.store.redis.gauges import BudgetGauges
+from casi_server.store.redis.keys import BUDGET_KEYS, CHANGES, RECORDS
 from casi_server.store.redis.link import Argument, Link, RedisFault, Script
-from casi_server.store.redis.records import BUDGETS, CHANGES, KEYS, Record
+from casi_server.store.redis.records import Record
 
 log = structlog.get_logger()
 
 REFRESH_SECONDS = 0.2
 # A replica trusts for this long that a run has no budget, and `set_total` waits it out.
 TRUST_SECONDS = 0.5
+POLICY_SECONDS = 60.0
 _PAGE = 1000
 _SETTLE, _CHANGES, _POLICY = map(Script.read, ("settle", "changes", "policy"))
 
@@ -84,7 +86,7 @@ class Budgets:
         return (await self.settle(run)).budget
 
     async def refuse_eviction(self) -> None:
-        policy = (await self._link.run(_POLICY, [BUDGETS])).decode()
+        policy = (await self._link.run(_POLICY, [RECORDS])).decode()
         if policy.startswith("allkeys"):
             raise InvalidInputError(
                 f"Redis's maxmemory-policy is {policy}, which can evict budgets: "
@@ -94,7 +96,7 @@ class Budgets:
     async def refresh(self) -> None:
         started = time.monotonic()
         mark, count, changed = await self._link.run(
-            _CHANGES, [BUDGETS, CHANGES], [self._mark, _PAGE]
+            _CHANGES, [RECORDS, CHANGES], [self._mark, _PAGE]
         )
         changed = [(_name(run), text) for run, text in reversed(changed)]
         for run, text in changed:
@@ -112,11 +114,24 @@ class Budgets:
             with suppress(RedisFault):
                 await self.refresh()
 
+    async def watch_policy_forever(self) -> None:
+        """Budgets already in force go on under a bad policy, since we restore what it evicts."""
+        while True:
+            if self._known:
+                try:
+                    await self.refuse_eviction()
+                except InvalidInputError as refusal:
+                    log.error("budgets are at risk", error=str(refusal))
+                except RedisFault:
+                    pass
+            await asyncio.sleep(POLICY_SECONDS)
+
     async def _compare_all(self) -> None:
         """Learns every budget in Redis, and restores those of which it knows less than we do."""
-        cursor, stored = 0, {}
+        stored: dict[str, Record | None] = {}
+        cursor = 0
         while True:
-            cursor, page = await self._link.command("HSCAN", BUDGETS, cursor, "COUNT", _PAGE)
+            cursor, page = await self._link.command("HSCAN", RECORDS, cursor, "COUNT", _PAGE)
             stored |= {_name(run): self._learn(_name(run), text) for run, text in page.items()}
             if cursor == 0:
                 break
@@ -129,7 +144,7 @@ class Budgets:
     ) -> tuple[Statement, bool]:
         default = "" if self._default_total is None else self._default_total
         now_ms, text, reserved, was_behind, charged, held = await self._link.run(
-            _SETTLE, KEYS, [run, str(known or ""), default, *step]
+            _SETTLE, BUDGET_KEYS, [run, str(known or ""), default, *step]
         )
         record = self._learn(run, text) if text else None
         budget = self._budget(run, record or Record(), reserved)

@@ -8,7 +8,8 @@ from contextlib import suppress
 from casi_server.store.contract import Claim, Tier
 from casi_server.store.lookups import count_lookups
 from casi_server.store.memory import MemoryStore
-from casi_server.store.redis.entries import Entries, Found, entry_names
+from casi_server.store.redis.entries import Entries, Found
+from casi_server.store.redis.keys import entry_names
 from casi_server.store.redis.link import RedisFault
 
 
@@ -31,8 +32,10 @@ class RedisStore:
         try:
             found = await self._entries.write(entry_names(tier, keys), values)
         except RedisFault:
-            return await self._spare.put(tier, keys, values)
-        return [what if type(what) is bytes else v for what, v in zip(found, values, strict=True)]
+            # A full Redis takes no values, but those that it has still come first.
+            found = await self._read(tier, keys)
+            return await self._spare.put(tier, keys, _standing(found, values))
+        return _standing(found, values)
 
     async def claim(self, tier: Tier, keys: Sequence[bytes], owner: str) -> list[bytes | Claim]:
         try:
@@ -83,3 +86,7 @@ class RedisStore:
         count_lookups(tier, hit=len(keys) - len(missing))
         claims = iter(await self._spare.claim(tier, missing, owner))
         return [what if type(what) is bytes else next(claims) for what in found]
+
+
+def _standing(found: Sequence[bytes | Found], values: Sequence[bytes]) -> list[bytes]:
+    return [old if type(old) is bytes else new for old, new in zip(found, values, strict=True)]

@@ -1,4 +1,4 @@
-"""Cache entries in Redis: their names, their checksums, and the commands that move them."""
+"""Cache entries in Redis: their checksums, and the commands that move them."""
 
 from __future__ import annotations
 
@@ -10,21 +10,19 @@ from itertools import chain
 from typing import Any
 from zlib import crc32
 
-from casi_server.store.contract import LEASE_SECONDS, Tier
+from casi_server.store.contract import LEASE_SECONDS
 from casi_server.store.redis.link import Link, Script
 
 # Redis serves nobody else during a command, and Lua cannot unpack 8,000 values.
 MAX_COMMAND_KEYS = 512
 MAX_COMMAND_BYTES = 2**20
 
-_FORMAT = 1
 _LEASE = b"lease:"
-_LEASE_MS = round(LEASE_SECONDS * 1000)
 _FILL, _DISCARD = Script.read("fill"), Script.read("discard")
 
 
 class Found(Enum):
-    """What a key held, if not a value."""
+    """What a key held, if not a value. The first three are also fill.lua's replies."""
 
     NOTHING = 0
     MY_LEASE = 1
@@ -33,12 +31,6 @@ class Found(Enum):
 
 
 _WITHOUT_ENTRY = {None: Found.NOTHING} | {found.value: found for found in Found}
-
-
-def entry_names(tier: Tier, keys: Sequence[bytes]) -> list[bytes]:
-    """The key's first hex digit is its hash tag."""
-    template = f"casi:{{%x}}:{tier}:{_FORMAT}:%b".encode()
-    return [template % (key[0] >> 4, key.hex().encode()) for key in keys]
 
 
 def _seal(name: bytes, value: bytes) -> bytes:
@@ -78,7 +70,7 @@ class Entries:
 
     async def lease(self, names: Sequence[bytes], owner: str) -> list[bytes | Found]:
         """Leases the names that have neither a value nor another's lease."""
-        return await self._fill(names, [_LEASE_MS, _LEASE + owner.encode()], [])
+        return await self._fill(names, [round(LEASE_SECONDS * 1000), _LEASE + owner.encode()], [])
 
     async def release(self, names: Sequence[bytes], owner: str) -> None:
         await self._discard(names, [_LEASE + owner.encode()] * len(names))
@@ -91,8 +83,9 @@ class Entries:
         )
         found = _interpret(names, replies)
         if mend and Found.GARBAGE in found:
-            # The script cannot check a checksum, so it left these alone.
-            corrupt = [i for i, what in enumerate(found) if what is Found.GARBAGE]
+            # The script cannot check a checksum, so it returned these in place of replacing them.
+            garbage = (i for i, what in enumerate(found) if what is Found.GARBAGE)
+            corrupt = [i for i in garbage if type(replies[i]) is bytes]
             await self._discard(_pick(names, corrupt), _pick(replies, corrupt))
             again = await self._fill(_pick(names, corrupt), terms, _pick(entries, corrupt), False)
             for i, what in zip(corrupt, again, strict=True):

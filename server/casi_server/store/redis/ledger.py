@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -15,7 +16,7 @@ from casi_server.store.redis.link import Link, RedisFault, in_background
 
 # How long a hold outlives its replica.
 HOLD_SECONDS = 10.0
-_TEND_SECONDS = 1.0
+TEND_SECONDS = 1.0
 
 _steps = itertools.count(1)
 
@@ -33,6 +34,7 @@ class RedisReservation:
         self._turn = asyncio.Lock()
         self._charged = self._held = 0
         self._in_doubt = False  # whether the last step went unanswered
+        self._renew_at = 0.0
 
     @property
     def settled(self) -> bool:
@@ -63,7 +65,8 @@ class RedisReservation:
     async def restate(self) -> None:
         """Renews the hold, or frees it after the end, and takes back an unanswered charge."""
         async with self._turn:
-            if not self.settled:
+            due = self.ended or self._in_doubt or time.monotonic() > self._renew_at
+            if due and not self.settled:
                 with suppress(RedisFault):
                     await self._step(self._charged, 0 if self.ended else self._held)
 
@@ -83,13 +86,14 @@ class RedisReservation:
 
     async def _step(self, charged: int, held: int) -> Statement:
         was_in_doubt, self._in_doubt = self._in_doubt, True
-        counts = [self._charged, charged, held, round(HOLD_SECONDS * 1000)]
-        step = [self.slot, self._first_step, next(_steps), *counts]
+        counts = (self._charged, charged, held, round(HOLD_SECONDS * 1000))
+        step = (self.slot, self._first_step, next(_steps), *counts)
         try:
             statement = await self._budgets.settle(self._run, step)
         except RedisFault as fault:
             self._in_doubt = was_in_doubt or fault.in_doubt
             raise
+        self._renew_at = time.monotonic() + HOLD_SECONDS / 4
         if (statement.charged, statement.held) == (charged, held):
             self._charged, self._held = charged, held
         elif statement.budget.total is None:
@@ -142,7 +146,7 @@ class RedisLedger:
 
     async def tend_forever(self) -> None:
         while True:
-            await asyncio.sleep(_TEND_SECONDS)
+            await asyncio.sleep(TEND_SECONDS)
             await asyncio.gather(*map(self._tend, self._open))
 
     async def _tend(self, reservation: RedisReservation) -> None:
@@ -165,5 +169,6 @@ async def open_ledger(link: Link, default_total: int | None) -> AsyncIterator[Re
             await budgets.refuse_eviction()
         await budgets.refresh()
     ledger = RedisLedger(budgets)
-    async with in_background(budgets.refresh_forever()), in_background(ledger.tend_forever()):
+    loops = budgets.refresh_forever(), budgets.watch_policy_forever(), ledger.tend_forever()
+    async with in_background(*loops):
         yield ledger

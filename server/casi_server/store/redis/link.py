@@ -17,28 +17,27 @@ from redis.asyncio import Redis, RedisCluster
 
 from casi.errors import InvalidInputError
 from casi_server import metrics
+from casi_server.store.redis.keys import PROBES
 from casi_server.store.redis.urls import open_client, without_secrets
 
 log = structlog.get_logger()
 
-# Every key has one of these as its hash tag. Few, so that a batch is few commands in a cluster.
-HASH_TAGS = "0123456789abcdef"
 MAX_CONNECTIONS = 32
 PROBE_SECONDS = 0.2
-_PROBE_TIMEOUTS = 4  # a probe may have to pass over nodes that hang
+_CONNECT_TIMEOUTS = 4  # connecting takes several round trips, and may pass over nodes that hang
 _TICKS = 20
 _LOG_SECONDS = 60
 
 Argument = bytes | str | int
 
 # The first that matches names a failure.
-_REASONS: dict[str, type[Exception] | tuple[type[Exception], ...]] = {
+_REASONS: dict[str, type[BaseException] | tuple[type[Exception], ...]] = {
     "full": exceptions.OutOfMemoryError,
     "timeout": (exceptions.TimeoutError, asyncio.TimeoutError),
     "denied": (exceptions.AuthenticationError, exceptions.NoPermissionError),
     "failover": (exceptions.ReadOnlyError, exceptions.ClusterError),
     "refused": exceptions.ResponseError,
-    "connection": Exception,
+    "connection": BaseException,
 }
 _ANSWERS = ("full", "refused")  # from a Redis that can still serve other commands
 
@@ -131,7 +130,7 @@ class Link:
                 raise fault from error
 
     async def _execute(self, *words: Argument) -> Any:
-        return await self._client.execute_command(*words)  # type: ignore[no-untyped-call]
+        return await self._client.execute_command(*words)
 
     async def _evaluate(self, script: Script, *words: Argument) -> Any:
         try:
@@ -140,16 +139,17 @@ class Link:
             return await self._execute("EVAL", script.source, *words)
 
     async def _probe(self) -> None:
-        async def write_everywhere() -> None:
-            # New connections find a primary that has moved.
-            await self._client.aclose()
-            for tag in HASH_TAGS if self.clustered else HASH_TAGS[0]:
-                # A replica refuses DEL, and a full Redis, which we can still read, does not.
-                await self._execute("DEL", f"casi:{{{tag}}}:probe")
+        """Uses DEL: a read-only Redis refuses it, and a full one, which is of use, does not."""
+        # New connections find a primary that has moved.
+        await _patiently(self._client.aclose(), self._timeout)
+        for key in PROBES if self.clustered else PROBES[:1]:
+            await _patiently(self._execute("DEL", key), _CONNECT_TIMEOUTS * self._timeout)
+            # A Redis that is only just in time would be up and down by turns.
+            await _patiently(self._execute("DEL", key), self._timeout / 2)
 
-        await _patiently(write_everywhere(), _PROBE_TIMEOUTS * self._timeout)
-
-    def _record(self, error: Exception) -> RedisFault:
+    def _record(self, error: BaseException) -> RedisFault:
+        if isinstance(error, exceptions.RedisClusterException) and error.__cause__:
+            error = error.__cause__  # why the last node failed
         reason = next(name for name, kinds in _REASONS.items() if isinstance(error, kinds))
         metrics.redis_errors.labels(reason).inc()
         if reason not in self._logged:
@@ -171,6 +171,8 @@ async def _patiently(work: Coroutine[Any, Any, Any], seconds: float) -> Any:
     try:
         for _ in range(_TICKS):
             await asyncio.wait([task], timeout=seconds / _TICKS)
+            if task.cancelled():  # inside redis-py, which is no reason to cancel our caller
+                raise exceptions.ConnectionError("the connection was closed")
             if task.done():
                 return task.result()
         raise asyncio.TimeoutError(f"no answer in {seconds:g} s")
@@ -179,20 +181,24 @@ async def _patiently(work: Coroutine[Any, Any, Any], seconds: float) -> Any:
 
 
 @asynccontextmanager
-async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    task = asyncio.create_task(work)
+async def in_background(*loops: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    tasks = [asyncio.create_task(loop) for loop in loops]
     try:
         yield
     finally:
-        task.cancel()
-        with suppress(asyncio.CancelledError):
-            await task
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
 @asynccontextmanager
 async def open_link(url: str, timeout: float) -> AsyncIterator[Link]:
-    async with AsyncExitStack() as stack:
-        link = Link(open_client(url, timeout, stack), without_secrets(url), timeout)
+    clients = AsyncExitStack()
+    link = Link(open_client(url, timeout, clients), without_secrets(url), timeout)
+    try:
         await link.connect()
         async with in_background(link.recover_forever()):
             yield link
+    finally:
+        with suppress(asyncio.TimeoutError, exceptions.RedisError):  # TLS awaits a goodbye
+            await _patiently(clients.aclose(), timeout)

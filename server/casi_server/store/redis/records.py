@@ -1,14 +1,9 @@
-"""A budget as Redis stores it. Later releases must keep reading these keys and this format."""
+"""A budget as Redis stores it. Later releases must keep reading this format."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-
-# One hash tag for all, so that a script can use them together in a cluster.
-BUDGETS, CHANGES, RECEIPTS, DEADLINES = KEYS = tuple(
-    f"casi:{{b}}:{name}:1" for name in ("budgets", "changes", "receipts", "deadlines")
-)
 
 _RECORD = re.compile(rb"(-|\d{1,20}) (\d{1,20}) (\d{1,20}) (\d{1,20})")
 

@@ -67,10 +67,11 @@ def _primary(
     if not name:
         raise ValueError("the primary has no name")
     login = {field: options.pop(f"sentinel_{field}", None) for field in ("username", "password")}
+    options.setdefault("db", int(database or 0))
     sentinels = Sentinel(
         _addresses(url, 26379),
         sentinel_kwargs=options | login | _moving_on(timeout) | {"db": 0, "retry": _retry(0)},
-        **{"db": int(database or 0)} | options,
+        **options,
     )
     for sentinel in sentinels.sentinels:
         stack.push_async_callback(sentinel.aclose)
@@ -79,8 +80,8 @@ def _primary(
 
 
 def _parse(scheme: str, netloc: str, path: str, query: str) -> dict[str, Any]:
-    if query:
-        parse_qsl(query, strict_parsing=True)
+    if query and "decode_responses" in dict(parse_qsl(query, strict_parsing=True)):
+        raise ValueError("entries are not text")
     # `Link` keeps the time itself. The retry is for a connection that died while it was idle, and
     # is safe because every command that we send is idempotent.
     defaults = {"socket_timeout": None, "socket_connect_timeout": None, "retry": _retry(1)}

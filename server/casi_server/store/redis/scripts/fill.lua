@@ -16,10 +16,7 @@ local function fill(key, old, new)
   local outcome = WRITTEN
   if not old then
     if redis.call('SET', key, new, 'PX', ttl_ms, 'NX') then return WRITTEN end
-    -- Either this call names the key twice, or MGET read a key of another type as missing.
-    old = redis.pcall('GET', key)
-    if type(old) == 'string' then return fill(key, old, new) end
-    outcome = REPLACED
+    outcome = REPLACED -- MGET reads a key of another type as missing
   elseif old == lease then
     outcome = RENEWED
   elseif not is_lease(old) then
@@ -34,7 +31,10 @@ local function fill(key, old, new)
 end
 
 local replies = redis.call('MGET', unpack(KEYS))
+local written = {} -- since that read, in case a key comes twice
 for i, key in ipairs(KEYS) do
-  replies[i] = fill(key, replies[i], lease or ARGV[i + 2])
+  local new = lease or ARGV[i + 2]
+  replies[i] = fill(key, written[key] or replies[i], new)
+  if type(replies[i]) == 'number' then written[key] = new end
 end
 return replies

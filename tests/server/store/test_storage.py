@@ -1,0 +1,31 @@
+import subprocess
+import sys
+
+import pytest
+
+from casi.errors import InvalidInputError
+from casi.results import Budget
+from tests.server.store.harness import replica
+
+
+async def test_without_redis_no_run_is_metered():
+    async with replica(None) as storage:
+        assert storage.description == "in-process, at most 64 MiB"
+        async with storage.ledger.reservation("run") as reservation:
+            assert await reservation.hold(10**9)
+            await reservation.charge(10**9)
+        assert await storage.ledger.budget("run") == Budget("run", None)
+
+
+async def test_budgets_need_redis():
+    async with replica(None) as storage:
+        with pytest.raises(InvalidInputError, match="--redis-url"):
+            await storage.ledger.set_total("run", 5)
+    with pytest.raises(InvalidInputError, match="--redis-url"):
+        async with replica(None, default_budget=0):
+            pass
+
+
+def test_redis_is_imported_only_for_a_url():
+    code = "import sys, casi_server.store.storage; sys.exit('redis' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
