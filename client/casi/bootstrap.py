@@ -5,6 +5,7 @@ Rollouts of a group share a prompt, and subsets share a rollout, so only whole g
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 RESAMPLES = 1000
+
+_Draws = NDArray[np.uint8]  # how many times a resample has each group
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +43,7 @@ def ratio_interval(totals: ArrayLike, counts: ArrayLike, *, seed: int = 0) -> In
     """sum(totals) / sum(counts), from one total and one count for each group."""
     tops, bottoms = np.asarray(totals, np.float64), np.asarray(counts, np.float64)
 
-    def ratio(draws: NDArray[np.intp]) -> float:
+    def ratio(draws: _Draws) -> float:
         count = (draws * bottoms).sum()
         return float((draws * tops).sum() / count) if count else np.nan
 
@@ -55,8 +58,8 @@ def median_interval(
     order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]  # NaNs sort last
     ordered, owners = values[order], np.asarray(groups, np.intp)[order]
 
-    def median(draws: NDArray[np.intp]) -> float:
-        ranks = draws.take(owners).cumsum()
+    def median(draws: _Draws) -> float:
+        ranks = draws.take(owners).cumsum(dtype=np.intp)
         if not len(ranks) or not ranks[-1]:
             return np.nan
         lower, upper = ordered[ranks.searchsorted([(ranks[-1] + 1) // 2, ranks[-1] // 2 + 1])]
@@ -66,15 +69,17 @@ def median_interval(
 
 
 def _interval(
-    statistic: Callable[[NDArray[np.intp]], float], count: int, defined: int | np.intp, seed: int
+    statistic: Callable[[_Draws], float], count: int, defined: int | np.intp, seed: int
 ) -> Interval:
-    """`statistic` takes the number of times that each group was drawn."""
     low = high = np.nan
     if defined > 1:
-        rng = np.random.default_rng(seed)
-        draws = (
-            np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(RESAMPLES)
-        )
-        low, high = np.nanpercentile([statistic(each) for each in draws], [2.5, 97.5])
-    estimate = statistic(np.ones(count, np.intp))
+        low, high = np.nanpercentile([statistic(each) for each in _draws(count, seed)], [2.5, 97.5])
+    estimate = statistic(np.ones(count, np.uint8))
     return Interval(estimate, float(low), float(high), int(defined), count - int(defined))
+
+
+@functools.lru_cache(maxsize=2)  # a report takes many intervals over the same groups
+def _draws(count: int, seed: int) -> list[_Draws]:
+    rng = np.random.default_rng(seed)
+    resamples = (rng.integers(count, size=count) for _ in range(RESAMPLES))
+    return [np.bincount(each, minlength=count).astype(np.uint8) for each in resamples]

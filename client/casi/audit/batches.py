@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +21,6 @@ class Row:
     """One rollout of a case."""
 
     case: Case
-    group_number: int
     index: int
     reference: Floats | None
 
@@ -53,14 +52,14 @@ class Batch:
     """By kappa: (rollouts, actions)."""
 
 
-def batches(cases: list[Case], first_number: int, reference: Reference) -> Iterator[Batch]:
-    alike: dict[tuple[int, ...], list[Row]] = defaultdict(list)
-    for number, case in enumerate(cases, first_number):
+def batches(cases: list[Case], reference: Reference) -> Iterator[Batch]:
+    alike: dict[Hashable, list[Row]] = defaultdict(list)
+    for case in cases:
         for index, table in enumerate(reference.take(case.group)):
             result = case.results["shapley"].rollouts[index]
             if count := len(result.credits):
-                kind = count, len(case.results), result.subset_values is None, table is None
-                alike[kind].append(Row(case, number, index, table))
+                kind = count, tuple(case.results), result.subset_values is None, table is None
+                alike[kind].append(Row(case, index, table))
     return map(_stack, alike.values())
 
 
@@ -85,7 +84,7 @@ def _stack(rows: list[Row]) -> Batch:
         - base
         for kappa in rows[0].case.by_kappa
     }
-    groups = np.array([row.group_number for row in rows])
+    groups = np.array([row.case.number for row in rows])
     return Batch(rows, groups, scale, credits, tables, base, offsets)
 
 

@@ -94,10 +94,10 @@ class InteractionSurvey:
         kept = self._strongest[sign]
         best = (sign * indices).argmax(axis=1).tolist()
         for row, column, own in zip(batch.rows, best, indices, strict=True):
-            index, rival = float(own[column]), kept.get(row.group_number)
+            index, rival = float(own[column]), kept.get(row.case.number)
             if sign * index > (abs(rival.interaction_index) if rival else 0):
                 group, (i, j) = row.case.group, pairs[column]
                 labels = row.label(i), row.label(j)
-                kept[row.group_number] = Pair(group.id, group.query, row.index, labels, index)
+                kept[row.case.number] = Pair(group.id, group.query, row.index, labels, index)
         ranked = sorted(kept.items(), key=lambda item: -abs(item[1].interaction_index))
         self._strongest[sign] = dict(ranked[:_SHOWN])

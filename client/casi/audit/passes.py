@@ -6,11 +6,13 @@ together, and what the first rule paid for is still in its cache for the others.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from casi import limits
-from casi.audit.study import CHEAPER_METHODS, Study
+from casi.audit.study import Study
 from casi.client import Client
 from casi.errors import CasiError, UnavailableError
 from casi.files import Entry
@@ -26,7 +28,9 @@ class Case:
     """A group, and what the service has said of it."""
 
     group: Group
+    number: int
     place: str
+    progress: int
     results: dict[str, Result] = field(default_factory=dict)
     """By rule."""
     by_kappa: dict[float, Result] = field(default_factory=dict)
@@ -36,27 +40,24 @@ class Case:
 class Passes:
     client: Client
     study: Study
+    set_done: Callable[[int], None]
     errors: list[str]
     """One for each group that is left out."""
-    uncompared: list[str] = field(default_factory=list)
-    """Why a group has no result under the other backend. An evaluator may serve only one."""
+    uncompared: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """By rule, the errors of groups that are kept without it: an evaluator may have no gains."""
     evaluator_calls: int = 0
 
     def answer(self, cases: list[Case]) -> list[Case]:
         """The cases that the service accepts, with their results."""
-        study = self.study
-        for rule in ("shapley", *CHEAPER_METHODS):
-            answered = self._assign(cases, rule, self.errors)
-            for case, result in answered:
-                case.results[rule] = result
-            cases = [case for case, _ in answered]
-        for kappa in set(study.kappas) - {study.kappa}:
-            answered = self._assign(cases, "shapley", self.errors, kappa)
-            for case, result in answered:
-                case.by_kappa |= {kappa: result, study.kappa: case.results["shapley"]}
-            cases = [case for case, _ in answered]
-        for case, result in self._assign(cases, study.other_backend, self.uncompared):
-            case.results[study.other_backend] = result
+        study, errors = self.study, self.errors
+        for rule in ("shapley", "singleton", "loo"):
+            cases = self._assign(cases, rule, errors)
+        for kappa in study.kappas:
+            if kappa != study.kappa:
+                cases = self._assign(cases, "shapley", errors, kappa)
+        sample = [case for case in cases if _in_sample(case.number)]
+        self._assign(sample, "permutation", self.uncompared["permutation"])
+        self._assign(cases, study.other_backend, self.uncompared[study.other_backend])
         return cases
 
     def _plan(self, cases: list[Case], rule: str) -> list[int | CasiError]:
@@ -68,6 +69,7 @@ class Passes:
         study, most = self.study, []
         plans = zip(*(self._plan(cases, rule) for rule in study.rules), strict=True)
         for case, plan in zip(cases, plans, strict=True):
+            self.set_done(case.progress)
             if isinstance(plan[0], CasiError):
                 self.errors.append(f"{case.place}: {plan[0]}")
                 continue
@@ -79,18 +81,25 @@ class Passes:
 
     def _assign(
         self, cases: list[Case], rule: str, errors: list[str], kappa: float | None = None
-    ) -> list[tuple[Case, Result]]:
+    ) -> list[Case]:
+        """Adds a result to each case, and returns those that got one."""
         groups = [self.study.under(rule, case.group, kappa) for case in cases]
         outcomes = self.client.stream(groups, return_exceptions=True)
         answered = []
         for case, outcome in zip(cases, outcomes, strict=True):
+            if not case.results:  # the first rule takes the time, as it pays for the calls
+                self.set_done(case.progress)
             if isinstance(outcome, UnavailableError):
                 raise outcome
             if isinstance(outcome, CasiError):
                 errors.append(f"{case.place}: {outcome}")
-            else:
-                self.evaluator_calls += outcome.evaluator_calls
-                answered.append((case, outcome))
+                continue
+            self.evaluator_calls += outcome.evaluator_calls
+            if kappa is None:
+                case.results[rule] = outcome
+            if rule == "shapley":
+                case.by_kappa[kappa or self.study.kappa] = outcome
+            answered.append(case)
         return answered
 
 
@@ -98,20 +107,25 @@ def chunks(entries: Iterable[Entry], errors: list[str]) -> Iterator[list[Case]]:
     """The readable groups, in lists of bounded size. The errors of the rest go to `errors`."""
     chunk: list[Case] = []
     size = 0
-    for entry in entries:
+    for number, entry in enumerate(entries):
         if isinstance(entry.content, CasiError):
             errors.append(str(entry.content))
             continue
         for rollout in entry.content.rollouts:
             if rollout.advantage is None:  # an audit may come before any training
                 rollout.advantage = 0.0
-        chunk.append(Case(entry.content, entry.place))
+        chunk.append(Case(entry.content, number, entry.place, entry.progress))
         size += _rough_bytes(entry.content)
         if len(chunk) == _CHUNK_GROUPS or size > _CHUNK_BYTES:
             yield chunk
             chunk, size = [], 0
     if chunk:
         yield chunk
+
+
+def _in_sample(number: int) -> bool:
+    """`permutation` takes the server longer than the other rules together, and varies little."""
+    return number < 1000 or random.Random(number).random() < 0.1
 
 
 def _rough_bytes(group: Group) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,6 @@ from casi.client import Client
 from casi.errors import CasiError, InvalidInputError
 from casi.files import Entry
 from casi.files.trec import Collection
-from casi.groups import Group, Rollout
 
 
 @dataclass(frozen=True)
@@ -64,9 +63,9 @@ class DryRun:
     errors: list[str]
 
 
-def dry_run(client: Client, entries: Iterable[Entry]) -> DryRun:
+def dry_run(client: Client, entries: Iterable[Entry], set_done: Callable[[int], None]) -> DryRun:
     """The most that `run_audit` would spend on these groups. Spends nothing."""
-    passes, all_cases = _begin(client, entries)
+    passes, all_cases = _begin(client, entries, set_done)
     groups = calls = 0
     for cases in all_cases:
         planned = passes.most_calls(cases)
@@ -77,29 +76,32 @@ def dry_run(client: Client, entries: Iterable[Entry]) -> DryRun:
 def run_audit(
     client: Client,
     entries: Iterable[Entry],
+    set_done: Callable[[int], None],
     reference: Reference,
     chooser: Chooser,
     collection: Collection | None = None,
 ) -> Report:
     """Audits under the first group's backend, holding only a chunk of groups at a time.
 
-    `collection` is where the entries came from, if they are TREC topics.
+    `set_done` gets each entry's progress. `collection` is where the entries came from, if TREC.
     """
-    passes, all_cases = _begin(client, entries)
+    passes, all_cases = _begin(client, entries, set_done)
     survey = _Survey(passes, reference, chooser, collection)
     for cases in all_cases:
         survey.measure(passes.answer(cases))
     return survey.report()
 
 
-def _begin(client: Client, entries: Iterable[Entry]) -> tuple[Passes, Iterator[list[Case]]]:
+def _begin(
+    client: Client, entries: Iterable[Entry], set_done: Callable[[int], None]
+) -> tuple[Passes, Iterator[list[Case]]]:
     errors: list[str] = []
     all_cases = chunks(entries, errors)
     first = next(all_cases, None)
     if first is None:
         raise _nothing_to_audit(errors)
     study = Study.of(client.describe(), first[0].group)
-    return Passes(client, study, errors), itertools.chain([first], all_cases)
+    return Passes(client, study, set_done, errors), itertools.chain([first], all_cases)
 
 
 def _nothing_to_audit(errors: list[str]) -> InvalidInputError:
@@ -123,13 +125,12 @@ class _Survey:
         self._counts: Counter[str] = Counter()
 
     def measure(self, cases: list[Case]) -> None:
-        samples, first_number = self._samples, self._samples.group_count
-        samples.group_count += len(cases)
-        for number, case in enumerate(cases, first_number):
-            self._measure_values(case, number)
+        samples = self._samples
+        for case in cases:
+            self._measure_values(case)
         if self._collection and is_builtin(self._study.server):
-            self._measure_against_ideal(cases, first_number, self._collection)
-        for batch in batches(cases, first_number, self._reference):
+            self._measure_against_ideal(cases, self._collection)
+        for batch in batches(cases, self._reference):
             measure_agreement(batch, samples, self._study.tolerance)
             measure_costs(batch, samples, self._study)
             measure_shaping(batch, samples, self._study)
@@ -149,7 +150,7 @@ class _Survey:
             decide(study, agreement, costs, interactions),
             study.server.evaluator,
             study.options,
-            samples.group_count,
+            self._counts["groups"],
             self._counts["rollouts"],
             self._counts["groups without reward"],
             passes.evaluator_calls,
@@ -166,10 +167,13 @@ class _Survey:
             passes.errors,
         )
 
-    def _measure_values(self, case: Case, number: int) -> None:
+    def _measure_values(self, case: Case) -> None:
         result, counts = case.results["shapley"], self._counts
         values = [rollout.value for rollout in result.rollouts]
-        self._samples.add("value", np.array([number]), values)
+        self._samples.add("value", np.array([case.number]), values)
+        counts["groups"] += 1
+        counts["without actions"] += sum(not each.actions for each in case.group.rollouts)
+        counts["without permutation"] += "permutation" not in case.results
         counts["rollouts"] += len(values)
         counts["groups without reward"] += not any(values)
         counts["estimated"] += sum(not rollout.exact for rollout in result.rollouts)
@@ -180,26 +184,21 @@ class _Survey:
             for rollout, value in zip(case.group.rollouts, values, strict=True)
         )
 
-    def _measure_against_ideal(self, cases: list[Case], first: int, topics: Collection) -> None:
-        known = [
-            (number, case, action)
-            for number, case in enumerate(cases, first)
-            if (action := topics.ideal_action(case.group.id))
-        ]
-        groups = [
-            Group([Rollout([action])], options=case.group.options) for _, case, action in known
-        ]
-        bests = self._passes.client.stream_values(groups)
-        for (number, case, _), (best,) in zip(known, bests, strict=True):
-            values = [each.value / best if best else 0 for each in case.results["shapley"].rollouts]
-            self._samples.add("normalised value", np.array([number]), values)
+    def _measure_against_ideal(self, cases: list[Case], topics: Collection) -> None:
+        judged = [case for case in cases if case.group.id in topics.grades]
+        ideals = self._passes.client.stream_values([topics.ideal(case.group) for case in judged])
+        for case, (ideal,) in zip(judged, ideals, strict=True):
+            value = case.results["shapley"].rollouts[0].value / ideal if ideal else 0
+            self._samples.add("normalised value", np.array([case.number]), value)
 
     def _notes(self) -> Iterator[str]:
         if self._collection:
             yield from self._collection.gaps()
-        counts, uncompared = self._counts, self._passes.uncompared
+        counts = self._counts
         unused = len(self._reference.replays) - len(self._reference.used)
         for count, note in (
+            (counts["without actions"], "Rollouts with no action, which count only by value"),
+            (counts["without permutation"], "Groups not sampled for permutation, or refused"),
             (counts["estimated"], "Rollouts where Shapley itself is an estimate"),
             (counts["without tables"], "Groups with too many subsets to measure interactions"),
             (counts["other options"], "Groups whose options are not those of the first"),
@@ -208,11 +207,9 @@ class _Survey:
         ):
             if count:
                 yield f"{note}: {count:,}."
-        if uncompared:
-            yield (
-                f"Groups with no result under {self._study.other_backend}: {len(uncompared):,}. "
-                f"The first: {uncompared[0]}"
-            )
+        for rule, errors in self._passes.uncompared.items():
+            if errors:
+                yield f"Groups refused for {rule}: {len(errors):,}. The first: {errors[0]}"
 
     def _example(self, notes: list[str]) -> Explanation | None:
         """Hours of calls are not lost for want of an example: the reason goes to `notes`."""

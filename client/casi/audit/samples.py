@@ -17,7 +17,6 @@ class Samples:
     """A few numbers for each rollout: all that an audit keeps. NaN stands for undefined."""
 
     def __init__(self) -> None:
-        self.group_count = 0
         self._parts: dict[Hashable, list[tuple[NDArray[np.intp], NDArray[Any]]]] = defaultdict(list)
 
     def add(self, name: Hashable, groups: NDArray[np.intp], values: ArrayLike) -> None:
@@ -33,14 +32,16 @@ class Samples:
 
     def mean(self, name: Hashable) -> Interval:
         """Of booleans, this is the share that are true."""
-        values, groups = self.values(name), self._groups(name)
+        values, (groups, count) = self.values(name), self._groups(name)
         defined = ~np.isnan(values)
-        totals = np.bincount(groups[defined], values[defined], self.group_count)
-        return ratio_interval(totals, np.bincount(groups[defined], minlength=self.group_count))
+        totals = np.bincount(groups[defined], values[defined], count)
+        return ratio_interval(totals, np.bincount(groups[defined], minlength=count))
 
     def median(self, name: Hashable) -> Interval:
-        return median_interval(self.values(name), self._groups(name), self.group_count)
+        return median_interval(self.values(name), *self._groups(name))
 
-    def _groups(self, name: Hashable) -> NDArray[np.intp]:
+    def _groups(self, name: Hashable) -> tuple[NDArray[np.intp], int]:
+        """Each value's group, numbered among those that were measured, and how many they are."""
         parts = [groups.repeat(values.shape[1]) for groups, values in self._parts.get(name, [])]
-        return np.concatenate([np.empty(0, np.intp), *parts])
+        measured, numbers = np.unique(np.concatenate([[], *parts]), return_inverse=True)
+        return numbers, len(measured)

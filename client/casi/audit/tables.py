@@ -19,7 +19,7 @@ class Figure:
     """A number and its interval, as text."""
 
     estimate: str
-    interval: str = ""
+    ends: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class Table:
 def number(interval: Interval, spec: str = ".4f") -> Figure:
     if math.isnan(interval.estimate):
         return Figure("-")
-    ends = "" if math.isnan(interval.low) else f"{interval.low:{spec}} to {interval.high:{spec}}"
-    return Figure(f"{interval.estimate:{spec}}", ends)
+    low, high = format(interval.low, spec), format(interval.high, spec)
+    return Figure(format(interval.estimate, spec), () if low == high else (low, high))
 
 
 def share(interval: Interval) -> Figure:
@@ -86,17 +86,16 @@ def _agreement(report: Report) -> Table:
     costs = report.calls_per_rollout
     return Table(
         f"Agreement with shapley under {report.verdict.backend}",
-        "The cosine compares a rollout's centred credits. It is undefined where either rule finds "
-        "all actions equal, and for a group where that holds of every rollout.",
-        ["Rule", "Calls", "Median cosine", "Agreeing", "Undefined rollouts", "Undefined groups"],
+        "The cosine compares a rollout's centred credits. Undefined counts the rollouts where "
+        "either rule finds all actions equal / the groups that have no other.",
+        ["Rule", "Calls", "Median cosine", "Agreeing", "Undefined"],
         [
             [
                 rule_name(rule),
                 Figure(f"{costs[rule]:,.1f}".removesuffix(".0") if rule in costs else "-"),
                 number(each.median_cosine),
                 share(each.agreeing),
-                Figure(f"{each.undefined_rollouts:,}"),
-                Figure(f"{each.median_cosine.undefined_groups:,}"),
+                Figure(f"{each.undefined_rollouts:,} / {each.median_cosine.undefined_groups:,}"),
             ]
             for rule, each in report.agreement.items()
         ],
@@ -134,7 +133,7 @@ def _games(report: Report) -> Table:
     return Table(
         "How far the games are from additive",
         "The first two figures leave out rollouts where all subsets have the same value. Groups "
-        f"with no other, or too many subsets: {found.additive_rollouts.undefined_groups:,}.",
+        f"that have no other: {found.additive_rollouts.undefined_groups:,}.",
         ["Measure", ""],
         rows,
     )

@@ -34,7 +34,9 @@ def decide(
         return Verdict(
             "broadcast", study.backend, 1, "Use broadcast: credit adds nothing here.", [reason]
         )
-    saves = [rule for rule in CHEAPER_METHODS if costs[rule] < costs["shapley"]]
+    saves = [
+        rule for rule in CHEAPER_METHODS if rule in agreement and costs[rule] < costs["shapley"]
+    ]
     if interactions.additive_rollouts.estimate == 1:
         saves.insert(0, "singleton")
     method = next((rule for rule in saves if _agrees(agreement[rule])), "shapley")

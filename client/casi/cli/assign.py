@@ -11,9 +11,9 @@ from typing import Any
 import click
 
 from casi.cli.connection import connect, local_options, server_options
-from casi.cli.inputs import entries_with_progress, files_argument
+from casi.cli.inputs import files_argument, read_files, total_bytes
 from casi.cli.option_flags import option_flags
-from casi.cli.terminal import console, plain_errors, printable
+from casi.cli.terminal import console, plain_errors, printable, progress
 from casi.client import Client
 from casi.errors import CasiError
 from casi.files import Entry
@@ -38,9 +38,10 @@ def assign(files: list[str], as_json: bool, options: Options, **connection: Any)
     """
     show = _print_json if as_json else _print_table
     count = refused = 0
-    with connect(**connection) as client, entries_with_progress(files, options) as entries:
-        for entry, outcome in _outcomes(client, entries):
+    with connect(**connection) as client, progress("Assigning", total_bytes(files)) as set_done:
+        for entry, outcome in _outcomes(client, read_files(files, options)):
             show(entry, outcome)
+            set_done(entry.progress)
             count += 1
             refused += isinstance(outcome, CasiError)
     if refused:

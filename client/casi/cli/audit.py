@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +19,10 @@ from casi.audit.report import DryRun, Report, dry_run, run_audit
 from casi.audit.study import SET_BY_THE_AUDIT
 from casi.audit.tables import Figure, Table, refusals, scope, tables
 from casi.cli.connection import connect, local_options, server_options
-from casi.cli.inputs import entries_with_progress, files_argument
+from casi.cli.inputs import files_argument, read_files, total_bytes
 from casi.cli.option_flags import option_flags
 from casi.cli.terminal import console, plain_errors, printable, progress
 from casi.client import Client
-from casi.files import Entry
 from casi.files.trec import Collection
 from casi.options import Options
 
@@ -79,12 +76,17 @@ def audit(
     replays = Reference.read(reference)
     collection = Collection.read(files, qrels) if qrels else None
     outcome: Report | DryRun
-    with connect(**connection) as client, _entries(client, files, collection, options) as entries:
+    total = len(collection.topics) if collection else total_bytes(files)
+    with connect(**connection) as client, progress("Auditing", total) as set_done:
+        if collection:
+            entries = collection.entries(options.over(_trec_defaults(client)))
+        else:
+            entries = read_files(files, options)
         if plan_only:
-            outcome = dry_run(client, entries)
+            outcome = dry_run(client, entries, set_done)
         else:
             chooser = Chooser(explain, explain_rollout)
-            outcome = run_audit(client, entries, replays, chooser, collection)
+            outcome = run_audit(client, entries, set_done, replays, chooser, collection)
     if as_json:
         # msgspec writes NaN as null, and json keeps control characters off the terminal.
         click.echo(json.dumps(json.loads(msgspec.json.encode(outcome))))
@@ -96,25 +98,9 @@ def audit(
         raise click.ClickException(f"groups refused and left out: {len(outcome.errors):,}")
 
 
-@contextlib.contextmanager
-def _entries(
-    client: Client, files: list[str], collection: Collection | None, flags: Options
-) -> Iterator[Iterator[Entry]]:
-    if collection is None:
-        with entries_with_progress(files, flags) as entries:
-            yield entries
-        return
-    # Runs' scores are not comparable, and a user's evaluator takes no discount.
-    discounts = client.describe().defaults.discount is not None
-    options = flags.over(Options(fusion="rrf", discount="dcg" if discounts else None))
-
-    def topics(set_done: Callable[[int], None]) -> Iterator[Entry]:
-        for done, entry in enumerate(collection.entries(options)):
-            set_done(done)
-            yield entry
-
-    with progress("Topics", len(collection.topics)) as set_done:
-        yield topics(set_done)
+def _trec_defaults(client: Client) -> Options:
+    """Runs' scores are not comparable, and a user's evaluator takes no discount."""
+    return Options(fusion="rrf", discount="dcg" if client.describe().defaults.discount else None)
 
 
 def _print(outcome: Report | DryRun) -> None:
@@ -151,4 +137,5 @@ def _rich_table(table: Table) -> rich.table.Table:
 def _rich_cell(cell: str | Figure) -> rich.text.Text:
     if isinstance(cell, str):
         return rich.text.Text(printable(cell))
-    return rich.text.Text.assemble(cell.estimate, (cell.interval and f" ({cell.interval})", "dim"))
+    interval = f" [{','.join(cell.ends)}]" if cell.ends else ""  # no space for a line to break at
+    return rich.text.Text.assemble(cell.estimate, (interval, "dim"))

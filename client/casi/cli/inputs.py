@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import click
 
-from casi.cli.terminal import progress
 from casi.files import Entry, read_entries
 from casi.groups import Group
 from casi.options import Options
@@ -18,20 +17,21 @@ files_argument = click.argument(
 )
 
 
-@contextlib.contextmanager
-def entries_with_progress(files: Sequence[str], flags: Options) -> Iterator[Iterator[Entry]]:
-    """The files' groups, with `flags` laid over their options, under a progress bar."""
-    sizes = [os.path.getsize(file) if os.path.isfile(file) else 0 for file in files]
+def total_bytes(files: Sequence[str]) -> int | None:
+    """What the entries' `progress` runs up to, unless a file is a pipe."""
+    return sum(map(_size, files)) if all(map(os.path.isfile, files)) else None
 
-    def entries(set_done: Callable[[int], None]) -> Iterator[Entry]:
-        before = 0
-        for file, size in zip(files, sizes, strict=True):
-            for entry in read_entries(file):
-                if isinstance(entry.content, Group):
-                    entry.content.options = flags.over(entry.content.options)
-                yield entry
-                set_done(before + entry.bytes_read)
-            before += size
 
-    with progress("Groups", sum(sizes) if all(sizes) else None) as set_done:
-        yield entries(set_done)
+def read_files(files: Sequence[str], flags: Options) -> Iterator[Entry]:
+    """The files' groups, with `flags` laid over their options."""
+    before = 0
+    for file in files:
+        for entry in read_entries(file):
+            if isinstance(entry.content, Group):
+                entry.content.options = flags.over(entry.content.options)
+            yield dataclasses.replace(entry, progress=before + entry.progress)
+        before += _size(file)
+
+
+def _size(file: str) -> int:
+    return os.path.getsize(file) if os.path.isfile(file) else 0

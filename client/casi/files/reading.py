@@ -32,8 +32,8 @@ class Entry:
     id: str
     place: str
     """The file, line and id, to put before a message."""
-    bytes_read: int = 0
-    """How far into the file the reader was."""
+    progress: int = 0
+    """How much of the input has been read: bytes of a file, or topics."""
 
     def locate(self, error: CasiError) -> str:
         """The message for an error of this entry, whether the reader's or the server's."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 import os
 import re
@@ -14,6 +15,7 @@ from typing import TypeVar
 
 import ir_measures
 
+from casi import limits
 from casi.errors import InvalidInputError
 from casi.files.opening import FilePath, file_name, open_text, require_utf8
 from casi.files.reading import Entry
@@ -51,20 +53,20 @@ class Collection:
 
     def entries(self, options: Options) -> Iterator[Entry]:
         """One rollout for each topic. An unjudged document is worth 0."""
-        for topic in self.topics:
+        for count, topic in enumerate(self.topics, 1):
             grades, actions = self.grades.get(topic, {}), []
             for label, run in self.runs:
                 keys, scores = run.get(topic, ([], ()))
                 actions.append(Action(label, keys, scores, [grades.get(key, 0) for key in keys]))
             group = Group([Rollout(actions)], id=topic, options=options)
-            yield Entry(group, topic, f"topic {topic!r:.80}")
+            yield Entry(group, topic, f"topic {topic!r:.80}", count)
 
-    def ideal_action(self, topic: str) -> Action | None:
-        """The best ranking of a topic's documents, or None if the qrels lack the topic."""
-        if topic not in self.grades:
-            return None
-        relevant = {key: grade for key, grade in self.grades[topic].items() if grade}
-        return Action("ideal", list(relevant), list(relevant.values()), list(relevant.values()))
+    def ideal(self, topic: Group) -> Group:
+        """A judged topic with one action, which ranks its documents by grade."""
+        grades = self.grades[topic.id]
+        keys = heapq.nlargest(limits.MAX_CANDIDATES, grades, key=grades.__getitem__)
+        best = [grades[key] for key in keys]
+        return Group([Rollout([Action("ideal", keys, best, best)])], options=topic.options)
 
     def gaps(self) -> Iterator[str]:
         """Where the files' topics differ, in words."""
