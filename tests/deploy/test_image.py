@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,6 +15,10 @@ from tests.programs import ROOT, attempt, output
 from tests.servers import CasiServer, free_port
 
 DEBIAN_TREE = ROOT / ".tools/debian"
+
+BOTH = casi.Action("both", keys=["d1", "d2"], rank_scores=[9, 7], values=[2, 6])
+SECOND = casi.Action("second", keys=["d2"], rank_scores=[7], values=[6])
+GROUP = casi.Group([casi.Rollout([BOTH, SECOND], advantage=0)])
 
 
 class Image:
@@ -57,7 +62,8 @@ class Container(CasiServer):
         return subprocess.Popen(command, **streams)
 
     def server_process(self):
-        return psutil.Process(self.process.pid).children(recursive=True)[-1]
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        return next(each for each in family if "/opt/casi/bin/casi-server" in each.cmdline())
 
     def stop(self, signal_number=signal.SIGTERM):
         if self.process.poll() is None:
@@ -84,8 +90,6 @@ def test_it_serves_as_a_plain_user_behind_tls_and_a_token(image, tmp_path):
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     certificate = authority.issue_cert("127.0.0.1")
     certificate.private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
-    action = casi.Action("a", keys=["d1", "d2"], rank_scores=[9, 7], values=[2, 6])
-    other = casi.Action("b", keys=["d2"], rank_scores=[7], values=[6])
     with Container(
         image,
         f"--volume={tmp_path / 'server.pem'}:/server.pem:ro",
@@ -97,11 +101,22 @@ def test_it_serves_as_a_plain_user_behind_tls_and_a_token(image, tmp_path):
         assert server.is_healthy()
         ca = tmp_path / "ca.pem"
         with casi.Client(server.address, token="only-for-this-test", tls_ca=ca) as client:
-            result = client.assign(casi.Group([casi.Rollout([action, other], advantage=0)]))
+            result = client.assign(GROUP)
         assert list(result.rollouts[0].credits) == [5, 3]
         assert server.metric("casi_groups_total", status="ok") == 1
         assert server.stop() == 0
         assert not server.is_healthy()
+
+
+def test_it_hosts_a_plug_in(image):
+    volume = f"--volume={Path(__file__).with_name('auction.py')}:/app/auction.py:ro"
+    with (
+        Container(image, volume, CASI_EVALUATOR="/app/auction.py:Auction") as server,
+        casi.Client(server.address) as client,
+    ):
+        result = client.assign(GROUP)
+    assert result.evaluator.startswith("Auction@1")
+    assert list(result.rollouts[0].credits) == [5, 3]
 
 
 def test_it_refuses_to_start_open_to_the_network(image):

@@ -1,0 +1,34 @@
+"""The deployment files agree with the server and with each other."""
+
+import re
+
+import yaml
+
+from casi_server.settings import read_settings
+from tests.programs import DEPLOY, ROOT, output
+
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+
+
+def test_every_variable_is_one_that_the_server_reads():
+    # The server ignores a misspelt one.
+    known = {f"CASI_{name.upper()}" for name in type(read_settings([])).model_fields}
+    files = [*DEPLOY.rglob("*.yaml"), ROOT / "docs/operations.md"]
+    text = DOCKERFILE + "".join(path.read_text() for path in files)
+    assert set(re.findall(r"CASI_[A-Z_]+", text)) - known == set()
+
+
+def test_the_probes_ask_the_health_port_and_shutdown_outlasts_the_grace():
+    built = yaml.safe_load_all(output("kustomize", "build", DEPLOY / "server"))
+    manifests = {manifest["kind"]: manifest for manifest in built}
+    pod = manifests["Deployment"]["spec"]["template"]["spec"]
+    (server,) = pod["containers"]
+    probed = {
+        server[f"{kind}Probe"]["grpc"]["port"] for kind in ("startup", "readiness", "liveness")
+    }
+    assert probed == {int(re.search(r"CASI_HEALTH_PORT=(\d+)", DOCKERFILE)[1])}
+    assert pod["terminationGracePeriodSeconds"] > float(
+        manifests["ConfigMap"]["data"]["CASI_GRACE"]
+    )
+    compose = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]["casi"]
+    assert float(compose["stop_grace_period"].removesuffix("s")) > read_settings([]).grace
