@@ -71,6 +71,7 @@ class RedisReservation:
                     await self._step(self._charged, 0 if self.ended else self._held)
 
     def _is_free(self, calls: int) -> bool:
+        assert not self.ended, "its slot may be another reservation's by now"
         return not calls or self._budgets.surely_unmetered(self._run)
 
     async def _ask(self, charged: int, held: int) -> Statement | None:
