@@ -3,13 +3,42 @@ VENV := .venv
 BIN := $(VENV)/bin
 STUBS_OUT ?= client
 
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+APT := $(SUDO) apt-get update -qq && \
+	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends
+INSTALL_REDIS := $(if $(filter Darwin,$(shell uname)),brew install redis,$(APT) redis-server)
+
 .PHONY: demo test lint stubs
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.test
+	which redis-server || ($(INSTALL_REDIS))
 	$(BIN)/pytest
+
+lint: $(VENV)/.lint .tools/buf/.ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	.tools/buf/node_modules/.bin/buf lint
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(MAKE) stubs STUBS_OUT=build/stubs
+	diff -r -x __init__.py -x __pycache__ build/stubs/casi/v1 client/casi/v1
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# One for each extra, such as .venv/.test
+$(VENV)/.%: $(VENV)/.base
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+.tools/buf/.ready:
+	npm install --silent --prefix $(@D) @bufbuild/buf@1.76.0
+	touch $@
 
 # Stubs from this generator import on protobuf 5, 6 and 7. Newer ones do not.
 .venv-stubs/.ready:
@@ -34,8 +63,6 @@ test-deploy: $(VENV)/.deploy .tools/deploy/.ready .tools/debian/.ready
 
 test-packaging: $(VENV)/.test
 	$(BIN)/pytest tests/packaging
-
-APT := apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends
 
 $(VENV)/.deploy: $(VENV)/.test
 	$(BIN)/pip install --quiet --editable ".[test-deploy]"

@@ -13,7 +13,7 @@ def rollout(*values, reward=None):
 def test_metrics_count_what_happened():
     spread = casi.Group([rollout(9, 0, 0, reward=9), rollout(1, 1, 1, reward=2)])
     flat = casi.Group([rollout(2, 2)])
-    run = 'a "run"\n{x}'
+    run = 'a "run" \\n {x}'
     with (
         CasiServer("--backend", "pr_rerun") as server,
         casi.Client(server.address, run=run) as client,
