@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import numbers
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from casi.errors import InvalidInputError
+from casi.groups import Action
 from casi.limits import MAX_ACTIONS
 from casi.tokens.advantages import SHARED, checked_integers, checked_mask
 from casi.tokens.finders import Finder, Span
@@ -30,6 +32,18 @@ class Completion:
     """False if invalid bytes hid where its tokens lie. They are then all shared."""
     excess_actions: int = 0
     """Actions past the most that a rollout may have. They are left as shared text."""
+
+    def owners_in(self, snapshot: Sequence[Action]) -> NDArray[np.int64]:
+        """The owners, as indexes into a snapshot whose actions have their texts as keys.
+
+        Repeats pair up in order. An action that the snapshot lacks is shared text.
+        """
+        places = defaultdict(list)
+        for index, action in reversed(list(enumerate(snapshot))):
+            places[str(action.key).strip()].append(index)
+        texts = map(str.strip, self.actions)
+        indexes = [places[text].pop() if places[text] else SHARED for text in texts]
+        return np.array([*indexes, SHARED], np.int64)[self.owners]
 
 
 class CompletionReader:
@@ -59,6 +73,8 @@ class CompletionReader:
         actions: list[str] = []
         aligned, excess = True, 0
         for turn in _turns(len(tokens), mask):
+            if ((tokens[turn] < 0) | (tokens[turn] >= 2**32)).any():
+                raise InvalidInputError("a token id is out of range; mask any padding")
             spans, offsets = self._read_turn(tokens[turn].tolist())
             kept = spans[: MAX_ACTIONS - len(actions)]
             excess += len(spans) - len(kept)
@@ -85,8 +101,6 @@ class CompletionReader:
         step, tokenizer = self._new_stream(skip_special_tokens=False).step, self._tokenizer
         try:
             chunks = [step(tokenizer, token) or "" for token in ids]
-        except OverflowError:
-            raise InvalidInputError("a token id is out of range; mask any padding") from None
         except Exception:  # a byte-fallback tokenizer raises a bare one on invalid UTF-8
             return tokenizer.decode(ids, skip_special_tokens=False), None
         return "".join(chunks), np.fromiter(map(len, chunks), np.int64, len(ids)).cumsum()

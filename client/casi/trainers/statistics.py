@@ -1,0 +1,66 @@
+"""A step's figures for the trainer's logger. docs/other-trainers.md says what each one means."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from casi.groups import Group
+from casi.results import Result, RolloutResult
+from casi.tokens import SHARED, Completion
+
+_REWARD_TOLERANCE = 1e-6  # trainers hold rewards as float32
+
+
+def credit_statistics(
+    groups: Sequence[Group], replies: Sequence[Result | None]
+) -> dict[str, float]:
+    """What the service gave. A group that fell back has no reply."""
+    served = [group for group, reply in zip(groups, replies, strict=True) if reply]
+    rewards = [rollout.reward for group in served for rollout in group.rollouts]
+    spreads = [reply.group_std for reply in replies if reply]
+    rollouts = [rollout for reply in replies if reply for rollout in reply.rollouts]
+    credits = np.concatenate([[], *(rollout.credits for rollout in rollouts)])
+    shifts = np.concatenate([[], *(each.advantages - each.base_advantage for each in rollouts)])
+    return {
+        "groups": len(groups),
+        "fallback_groups": len(groups) - len(served),
+        "groups_without_spread": spreads.count(0),
+        "rollouts": len(rollouts),
+        "rollouts_without_actions": sum(not len(rollout.credits) for rollout in rollouts),
+        "estimated_rollouts": sum(not rollout.exact for rollout in rollouts),
+        "reward_mismatches": sum(map(_differs, rewards, rollouts)),
+        "actions": len(credits),
+        "negative_credit_actions": int((credits < 0).sum()),
+        "credit_std": sum(spreads) / max(len(spreads), 1),
+        "mean_abs_shift": float(np.abs(shifts).sum()) / max(len(shifts), 1),
+    }
+
+
+def token_statistics(
+    rollouts: Sequence[RolloutResult | float],
+    owners: Sequence[NDArray[np.int64]],
+    completions: Sequence[Completion],
+) -> dict[str, float]:
+    """How much of the credit reached tokens."""
+    shaped = tokenless = 0
+    for rollout, row in zip(rollouts, owners, strict=True):
+        if isinstance(rollout, RolloutResult):
+            owning = np.bincount(row[row != SHARED], minlength=len(rollout.advantages)) > 0
+            shaped += bool((rollout.advantages[owning] != rollout.base_advantage).any())
+            tokenless += int((~owning).sum())
+    return {
+        "shaped_rollouts": shaped,
+        "unaligned_rollouts": sum(not each.aligned for each in completions),
+        "actions_without_tokens": tokenless,
+        "excess_actions": sum(each.excess_actions for each in completions),
+    }
+
+
+def _differs(reward: float | None, rollout: RolloutResult) -> bool:
+    return reward is not None and not math.isclose(
+        reward, rollout.value, rel_tol=_REWARD_TOLERANCE, abs_tol=_REWARD_TOLERANCE
+    )

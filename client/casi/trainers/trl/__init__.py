@@ -1,0 +1,5 @@
+"""Per-action credit for TRL. See docs/trl.md."""
+
+from casi.trainers.trl.trainer import GRPOTrainer, value_reward
+
+__all__ = ["GRPOTrainer", "value_reward"]

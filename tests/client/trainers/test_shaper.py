@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+
+import casi
+from casi.files import read_groups
+from casi.tokens import Completion, tagged
+from casi.trainers import Shaper
+from tests.servers import CasiServer, free_port
+
+GOOD = casi.Action("good", ["d1"], [2.0], [3.0])
+BAD = casi.Action("bad", ["d2"], [1.0], [-1.0])
+BROKEN = casi.Action("bad", ["d2"], [1.0], [float("nan")])
+BOTH = Completion(["good", "bad"], np.array([-1, 0, 1]))
+NEITHER = Completion([], np.array([-1]))
+
+
+def group(*actions, reward=None, **fields):
+    return casi.Group([casi.Rollout(actions, 0.5, reward=reward)], **fields)
+
+
+@pytest.fixture
+def client(server):
+    with casi.Client(server.address) as client:
+        yield client
+
+
+def shaper(client, **settings):
+    return Shaper(client, tagged("search"), **settings)
+
+
+def test_a_step_is_credited_and_counted(client):
+    unaligned = Completion(["good", "bad"], np.array([-1]), aligned=False, excess_actions=3)
+    groups = [group(GOOD, BAD, reward=2.0), group(reward=1.0), group(GOOD, BAD)]
+    shaped = shaper(client).shape(groups, [BOTH, NEITHER, unaligned])
+    assert shaped.rollouts[0].advantages.tolist() == [0.7, 0.3]
+    assert shaped.owners[0].tolist() == [-1, 0, 1]
+    metrics = {name.removeprefix("casi/"): value for name, value in shaped.metrics.items()}
+    del metrics["seconds"], metrics["evaluator_calls"]
+    assert metrics == pytest.approx(
+        {
+            "groups": 3,
+            "fallback_groups": 0,
+            "groups_without_spread": 1,
+            "rollouts": 3,
+            "rollouts_without_actions": 1,
+            "estimated_rollouts": 0,
+            "reward_mismatches": 1,
+            "actions": 4,
+            "negative_credit_actions": 2,
+            "credit_std": 4 / 3,
+            "mean_abs_shift": 0.2,
+            "shaped_rollouts": 1,
+            "unaligned_rollouts": 1,
+            "actions_without_tokens": 2,
+            "excess_actions": 3,
+        }
+    )
+
+
+def test_a_pool_valued_for_the_reward_is_paid_for_once_and_logged(tmp_path):
+    evaluator = tmp_path / "gains.py"
+    evaluator.write_text(
+        "class Gains:\n"
+        "    version = '1'\n"
+        "    def evaluate(self, pools):\n"
+        "        return [dict(zip(pool.keys, pool.values)) for pool in pools]\n"
+    )
+    with CasiServer("--evaluator", f"{evaluator}:Gains") as server:
+        credit = shaper(casi.Client(server.address))
+        assert credit.values([group(GOOD, BAD)]) == [2.0]
+        steps = [credit.shape([group(GOOD, BAD)], [BOTH]) for _ in range(2)]
+        assert [step.metrics["casi/evaluator_calls"] for step in steps] == [1, 0]
+        assert server.metric("casi_evaluator_calls_total") == 1
+
+
+def test_groups_are_recorded_with_their_options_even_if_they_fail(client, tmp_path):
+    record = tmp_path / "new" / "groups.jsonl"
+    credit = shaper(client, options=casi.Options(beta=1, top_k=1), record=record)
+    shaped = credit.shape([group(GOOD, BAD, reward=3, options=casi.Options(beta=2))], [BOTH])
+    with pytest.raises(casi.InvalidInputError):
+        credit.shape([group(GOOD, BROKEN, id="broken")], [BOTH])
+    first, second = read_groups(record)
+    assert (first.options, first.rollouts[0].reward) == (casi.Options(beta=2, top_k=1), 3)
+    assert client.assign(first).rollouts[0].fingerprint == shaped.rollouts[0].fingerprint
+    assert second.id == "broken"
+
+
+def test_only_the_failed_group_falls_back_and_only_on_the_chosen_errors(client, caplog):
+    groups = [group(GOOD, BROKEN), group(GOOD, BAD)]
+    with pytest.raises(casi.InvalidInputError):
+        shaper(client, fall_back_on=casi.UnavailableError).shape(groups, [BOTH] * 2)
+    shaped = shaper(client, fall_back_on=casi.CasiError).shape(groups, [BOTH] * 2)
+    assert shaped.rollouts[0] == 0.5
+    assert shaped.rollouts[1].advantages.tolist() == [0.7, 0.3]
+    assert shaped.metrics["casi/fallback_groups"] == 1
+    assert "1 of 2 groups keep their plain advantages" in caplog.text
+
+
+def test_an_outage_raises_by_default_and_always_for_a_reward():
+    with casi.Client(f"127.0.0.1:{free_port()}", timeout=0.1) as client:
+        with pytest.raises(casi.UnavailableError):
+            shaper(client).shape([group(GOOD, BAD)], [BOTH])
+        lenient = shaper(client, fall_back_on=casi.UnavailableError)
+        assert lenient.shape([group(GOOD, BAD)], [BOTH]).rollouts == [0.5]
+        with pytest.raises(casi.UnavailableError):
+            lenient.values([group(GOOD, BAD)])
+
+
+def test_a_missing_advantage_does_not_fall_back_to_zero(client):
+    with pytest.raises(casi.InvalidInputError, match="advantage"):
+        shaper(client, fall_back_on=casi.CasiError).shape(
+            [casi.Group([casi.Rollout([GOOD, BAD])])], [BOTH]
+        )
+
+
+def test_a_finder_that_has_never_matched_a_snapshot_is_refused(client):
+    credit = shaper(client)
+    credit.shape([group()], [NEITHER])
+    with pytest.raises(casi.InvalidInputError, match="no action of any snapshot was found"):
+        credit.shape([group(GOOD, BAD)], [NEITHER])
+    credit.shape([group(GOOD, BAD)], [BOTH])
+    assert credit.shape([group(GOOD, BAD)], [NEITHER]).metrics["casi/actions_without_tokens"] == 2
+
+
+def test_an_empty_step_is_valid_and_a_miscounted_one_is_not(client):
+    assert shaper(client).shape([], []).metrics["casi/groups"] == 0
+    with pytest.raises(casi.InvalidInputError, match="2 completions, for 1 rollouts"):
+        shaper(client).shape([group(GOOD, BAD)], [BOTH, BOTH])
