@@ -14,7 +14,7 @@ import numpy as np
 from casi_server.evaluators.oracle import open_oracle
 from casi_server.evaluators.questions import Question, Source
 from casi_server.store.memory import MemoryStore
-from tests.servers import Process, free_port
+from tests.servers import CasiServer, Process, free_port
 
 PLUGINS = Path(__file__).with_name("plugins.py")
 KEYS = ["a", "b", "c", *(f"k{row}" for row in range(3, 500))]
@@ -52,6 +52,10 @@ class Bench:
         ) as oracle:
             self.oracle = oracle
             yield oracle
+
+    def server(self, name, *flags, kind="evaluator", server_type=CasiServer, **declare):
+        settings = json.dumps(self.settings | declare)
+        return server_type(f"--{kind}", f"{PLUGINS}:{name}", f"--{kind}-settings", settings, *flags)
 
     def questions(self, query, pools=1, *, texts=None, width=3):
         source = Source(query, {"site": "uk"}, KEYS, np.arange(1.0, 501), texts, None)

@@ -106,5 +106,6 @@ class TopK(Scripted):
     """The built-in evaluator, written as a user would."""
 
     def evaluate(self, pools):
-        self.record(pools, [[p.query, p.keys, p.rank_scores.tolist()] for p in pools])
+        seen = [[p.query, p.keys, p.rank_scores.tolist(), p.values.tolist()] for p in pools]
+        self.record(pools, seen)
         return [dict(zip(pool.keys[:10], pool.values, strict=False)) for pool in pools]
