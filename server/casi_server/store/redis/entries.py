@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from enum import Enum
 from itertools import chain
 from typing import Any
-from zlib import crc32
+
+from xxhash import xxh3_64_digest
 
 from casi_server.store.contract import LEASE_SECONDS
 from casi_server.store.redis.link import Link, Script
@@ -17,6 +18,7 @@ from casi_server.store.redis.link import Link, Script
 MAX_COMMAND_KEYS = 512
 MAX_COMMAND_BYTES = 2**20
 
+_CHECKSUM_BYTES = 8
 _LEASE = b"lease:"
 _FILL, _DISCARD = Script.read("fill"), Script.read("discard")
 
@@ -35,12 +37,12 @@ _WITHOUT_ENTRY = {None: Found.NOTHING} | {found.value: found for found in Found}
 
 def _seal(name: bytes, value: bytes) -> bytes:
     """The checksum covers the name, so that an entry is corrupt under any other."""
-    return crc32(value, crc32(name)).to_bytes(4, "big") + value
+    return xxh3_64_digest(name + value) + value
 
 
 def _unseal(name: bytes, entry: bytes) -> bytes | Found:
-    value = entry[4:]
-    if crc32(value, crc32(name)).to_bytes(4, "big") == entry[:4]:
+    value = entry[_CHECKSUM_BYTES:]
+    if entry.startswith(xxh3_64_digest(name + value)):
         return value
     return Found.THEIR_LEASE if entry.startswith(_LEASE) else Found.GARBAGE
 

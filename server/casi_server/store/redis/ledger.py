@@ -159,7 +159,7 @@ class RedisLedger:
 
 
 def _unreachable(run: str, fault: RedisFault) -> UnavailableError:
-    return UnavailableError(f"the budget of run {run!r} cannot be read from Redis ({fault})")
+    return UnavailableError(f"cannot reach the budget of run {run!r} in Redis ({fault})")
 
 
 @asynccontextmanager

@@ -36,7 +36,7 @@ async def damaged(request, store, redis_server):
 async def test_an_entry_is_pinned(store, redis_server):
     await store.put("snapshot", [bytes(range(24))], [b"value"])
     name = b"casi:{u0}:1:snapshot:000102030405060708090a0b0c0d0e0f1011121314151617"
-    assert redis_server.client.get(name) == bytes.fromhex("4610a38f") + b"value"
+    assert redis_server.client.get(name) == bytes.fromhex("46df3f2f0e39c50a") + b"value"
 
 
 def test_the_tags_cover_a_cluster_evenly():

@@ -74,7 +74,7 @@ def tls(tmp_path):
     ca.cert_pem.write_to_path(authority)
     ca.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(own)
     flags = ["--tls-cert-file", own, "--tls-key-file", own, "--tls-ca-cert-file", authority]
-    return flags, f"ssl_ca_certs={authority}&ssl_certfile={own}"
+    return flags, f"ssl_ca_certs={authority}&ssl_certfile={own}&ssl_keyfile={own}"
 
 
 async def test_a_password_and_a_database():
