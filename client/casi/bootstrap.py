@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 
 RESAMPLES = 1000
 
-_Draws = NDArray[np.uint8]  # how many times a resample has each group
+_Draws = NDArray[np.uint8]  # (resamples, groups): how many times each group was drawn
+_Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +44,11 @@ def ratio_interval(totals: ArrayLike, counts: ArrayLike, *, seed: int = 0) -> In
     """sum(totals) / sum(counts), from one total and one count for each group."""
     tops, bottoms = np.asarray(totals, np.float64), np.asarray(counts, np.float64)
 
-    def ratio(draws: _Draws) -> float:
-        count = (draws * bottoms).sum()
-        return float((draws * tops).sum() / count) if count else np.nan
+    def ratios(draws: _Draws) -> _Floats:
+        count = draws @ bottoms
+        return draws @ tops / np.where(count != 0, count, np.nan)
 
-    return _interval(ratio, len(tops), np.count_nonzero(bottoms), seed)
+    return _interval(ratios, len(tops), np.count_nonzero(bottoms), len(tops), seed)
 
 
 def median_interval(
@@ -58,28 +59,31 @@ def median_interval(
     order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]  # NaNs sort last
     ordered, owners = values[order], np.asarray(groups, np.intp)[order]
 
-    def median(draws: _Draws) -> float:
-        ranks = draws.take(owners).cumsum(dtype=np.intp)
-        if not len(ranks) or not ranks[-1]:
-            return np.nan
-        lower, upper = ordered[ranks.searchsorted([(ranks[-1] + 1) // 2, ranks[-1] // 2 + 1])]
-        return float(lower + upper) / 2
+    def medians(draws: _Draws) -> _Floats:
+        ranks = draws.take(owners, axis=1).cumsum(axis=1, dtype=np.int32)
+        total = ranks[:, -1:]
+        lower = ordered[(ranks >= (total + 1) // 2).argmax(axis=1)]
+        upper = ordered[(ranks > total // 2).argmax(axis=1)]
+        return np.where(total[:, 0] > 0, (lower + upper) / 2, np.nan)
 
-    return _interval(median, group_count, len(np.unique(owners)), seed)
+    return _interval(medians, group_count, len(np.unique(owners)), len(owners), seed)
 
 
 def _interval(
-    statistic: Callable[[_Draws], float], count: int, defined: int | np.intp, seed: int
+    statistic: Callable[[_Draws], _Floats], count: int, defined: int | np.intp, size: int, seed: int
 ) -> Interval:
-    low = high = np.nan
+    """`size` is how many numbers the statistic holds for one resample."""
+    estimate = low = high = np.nan
+    if defined:
+        (estimate,) = statistic(np.ones((1, count), np.uint8))
     if defined > 1:
-        low, high = np.nanpercentile([statistic(each) for each in _draws(count, seed)], [2.5, 97.5])
-    estimate = statistic(np.ones(count, np.uint8))
-    return Interval(estimate, float(low), float(high), int(defined), count - int(defined))
+        blocks = np.array_split(_draws(count, seed), min(RESAMPLES, 1 + RESAMPLES * size // 2**16))
+        low, high = np.nanpercentile(np.concatenate([*map(statistic, blocks)]), [2.5, 97.5])
+    return Interval(float(estimate), float(low), float(high), int(defined), count - int(defined))
 
 
 @functools.lru_cache(maxsize=2)  # a report takes many intervals over the same groups
-def _draws(count: int, seed: int) -> list[_Draws]:
+def _draws(count: int, seed: int) -> _Draws:
     rng = np.random.default_rng(seed)
     resamples = (rng.integers(count, size=count) for _ in range(RESAMPLES))
-    return [np.bincount(each, minlength=count).astype(np.uint8) for each in resamples]
+    return np.array([np.bincount(each, minlength=count).astype(np.uint8) for each in resamples])

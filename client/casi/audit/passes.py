@@ -21,6 +21,7 @@ from casi.results import Result
 
 _CHUNK_GROUPS = 256
 _CHUNK_BYTES = 64 * 2**20
+_ALWAYS_SAMPLED = 1000
 
 
 @dataclass
@@ -125,7 +126,7 @@ def chunks(entries: Iterable[Entry], errors: list[str]) -> Iterator[list[Case]]:
 
 def _in_sample(number: int) -> bool:
     """`permutation` takes the server longer than the other rules together, and varies little."""
-    return number < 1000 or random.Random(number).random() < 0.1
+    return number < _ALWAYS_SAMPLED or random.Random(number).random() < 0.1
 
 
 def _rough_bytes(group: Group) -> int:

@@ -15,7 +15,7 @@ from casi.cli.inputs import files_argument, read_files, total_bytes
 from casi.cli.option_flags import option_flags
 from casi.cli.terminal import console, plain_errors, printable, progress
 from casi.client import Client
-from casi.errors import CasiError
+from casi.errors import CasiError, UnavailableError
 from casi.files import Entry
 from casi.groups import Group
 from casi.options import Options
@@ -40,6 +40,8 @@ def assign(files: list[str], as_json: bool, options: Options, **connection: Any)
     count = refused = 0
     with connect(**connection) as client, progress("Assigning", total_bytes(files)) as set_done:
         for entry, outcome in _outcomes(client, read_files(files, options)):
+            if isinstance(outcome, UnavailableError):  # every later group would wait as long
+                raise UnavailableError(f"stopped at {entry.locate(outcome)}")
             show(entry, outcome)
             set_done(entry.progress)
             count += 1

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TextIO
 
@@ -60,31 +61,47 @@ def read_entries(path: FilePath) -> Iterator[Entry]:
 
 
 def _parse(text: TextIO) -> Iterator[_Parsed]:
-    number, head = 1, text.readline(_BLOCK)
-    while head.isspace():
-        number, head = number + head.endswith("\n"), text.readline(_BLOCK)
-    shape = head.strip()
-    # Text that is not JSON at all is left to `_Document`, which stops at its first error.
-    spans_lines = head.endswith("\n") and shape.endswith(("{", "[", ",", ":"))
-    if shape.startswith("[") or spans_lines or "\0" in shape or '"' not in shape:
-        return _Document(text, head, number).parse()
-    return _parse_lines(text, head, number)
+    number, first = 1, text.readline(_BLOCK)
+    while first.isspace():
+        number, first = number + first.endswith("\n"), text.readline(_BLOCK)
+    if first.lstrip().startswith("["):  # a list may be one vast line
+        return _Document(text, first, number).parse()
+    first, second = _read_line(text, first), _read_line(text)
+    if _is_json_lines(first, second):
+        rest = iter(lambda: _read_line(text), "")
+        return _parse_lines(itertools.chain(filter(None, [first, second]), rest), number)
+    return _Document(text, first + second, number).parse()
 
 
-def _parse_lines(text: TextIO, line: str, number: int) -> Iterator[_Parsed]:
-    """JSON Lines, where even broken JSON spoils only its own line."""
+def _is_json_lines(first: str, second: str) -> bool:
+    """Text that is not JSON at all is left to `_Document`, which stops at its first error."""
+    if max(len(first), len(second)) > MAX_GROUP_CHARACTERS:
+        return True
+    if second.startswith("{") and '"rollouts"' in second:  # so the first may be cut short
+        return True
+    return '"' in first and "\0" not in first and not first.rstrip().endswith(("{", "[", ",", ":"))
+
+
+def _read_line(text: TextIO, start: str = "") -> str:
+    """The line that begins with `start`, cut off just past the limit."""
+    line = start
     if not line.endswith("\n"):
         line += text.readline(MAX_GROUP_CHARACTERS + 1 - len(line))
-    while line:
+    end = line
+    while end and not end.endswith("\n"):
+        end = text.readline(_BLOCK)
+    return line
+
+
+def _parse_lines(lines: Iterable[str], first_number: int) -> Iterator[_Parsed]:
+    """JSON Lines, where even broken JSON spoils only its own line."""
+    for number, line in enumerate(lines, first_number):
         if len(line) > MAX_GROUP_CHARACTERS:
             yield number, "", _too_long()
-            while line and not line.endswith("\n"):
-                line = text.readline(_BLOCK)
         elif group := group_from_json(line):
             yield number, group.id, group
         elif not line.isspace():
             yield _parse_line(line, number)
-        number, line = number + 1, text.readline(MAX_GROUP_CHARACTERS + 1)
 
 
 def _parse_line(line: str, number: int) -> _Parsed:
@@ -108,10 +125,13 @@ class _Document:
             while self._peek():
                 if self._take("["):
                     yield from self._list()
-                else:
+                elif self._peek() == "{":
                     yield self._group()
-        except InvalidInputError as error:
-            yield self._line, "", InvalidInputError(f"{error}. The rest of the file was not read")
+                else:
+                    error = json.JSONDecodeError("Expecting a group", self._buffer, self._position)
+                    raise _not_json(error, self._buffer[self._position :])
+        except InvalidInputError as cause:
+            yield self._line, "", InvalidInputError(f"{cause}. The rest of the file was not read")
 
     def _list(self) -> Iterator[_Parsed]:
         while not self._take("]"):
@@ -125,8 +145,6 @@ class _Document:
             start, line = self._position, self._line
             try:
                 data, end = _JSON.raw_decode(self._buffer, start)
-                if not isinstance(data, dict):
-                    raise json.JSONDecodeError("Expecting a group, in {}", self._buffer, start)
             except (ValueError, RecursionError) as error:
                 self._read_on_or_raise(error)
             else:

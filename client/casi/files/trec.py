@@ -5,7 +5,6 @@ from __future__ import annotations
 import heapq
 import math
 import os
-import re
 import sys
 from array import array
 from collections import defaultdict
@@ -24,7 +23,6 @@ from casi.options import Options
 
 _Row = TypeVar("_Row")
 _Run = dict[str, tuple[list[str], "array[float]"]]  # documents and scores, by topic
-_NUMBER = re.compile(r"[-+]?\.?\d[\d.,e+-]*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -114,14 +112,17 @@ def _qrel_row(line: str) -> ir_measures.Qrel:
     return next(ir_measures.read_trec_qrels(f"{topic} 0 {' '.join(rest)}\n" if is_beir else line))
 
 
+def _is_header(fields: list[str]) -> bool:
+    return not any(char.isdigit() for field in fields if field.upper() != "Q0" for char in field)
+
+
 def _rows(path: FilePath, parse: Callable[[str], _Row], layout: str) -> Iterator[tuple[int, _Row]]:
     """Each line's number and row. ir_measures gets a line at a time, as its errors name none."""
     width = 0
     with open_text(path) as (text, _):
         for number, line in enumerate(text, 1):
             fields = line.lstrip("\ufeff").split()
-            is_header = not width and not any(map(_NUMBER.fullmatch, fields))
-            if not fields or fields[0].startswith("#") or is_header:
+            if not fields or fields[0].startswith("#") or (not width and _is_header(fields)):
                 continue
             try:
                 require_utf8(line)

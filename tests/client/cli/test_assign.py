@@ -1,0 +1,129 @@
+import gzip
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from casi.cli import main
+from tests.expected import assert_matches
+from tests.servers import CasiServer, RedisServer, free_port
+
+CASES = Path(__file__).parents[2] / "cases"
+SNAPSHOT = CASES / "casi-snapshot.json"
+VALID, INVALID = (
+    [json.loads(line) for line in (CASES / name).read_text().splitlines()]
+    for name in ("valid.jsonl", "invalid.jsonl")
+)
+CASI = Path(sys.executable).with_name("casi")
+
+
+def write(path, groups):
+    path.write_text("".join(json.dumps(group) + "\n" for group in groups))
+    return path
+
+
+def assign(server, *arguments):
+    arguments = ["assign", "--server", server.address, *map(str, arguments)]
+    return CliRunner().invoke(main, arguments, catch_exceptions=False)
+
+
+def lines(outcome):
+    return [json.loads(line) for line in outcome.stdout.splitlines()]
+
+
+def test_known_answers_on_redis_cost_nothing_after_a_restart(tmp_path):
+    path = write(tmp_path / "valid.jsonl", [case["group"] for case in VALID])
+    calls = []
+    with RedisServer() as redis:
+        for _ in range(2):
+            with CasiServer("--redis-url", redis.url) as server:
+                outcome = assign(server, path, "--json")
+            assert outcome.exit_code == 0
+            for result, case in zip(lines(outcome), VALID, strict=True):
+                assert_matches(result, case["expected"])
+            calls.append(sum(result["evaluator_calls"] for result in lines(outcome)))
+    assert calls[0] > 0
+    assert calls[1] == 0
+
+
+def test_each_refusal_stands_in_its_place_and_the_rest_go_on(server, tmp_path):
+    groups = [g for case in INVALID for g in (VALID[0]["group"], case["group"] | {"id": "bad"})]
+    outcome = assign(server, write(tmp_path / "f", groups), "--json")
+    assert outcome.exit_code == 1
+    assert f"{len(INVALID)} of {len(groups)} groups were refused" in outcome.stderr
+    results = lines(outcome)
+    for index, case in enumerate(INVALID):
+        assert_matches(results[2 * index], VALID[0]["expected"])
+        refusal = results[2 * index + 1]
+        place, cause = refusal.pop("error").split(": ", 1)
+        assert refusal == {"id": "bad"}
+        assert place == f"{tmp_path / 'f'}, line {2 * index + 2}, group 'bad'"
+        assert all(word in cause for word in case["message_names"]), cause
+
+
+def test_flags_override_a_files_options_and_leave_the_rest(server, tmp_path):
+    group = VALID[0]["group"] | {"options": {"top_k": 2, "beta": 1, "return_subset_values": True}}
+    flags = ["--beta", 0, "--no-return-subset-values", "--json"]
+    (result,) = lines(assign(server, write(tmp_path / "f", [group]), *flags))
+    assert result["options"].items() >= {"top_k": 2, "beta": 0}.items()
+    assert result["rollouts"][0]["advantages"] == [0.5] * 5
+    assert result["rollouts"][0]["subset_values"] is None
+
+
+def test_the_table_has_each_actions_credit_and_advantage(server):
+    outcome = assign(server, SNAPSHOT, "--backend", "pr_rerun", "--top-k", 2, "--beta", 0)
+    rows = [line.split() for line in outcome.stdout.splitlines()]
+    credit = VALID[0]["expected"]["rollouts"][0]["credits"][1]
+    assert ["shoe", "care", f"{credit:.5g}", "+0.0000"] in rows
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_users_text_stays_text(server, tmp_path, flags):
+    text = "\x1b[2J\x9b\u202e[red]:smile:"
+    rollouts = [{"advantage": 0, "actions": [{"key": text, "candidates": []}]}]
+    groups = [{"id": text, "query": text, "rollouts": rollouts}, {"id": text, text: 1}]
+    shown = assign(server, write(tmp_path / "f", groups), *flags).stdout
+    assert shown.replace("\n", "").isprintable()
+    assert shown.count("[red]:smile:") >= 3
+
+
+def test_gzipped_standard_input_with_a_private_server_and_no_rich():
+    outcome = subprocess.run(
+        [sys.executable, "-X", "importtime", CASI, "assign", "-", "--json"],
+        input=gzip.compress(json.dumps(VALID[0]["group"]).encode()),
+        capture_output=True,
+        check=True,
+    )
+    assert_matches(json.loads(outcome.stdout), VALID[0]["expected"])
+    assert b" rich\n" not in outcome.stderr
+
+
+def test_the_progress_bar_goes_to_the_terminal_and_not_into_the_output(server):
+    screen, terminal = pty.openpty()
+    command = [CASI, "assign", SNAPSHOT, "--json", "--server", server.address]
+    environment = os.environ | {"TERM": "xterm"}
+    output = subprocess.check_output(command, stderr=terminal, env=environment)
+    assert json.loads(output)["rollouts"][0]["value"] == 10
+    assert b"100%" in os.read(screen, 2**16)
+
+
+def test_a_bad_flag_is_a_usage_error(server):
+    outcome = assign(server, SNAPSHOT, "--kappa", 0)
+    assert outcome.exit_code == 2
+    assert "kappa must be" in outcome.stderr
+
+
+def test_a_server_that_cannot_be_reached_ends_the_command_once(tmp_path):
+    path = write(tmp_path / "f", [VALID[0]["group"]] * 1000)
+    address = f"127.0.0.1:{free_port()}"
+    outcome = CliRunner().invoke(
+        main, ["assign", str(path), "--server", address, "--timeout", "0.3"]
+    )
+    assert outcome.exit_code == 1
+    (message,) = outcome.output.splitlines()
+    assert address in message

@@ -1,0 +1,333 @@
+import json
+import math
+from html.parser import HTMLParser
+from pathlib import Path
+
+import ir_measures
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import casi
+from casi.audit import passes
+from casi.cli import main
+from casi.files import group_to_json, read_groups
+from tests.servers import CasiServer
+
+EXAMPLE = Path(__file__).parents[3] / "examples" / "groups.jsonl"
+EVALUATORS = """
+import numpy as np
+
+class Gains:
+    version = "1"
+
+    def evaluate(self, pools):
+        with open(__file__ + ".calls", "a") as calls:
+            calls.write("." * len(pools))
+        return [self.value(pool) for pool in pools]
+
+    def value(self, pool):
+        return dict(zip(pool.keys[:2], np.float32(pool.values[:2]).tolist()))
+
+class Totals(Gains):
+    def value(self, pool):
+        return sum(super().value(pool).values())
+"""
+
+
+def action(label, *candidates):
+    """Each candidate is (key, rank score, value)."""
+    return casi.Action(label, *map(list, zip(*candidates, strict=True)))
+
+
+def group(*actions, id="g", advantage=1.0, **options):
+    return casi.Group([casi.Rollout(actions, advantage)], id=id, options=casi.Options(**options))
+
+
+def additive(seed, unit=1.0, count=5):
+    values = np.random.default_rng(seed).random(count) * unit
+    actions = [action(f"q{i}", (f"d{i}", i, value)) for i, value in enumerate(values)]
+    return group(*actions, id=str(seed))
+
+
+def crowded(seed):
+    """Four actions find one good candidate, and a fifth finds a lesser one alone."""
+    shared, own = action("shared", ("s", 1, 10 + seed % 3)), action("own", ("o", 2, 6))
+    return group(shared, shared, shared, shared, own, id=str(seed))
+
+
+def displacing(**options):
+    """With two kept, "junk" pushes out y, and "again" repeats "good"."""
+    good = [("x", 5, 4), ("y", 3, 2)]
+    junk, nothing = action("junk", ("j", 9, -1)), casi.Action("nothing")
+    return group(action("good", *good), action("again", *good[::-1]), junk, nothing, **options)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(groups, name="groups.jsonl"):
+        lines = [each if isinstance(each, bytes) else group_to_json(each) for each in groups]
+        (tmp_path / name).write_bytes(b"\n".join(lines))
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def run(server):
+    def run(*arguments, server=server):
+        arguments = ["audit", "--server", server.address, *map(str, arguments)]
+        return CliRunner().invoke(main, arguments, catch_exceptions=False)
+
+    return run
+
+
+@pytest.fixture
+def audit(run, tmp_path):
+    def audit(*arguments, exit_code=0, **server):
+        """The report as JSON. The page is rendered too, so that every case tries it."""
+        outcome = run(*arguments, "--json", "--html", tmp_path / "page.html", **server)
+        assert outcome.exit_code == exit_code, outcome.output
+        return json.loads(outcome.stdout)
+
+    return audit
+
+
+@pytest.mark.parametrize("backend", ["pr_rerun", "pr_filter"])
+@pytest.mark.parametrize("unit", [1, 1e-12, 1e200])
+def test_additive_actions_need_only_singleton(audit, write, unit, backend):
+    report = audit(write(additive(seed, unit) for seed in range(5)), "--backend", backend)
+    assert report["verdict"]["method"] == "singleton"
+    assert report["verdict"]["calls_per_rollout"] == (6 if backend == "pr_rerun" else 1)
+    assert report["interactions"]["additive_rollouts"]["estimate"] == 1
+    assert report["interactions"]["strongest_substitutes"] == []
+    assert report["agreement"]["singleton"]["median_cosine"]["low"] == pytest.approx(1)
+
+
+def test_strong_interaction_needs_shapley(audit):
+    report = audit(EXAMPLE)
+    assert report["verdict"]["method"] == "shapley"
+    assert report["calls_per_rollout"] == {
+        "shapley": 31,
+        "singleton": 6,
+        "loo": 6,
+        "permutation": 31,
+        "pr_filter": 1,
+    }
+
+
+def test_a_large_minority_is_not_hidden_by_the_median(audit, write):
+    report = audit(write([*map(additive, range(7)), *map(crowded, range(3))]))
+    singleton = report["agreement"]["singleton"]
+    assert singleton["median_cosine"]["estimate"] == pytest.approx(1)
+    assert singleton["agreeing"]["estimate"] == 0.7
+    assert report["verdict"]["method"] != "singleton"
+
+
+def test_loo_is_chosen_where_only_it_agrees(audit, write):
+    report = audit(write(map(crowded, range(6))))
+    assert report["agreement"]["singleton"]["median_cosine"]["estimate"] == pytest.approx(-1)
+    assert report["verdict"]["method"] == "loo"
+
+
+def test_a_rule_that_sees_no_difference_does_not_agree(audit, write):
+    twin = action("twin", ("t", 1, 1))
+    report = audit(write([group(twin, twin, action("own", ("o", 2, 1)))]))
+    singleton = report["agreement"]["singleton"]
+    assert (singleton["median_cosine"]["estimate"], singleton["agreeing"]["estimate"]) == (None, 0)
+
+
+def test_groups_with_no_reward_are_kept_and_counted(audit, write):
+    report = audit(write([additive(0), additive(1, unit=0), additive(2, unit=0)]))
+    assert (report["groups"], report["groups_without_reward"]) == (3, 2)
+    assert report["agreement"]["loo"]["median_cosine"]["undefined_groups"] == 2
+    assert report["mean_value"]["estimate"] == pytest.approx(
+        np.random.default_rng(0).random(5).sum() / 3
+    )
+    assert audit(write([additive(1, unit=0)]))["verdict"]["method"] == "broadcast"
+
+
+def test_one_rollout_in_full(audit, write):
+    report = audit(write([displacing(top_k=2)]))
+    kinds = {
+        name: report["actions"][name]["estimate"] for name in ("duplicate", "empty", "harmful")
+    }
+    assert kinds == {"duplicate": 0.25, "empty": 0.25, "harmful": 0.25}
+    (substitutes,) = report["interactions"]["strongest_substitutes"]
+    assert substitutes["actions"] == ["good", "again"]
+    assert substitutes["interaction_index"] == pytest.approx(-5)
+    example = report["example"]
+    assert example["subset_values"] == [0, 6, 6, 6, -1, 3, 3, 3] * 2
+    assert [tuple(each.values()) for each in example["candidates"]] == [
+        ("j", [False, False, True, False], -1, True, -1),
+        ("x", [True, True, False, False], 4, True, 4),
+        ("y", [True, True, False, False], 2, False, 0),
+    ]
+
+
+def test_the_explained_pool_follows_fusion_and_discount(audit, write):
+    path = write([additive(0), displacing(top_k=2, fusion="rrf", discount="dcg")])
+    found = audit(path, "--explain", "g")["example"]["candidates"]
+    assert [each["key"] for each in found] == ["x", "y", "j"]
+    assert [each["gain"] for each in found] == pytest.approx([4, 2 / math.log2(3), 0])
+    assert audit(path, "--explain", "0")["example"]["group"] == "0"
+    assert "No rollout is explained" in audit(path, "--explain", "other")["notes"][-1]
+
+
+def test_beta_and_kappa_figures_are_those_of_assign(audit, server):
+    shaping = audit(EXAMPLE, "--kappa", 0.8, "--beta", 0)["shaping"]
+    assert [each["kappa"] for each in shaping] == [0.4, 0.8, 1.6]
+    groups = list(read_groups(EXAMPLE))
+    for each in groups:
+        each.options = casi.Options(backend="pr_rerun", beta=0.5, kappa=1.6).over(each.options)
+    with casi.Client(server.address) as client:
+        rollouts = [rollout for result in client.stream(groups) for rollout in result.rollouts]
+    advantages = np.array([each.advantages for each in rollouts])
+    base = np.array([[each.base_advantage] for each in rollouts])
+    assert shaping[2]["at_bound"]["estimate"] == np.isclose(abs(advantages - base), 0.8).mean() > 0
+    changed = (advantages * base < 0)[base[:, 0] != 0]
+    assert shaping[2]["sign_changes"]["0.5"]["estimate"] == changed.mean() > 0
+
+
+def test_the_report_does_not_depend_on_chunks_or_the_cache(audit, monkeypatch):
+    whole = audit(EXAMPLE)
+    monkeypatch.setattr(passes, "_CHUNK_GROUPS", 7)
+    assert audit(EXAMPLE) == whole | {"evaluator_calls": 0}
+
+
+def test_permutation_runs_on_a_sample_of_a_long_file(audit, write, monkeypatch):
+    monkeypatch.setattr(passes, "_ALWAYS_SAMPLED", 3)
+    report = audit(write(map(additive, range(40))))
+    sampled = report["agreement"]["permutation"]["median_cosine"]
+    assert 3 < sampled["groups"] < 15
+    assert sampled["undefined_groups"] == 0
+    assert f"permutation, or refused: {40 - sampled['groups']}." in report["notes"][0]
+
+
+def test_ragged_wide_and_refused_groups(audit, run, write):
+    ragged = casi.Group([casi.Rollout(additive(0).rollouts[0].actions[:n]) for n in range(4)])
+    ragged.rollouts[1].reward = 99
+    conflicting = group(action("a", ("d", 1, 1)), action("b", ("d", 1, 2)))
+    path = write([b'{"id": "cut', ragged, conflicting, additive(1, count=17), additive(2, count=7)])
+    report = audit(path, exit_code=1)
+    assert (report["groups"], report["rollouts"]) == (3, 6)
+    assert ["line 1" in report["errors"][0], "line 3" in report["errors"][1]] == [True, True]
+    assert report["notes"] == [
+        "Rollouts with no action, which count only by value: 1.",
+        "Rollouts where Shapley itself is an estimate: 1.",
+        "Groups with too many subsets to measure interactions: 1.",
+        "Rollouts whose reward is not the value of all actions: 1.",
+    ]
+    assert "Left out: " in run(path).stdout
+    assert "nothing to audit" in run(write([conflicting])).stderr
+    assert audit(write([additive(1, count=17)]))["example"]["subset_values"] is None
+    assert audit(write([additive(1, count=1)]))["verdict"]["method"] == "broadcast"
+
+
+def replay(id, *tables):
+    return json.dumps({"id": id, "rollouts": [{"subset_values": each} for each in tables]}).encode()
+
+
+def test_the_reference_is_the_median_of_replays(audit, write):
+    values = [0, 6, 6, 6, -1, 3, 3, 3] * 2
+    replays = [replay("g", [0, -900, *values[2:]]), replay("g", values), b"", replay("g", values)]
+    path = write([displacing(top_k=2), additive(0)])
+    report = audit(path, "--reference", write([*replays, replay("other", None)], "replays"))
+    reference = report["agreement"]["reference"]
+    cosines = [each["estimate"] for each in [reference["median_cosine"], *reference["by_size"]]]
+    assert cosines == pytest.approx([1] * 5)
+    assert "Reference ids that match no group: 1." in report["notes"]
+    report = audit(path, "--reference", write([replay("g", [-v for v in values])], "replays"))
+    assert report["agreement"]["reference"]["median_cosine"]["estimate"] == pytest.approx(-1)
+    assert "check the evaluator" in report["verdict"]["reasons"][-1]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (replay("g", [0, 1]), "16 subset_values, not 2"),
+        (replay("g", None, None), "2 rollouts"),
+        (replay("g", None), "several groups have this id"),
+        (b'{"id": "g"}', "`rollouts`"),
+    ],
+)
+def test_a_bad_reference_is_named(run, write, line, cause):
+    outcome = run(write([displacing()] * 2), "--reference", write([line], "replays"))
+    assert outcome.exit_code == 1
+    assert "replays, line 1" in outcome.stderr
+    assert cause in outcome.stderr
+
+
+def test_trec_runs_give_trec_evals_ndcg(audit, tmp_path):
+    rng = np.random.default_rng(0)
+    found = [f"{t} Q0 d{d} 0 {rng.random()} a\n" for t in range(9) for d in range(20)]
+    judged = [
+        f"{t} 0 d{d} {rng.integers(-1, 3) * (t > 0)}\n" for t in range(8) for d in range(5, 30)
+    ]
+    for name, lines in {"a.run": found, "b.run": found[:60], "qrels": judged}.items():
+        (tmp_path / name).write_text("".join(lines))
+    report = audit(tmp_path / "a.run", tmp_path / "b.run", "--qrels", tmp_path / "qrels")
+    theirs = (ir_measures.nDCG(gains={-1: 0}) @ 10).calc_aggregate(
+        ir_measures.read_trec_qrels("".join(judged)), ir_measures.read_trec_run("".join(found))
+    )
+    assert report["mean_normalised_value"]["estimate"] == pytest.approx(theirs)
+    assert (report["groups"], report["groups_without_reward"]) == (9, 2)
+    assert [each["label"] for each in report["actions_by_position"]] == ["a.run", "b.run"]
+    assert report["actions_by_position"][1]["empty"]["estimate"] == 6 / 9
+
+
+@pytest.mark.parametrize("evaluator", ["Gains", "Totals"])
+def test_a_users_evaluator_is_called_no_more_than_a_dry_run_says(audit, write, tmp_path, evaluator):
+    (tmp_path / "mine.py").write_text(EVALUATORS)
+    calls = tmp_path / "mine.py.calls"
+    path = write([displacing(), additive(0), additive(1, count=9)])
+    with CasiServer("--evaluator", f"{tmp_path / 'mine.py'}:{evaluator}") as server:
+        small = audit(write([displacing(), additive(0)], "small"), "--dry-run", server=server)
+        most = audit(path, "--dry-run", server=server)["most_evaluator_calls"]
+        assert not calls.exists()
+        assert audit(tmp_path / "small", server=server)["evaluator_calls"] == 3 + 31
+        assert small["most_evaluator_calls"] == len(calls.read_text()) == 3 + 31
+        report = audit(path, "--explain", "g", server=server)
+        assert len(calls.read_text()) == 3 + 31 + report["evaluator_calls"] <= most
+    gains = {each["key"]: each["gain"] for each in report["example"]["candidates"]}
+    if evaluator == "Gains":
+        assert gains == {"x": 4, "j": -1, "y": 0}
+    else:
+        assert gains == {"x": None, "j": None, "y": None}
+        assert "pr_filter" not in report["agreement"]
+        assert "Groups refused for pr_filter: 3" in report["notes"][-1]
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_users_text_stays_text_and_the_page_loads_nothing(run, write, tmp_path):
+    text = '"><script>alert(1)</script><img src=x>{{7*7}}\x1b[2J[red]'
+    twin = action(text, (text, 1, 1))
+    hostile = group(twin, twin, casi.Action(), id=text)
+    hostile.query = text
+    path = write([hostile, json.dumps({"id": text, text: 1}).encode()])
+    shown = run(path, "--html", tmp_path / "page.html").stdout
+    assert shown.replace("\n", "").isprintable()
+    assert r"\x1b[2J[red]" in shown
+    page = Page((tmp_path / "page.html").read_text(encoding="utf-8"))
+    assert page.text.count(text) > 5
+    assert not page.tags & {"script", "img"}
+    assert {value for name, value in page.attributes if name in ("href", "src")} == {"data:,"}
+
+
+def test_a_page_that_cannot_be_saved_is_refused_first(run, tmp_path):
+    outcome = run(EXAMPLE, "--html", tmp_path / "missing" / "page.html")
+    assert outcome.exit_code == 2
+    assert "cannot write" in outcome.stderr

@@ -1,0 +1,156 @@
+import gzip
+import json
+
+import pytest
+
+import casi
+from casi.files import read_entries, read_groups, reading
+
+
+def data(id, **candidate):
+    candidates = [
+        {"key": "d", "rank_score": 1, "value": 2},
+        {"key": 7, "rank_score": 0, "value": -1.5} | candidate,
+    ]
+    rollout = {"advantage": 1, "actions": [{"key": 'é "q"', "candidates": candidates}]}
+    return {"id": id, "rollouts": [rollout]}
+
+
+def group(id):
+    action = casi.Action('é "q"', ["d", 7], [1, 0], [2, -1.5])
+    return casi.Group([casi.Rollout([action], 1)], id=id)
+
+
+ALL = [data("a"), data(2), data("c")]
+LINES = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in ALL)
+LAYOUTS = {
+    "lines": LINES,
+    "no last newline": LINES.rstrip(),
+    "blank lines": "\n \n" + LINES.replace("\n", "\n\t\n"),
+    "list": json.dumps(ALL),
+    "indented list": json.dumps(ALL, indent="\t"),
+    "list, a group a line": "[\n" + ",\n".join(LINES.splitlines()) + "\n]",
+    "as jq prints": "\n".join(json.dumps(each, indent=2) for each in ALL),
+}
+SAVINGS = {
+    "plain": str.encode,
+    "byte-order mark and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path = tmp_path / "groups"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return list(read_groups(path))
+
+    return read
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_files_as_people_save_them(read, layout, saving):
+    assert read(SAVINGS[saving](LAYOUTS[layout])) == [group("a"), group("2"), group("c")]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_block_may_end_anywhere(read, monkeypatch, layout):
+    for block in range(3, 90):
+        monkeypatch.setattr(reading, "_BLOCK", block)
+        assert read(LAYOUTS[layout]) == [group("a"), group("2"), group("c")], block
+
+
+def test_a_snapshot_is_one_rollout_with_advantage_0(read):
+    (snapshot,) = read(json.dumps({"actions": data("")["rollouts"][0]["actions"]}, indent=1))
+    assert snapshot.rollouts == [casi.Rollout(group("").rollouts[0].actions, 0)]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (json.dumps(data("b", value="3")), ["group 'b'", "candidates[1].value", "`str`"]),
+        (json.dumps(data("b", score=3)), ["group 'b'", "unknown field `score`"]),
+        (json.dumps(data("b", key=1.5)), ["candidates[1].key", "`float`"]),
+        (json.dumps(data("b", key=True)), ["candidates[1].key", "`bool`"]),
+        (json.dumps(data("b", value=None)), ["rollout 0, action 0", "candidate 7 has no value"]),
+        (json.dumps(data("b", payload="!")), ["payload", "base64"]),
+        (json.dumps(data("b") | {"options": {"topk": 1}}), ["topk", "top_k"]),
+        (json.dumps(data("b") | {"actions": []}), ["either `rollouts`"]),
+        (json.dumps(data("b"))[:50], ["not valid JSON"]),
+        (json.dumps(data("b")) * 2, ["Extra data"]),
+        ("7", ["Expected `object`"]),
+        pytest.param('{"id":' + "[" * 100_000, ["not valid JSON"], id="deep"),
+        pytest.param('{"id":' + "9" * 5000 + "}", [], id="long number"),
+        (json.dumps(data("b"), ensure_ascii=False).encode("latin-1"), ["group 'b'", "UTF-8"]),
+    ],
+)
+def test_a_bad_line_spoils_only_itself(read, line, words):
+    line = line if isinstance(line, bytes) else line.encode()
+    good = json.dumps(data("a")).encode()
+    before, error, after = read(b"\n".join([good, b"", line, good]))
+    assert before == after == group("a")
+    assert isinstance(error, casi.InvalidInputError)
+    assert all(word in str(error) for word in ["groups, line 3", *words]), error
+
+
+@pytest.mark.parametrize("length", range(1, 40))
+def test_a_first_line_cut_short_spoils_only_itself(read, length):
+    error, *rest = read(LINES[:length] + "\n" + LINES)
+    assert "line 1" in str(error)
+    assert rest == [group("a"), group("2"), group("c")]
+
+
+def test_a_bad_group_in_a_list_is_placed_by_its_first_line(read):
+    text = json.dumps([data("a"), data("b", value=[]), 5, data("c")], indent=1)
+    before, error, number, after = read(text)
+    assert (before, after) == (group("a"), group("c"))
+    line = text.splitlines().index('  "id": "b",')
+    assert f"line {line}, group 'b'" in str(error)
+    assert "Expected `object`" in str(number)
+
+
+def test_broken_json_ends_a_list_after_the_groups_before_it(read):
+    text = LAYOUTS["indented list"].replace('"id": 2,', '"id": 2;')
+    before, error = read(text)
+    assert before == group("a")
+    line = text.splitlines().index('\t\t"id": 2;') + 1
+    assert f"line {line}: not valid JSON before ';" in str(error)
+    assert "not valid JSON" in str(read(LAYOUTS["list"][:-1])[-1])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (LINES.encode("utf-16"), "save the file as UTF-8"),
+        ("1 Q0 d 1 0.5 run\n" * 100, "Expecting a group"),
+        (gzip.compress(LINES.encode())[:30], "cannot be read"),
+    ],
+)
+def test_another_kind_of_file_gets_one_error(read, content, cause):
+    (error,) = read(content)
+    assert cause in str(error)
+
+
+def test_a_missing_file_is_an_error_and_an_empty_one_has_no_groups(read, tmp_path):
+    (error,) = read_groups(tmp_path / "missing")
+    assert "missing: cannot be read" in str(error)
+    assert read("") == read("\n") == read("[]") == []
+
+
+def test_a_group_past_the_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(reading, "_BLOCK", 64)
+    monkeypatch.setattr(reading, "MAX_GROUP_CHARACTERS", 1000)
+    large = data("b", text="x" * 2000)
+    error, after = read(json.dumps(large) + "\n" + json.dumps(data("a")))
+    assert "at most 1,000 characters" in str(error)
+    assert after == group("a")
+    assert "at most 1,000 characters" in str(read(json.dumps([large]))[0])
+
+
+@pytest.mark.parametrize("form", ["{}\n", "{},"])
+def test_reading_is_lazy(tmp_path, form):
+    path = tmp_path / "groups"
+    path.write_text("[" * (form == "{},") + form.format(json.dumps(data("a"))) * 50_000)
+    assert next(read_entries(path)).progress < path.stat().st_size / 3
