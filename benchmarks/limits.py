@@ -57,7 +57,7 @@ def huge_value():
 
 CASES = {
     "message bytes": lambda: request(rollout(), query(limits.MAX_MESSAGE_BYTES)),
-    "group bytes": lambda: request(rollout(), query(limits.MAX_GROUP_BYTES)),
+    "group bytes": lambda: request(rollout(), query(limits.MAX_GROUP_BYTES + 2**13)),
     "rollouts": lambda: request(rollout() * (limits.MAX_ROLLOUTS + 1)),
     "rollouts, a full message": lambda: request(empty_strings(pb.Group.ROLLOUTS_FIELD_NUMBER)),
     "actions": lambda: request(rollout(limits.MAX_ACTIONS + 1)),
@@ -79,7 +79,7 @@ CASES = {
         rollout(limits.MAX_EXACT_ACTIONS + 1), return_subset_values=True
     ),
     "returned subset values": lambda: request(rollout(16) * 65, return_subset_values=True),
-    "work": lambda: request(rollout(16, 1024) * 64, backend="pr_rerun"),
+    "work": lambda: request(rollout(16, 1024) * 64, backend="pr_rerun", top_k=2**30),
     "table cells": lambda: request(rollout(64, 4096) * 8, top_k=2**30),
     "max_evaluations": lambda: request(rollout(), max_evaluations=2**62),
     "permutations": lambda: request(rollout(), method="permutation", permutations=2**62),

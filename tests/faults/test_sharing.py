@@ -1,0 +1,138 @@
+"""Shutdown, and callers that would hold up others."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+import casi
+from tests.faults import workload
+from tests.servers import CasiServer, wait_until
+
+GATED = workload.evaluator_flags(workload.Gated)
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return tmp_path / "gate"
+
+
+def held_at(gate, shape=workload.SMALL):
+    return workload.group(1, shape, context={"gate": str(gate)})
+
+
+def batches_asked(gate):
+    asked = gate.with_suffix(".asked")
+    return len(asked.read_text().splitlines()) if asked.exists() else 0
+
+
+def test_sigterm_fails_readiness_finishes_what_was_accepted_and_closes_idle_streams(gate):
+    with (
+        ThreadPoolExecutor() as pool,
+        CasiServer(*GATED, "--grace", 600) as server,
+        casi.Client(server.address, timeout=30) as busy,
+        casi.Client(server.address) as idle,
+        workload.channel(server) as probe,
+    ):
+        idle.assign(workload.group(0))
+        accepted = pool.submit(busy.assign, held_at(gate))
+        wait_until(lambda: batches_asked(gate))
+        assert workload.is_serving(probe)
+        server.process.terminate()
+        wait_until(lambda: not is_ready(probe))
+        gate.touch()
+        assert accepted.result().id == "1"
+        assert server.process.wait(30) == 0
+
+
+def is_ready(channel):
+    try:
+        return workload.is_serving(channel)
+    except grpc.RpcError:
+        return False
+
+
+def test_a_group_that_outlasts_the_grace_is_served_after_the_restart(gate):
+    with (
+        ThreadPoolExecutor() as pool,
+        CasiServer(*GATED, "--grace", 0.2) as server,
+        casi.Client(server.address, timeout=60) as client,
+    ):
+        waiting = pool.submit(client.assign, held_at(gate))
+        wait_until(lambda: batches_asked(gate))
+        server.stop(signal.SIGTERM)
+        gate.touch()
+        server.start()
+        assert waiting.result().id == "1"
+
+
+def test_a_cancelled_group_stops_spending_calls(gate):
+    with (
+        CasiServer(*GATED, "--batch-size", 1, "--evaluator-concurrency", 2) as server,
+        casi.Client(server.address) as client,
+    ):
+        cached = workload.group(0)
+        client.assign(cached)
+
+        def source():
+            yield cached
+            yield held_at(gate, (4, 6, 10))
+            wait_until(lambda: batches_asked(gate))
+
+        next(client.stream(source()))  # and abandon it
+        client.assign(cached)  # follows the cancellation on the same stream
+        gate.touch()
+        client.assign(workload.group(2))  # would queue behind the cancelled group's pools
+    assert 1 <= batches_asked(gate) <= 3  # two at work and one handed over, of about 250
+
+
+def test_a_reader_that_stalls_is_stopped_and_others_are_served():
+    big_answer = workload.encoded(workload.group(0, (8, 12, 1), return_subset_values=True))
+
+    def endless():
+        while True:
+            yield workload.message([big_answer])
+
+    with (
+        CasiServer("--max-groups-in-flight", 64) as server,
+        workload.channel(server) as channel,
+        casi.Client(server.address, timeout=30) as client,
+    ):
+        unread = workload.raw_stream(channel)(endless())
+
+        def has_stopped_serving_it():
+            before = server.metric("casi_groups_total")
+            time.sleep(0.5)
+            return 0 < before == server.metric("casi_groups_total")
+
+        wait_until(has_stopped_serving_it)
+        assert len(list(client.stream(map(workload.group, range(300))))) == 300
+        assert workload.megabytes(server.process) < 400
+        unread.cancel()
+
+
+def test_small_groups_are_served_while_a_huge_one_is_computed():
+    with (
+        ThreadPoolExecutor() as pool,
+        CasiServer() as server,
+        casi.Client(server.address) as client,
+    ):
+        client.assign(workload.group(0))
+        huge = pool.submit(client.assign, workload.group(1, (8, 16, 40), fusion="rrf"))
+        served_meanwhile = 0
+        while not huge.done() and served_meanwhile < 20:
+            client.assign(workload.group(0))
+            served_meanwhile += 1
+        assert served_meanwhile == 20
+
+
+def test_streams_outlive_the_maximum_connection_age():
+    with (
+        CasiServer("--max-connection-age", 1) as server,
+        casi.Client(server.address, timeout=30) as client,
+    ):
+        for seed in range(25):
+            assert client.assign(workload.group(seed)).id == str(seed)
+            time.sleep(0.1)
