@@ -31,6 +31,10 @@ class Batch:
         return self.requests[0].run
 
     @property
+    def mode(self) -> int:
+        return self.requests[0].mode
+
+    @property
     def rules(self) -> Rules:
         return self.requests[0].rules
 

@@ -13,6 +13,7 @@ from typing import Literal
 
 import prometheus_client
 import structlog
+import threadpoolctl
 import uvloop
 from pydantic import SecretStr
 
@@ -126,6 +127,7 @@ def _tune_interpreter() -> None:
     gc.freeze()  # or every full collection would walk all the modules
     gc.set_threshold(20_000)
     sys.setswitchinterval(0.001)  # heavy work in a thread hands back to the event loop sooner
+    threadpoolctl.threadpool_limits(1)  # the matrices are small, and BLAS's idle threads spin
 
 
 def _reveal(secret: SecretStr | None) -> str | None:

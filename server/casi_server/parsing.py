@@ -15,6 +15,7 @@ from casi.wire.framing import frames
 
 _SMALL_BYTES = 2**18
 _ENVELOPE_BYTES = 4096  # a token, a run and a mode
+_BY_ACTION = (pb.Rollout.CANDIDATE_COUNTS_FIELD_NUMBER, pb.Rollout.UNSCORED_ACTIONS_FIELD_NUMBER)
 
 
 def parse_request(serialised: memoryview) -> pb.AssignRequest:
@@ -24,7 +25,7 @@ def parse_request(serialised: memoryview) -> pb.AssignRequest:
         )
     try:
         if len(serialised) > _SMALL_BYTES:
-            _check_rollout_count(serialised)
+            _check_entries(serialised)
         return pb.AssignRequest.FromString(serialised)  # type: ignore[arg-type]
     except DecodeError as error:
         raise InvalidInputError(f"the request is not a valid AssignRequest: {error}") from None
@@ -38,19 +39,30 @@ def labels_of(serialised: memoryview) -> tuple[str, str, str]:
     return token, run, _text(group, pb.Group.ID_FIELD_NUMBER)
 
 
-def _check_rollout_count(serialised: memoryview) -> None:
-    """Before parsing, because an empty rollout takes a hundred times its size once parsed."""
-    rollouts = (
-        rollout
-        for group in _contents(serialised, pb.AssignRequest.GROUP_FIELD_NUMBER)
-        for rollout in _contents(group, pb.Group.ROLLOUTS_FIELD_NUMBER)
-    )
-    for _ in itertools.islice(rollouts, limits.MAX_ROLLOUTS, None):
-        raise InvalidInputError(f"a group's rollouts pass the limit of {limits.MAX_ROLLOUTS}")
+def _check_entries(serialised: memoryview) -> None:
+    """Before parsing, because a short entry takes up to a hundred times its size once parsed."""
+    fields, rollouts = itertools.count(1), itertools.count(1)
 
+    def counted(message: memoryview) -> Iterator[tuple[int, memoryview]]:
+        for field in frames(message):
+            if next(fields) > limits.MAX_FIELDS:
+                raise InvalidInputError(
+                    f"the group's texts, payloads, context entries and keys outside packed_keys "
+                    f"pass the limit of {limits.MAX_FIELDS:,}"
+                )
+            yield field
 
-def _contents(message: memoryview, field_number: int) -> Iterator[memoryview]:
-    return (content for number, content in frames(message) if number == field_number)
+    def within(message: memoryview, field_number: int) -> Iterator[memoryview]:
+        return (content for number, content in counted(message) if number == field_number)
+
+    for group in within(serialised, pb.AssignRequest.GROUP_FIELD_NUMBER):
+        for rollout in within(group, pb.Group.ROLLOUTS_FIELD_NUMBER):
+            if next(rollouts) > limits.MAX_ROLLOUTS:
+                raise InvalidInputError(f"the rollouts pass the limit of {limits.MAX_ROLLOUTS}")
+            if sum(len(each) for number, each in counted(rollout) if number in _BY_ACTION) > 2**12:
+                raise InvalidInputError(
+                    f"a rollout's actions pass the limit of {limits.MAX_ACTIONS}"
+                )
 
 
 def _first(message: memoryview, field_number: int) -> memoryview:

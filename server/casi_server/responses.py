@@ -56,7 +56,7 @@ def _rollouts(batch: Batch, outcome: Outcome) -> list[dict[str, Any]]:
         {"fingerprint": rollout.fingerprint.hex(), "base_advantage": rollout.advantage}
         for rollout in batch.rollouts
     ]
-    assigns = batch.requests[0].mode == pb.MODE_UNSPECIFIED
+    assigns = batch.mode == pb.MODE_UNSPECIFIED
     for block, advantages in zip(outcome.blocks, outcome.advantages, strict=True):
         own = [rollouts[position] for position in block.positions.tolist()]
         columns = {"value": block.values, "subset_values": block.subset_values}

@@ -87,9 +87,9 @@ class Service:
     async def answer(self, batch: Batch) -> list[pb.AssignResponse]:
         """A response for each request, whatever goes wrong."""
         try:
-            if batch.requests[0].mode == pb.MODE_PLAN:
-                return responses.results(batch, self._defaults, await self._price(batch), None)
-            answered = await self._assign(batch)
+            serve = self._plan if batch.mode == pb.MODE_PLAN else self._assign
+            with metrics.stage_seconds.labels("total").time():
+                answered = await serve(batch)
         except Exception as error:
             if len(batch.requests) > 1:
                 return [each for alone in batch.split() for each in await self.answer(alone)]
@@ -111,18 +111,20 @@ class Service:
         def finish() -> list[pb.AssignResponse]:
             blocks = [credit(plan, evaluated, rules) for plan, evaluated in cached.evaluated()]
             outcome = shape(blocks, batch.groups, batch.base_advantages, rules)
-            if batch.requests[0].mode == pb.MODE_UNSPECIFIED:
+            if batch.mode == pb.MODE_UNSPECIFIED:
                 checks.record(batch, outcome, calls)
             return responses.results(batch, self._defaults, calls, outcome)
 
         return await self._cpu.run("credit", sum(table_work(p.table, rules) for p in plans), finish)
 
-    async def _price(self, batch: Batch) -> Indexes:
+    async def _plan(self, batch: Batch) -> list[pb.AssignResponse]:
         if self._scorer:
-            return await self._scorer.price(batch)
-        plans = await self._cpu.run("plan", batch.work, lambda: plan_batch(batch))
-        missing = await CachedPlans(self._store, batch, plans).missing()
-        return await self._evaluator.price(batch, missing)
+            calls = await self._scorer.price(batch)
+        else:
+            plans = await self._cpu.run("plan", batch.work, lambda: plan_batch(batch))
+            missing = await CachedPlans(self._store, batch, plans).missing()
+            calls = await self._evaluator.price(batch, missing)
+        return responses.results(batch, self._defaults, calls, None)
 
     async def _identity(self) -> Identity:
         return await self._oracle.identify() if self._oracle else builtin.IDENTITY

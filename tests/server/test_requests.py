@@ -73,6 +73,8 @@ BAD = [
     (request() + frame(4, frame(2, b"\xff")), ["not a valid AssignRequest"]),
     (request() + frame(4, frame(5) * 2000), ["rollouts", "1024"]),
     (request() + frame(4, frame(5) * 10**7), ["rollouts", "1024"]),
+    (request() + frame(4, frame(6) * 10**7), ["texts", "524,288"]),
+    (request() + frame(4, frame(5, frame(4, bytes(10**7)))), ["actions", "64"]),
 ]
 
 

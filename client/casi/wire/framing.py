@@ -25,25 +25,28 @@ def frame(field_number: int, *parts: bytes) -> bytes:
 
 
 def frames(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """The number and content of each framed field of a message, without parsing or copying them."""
+    """The number and content of each field of a message, without parsing or copying them."""
     end = 0
     while end < len(message):
         tag, start = _varint(message, end)
         if tag & 7 == _FRAMED:
             size, start = _varint(message, start)
-            if (end := start + size) > len(message):
-                raise DecodeError("a field runs past the end of its message")
-            yield tag >> 3, message[start:end]
+            end = start + size
         elif tag & 7 == _VARINT:
             _, end = _varint(message, start)
         elif tag & 7 in _FIXED_SIZES:
             end = start + _FIXED_SIZES[tag & 7]
         else:
             raise DecodeError("a field has an unknown wire type")
+        if end > len(message):
+            raise DecodeError("a field runs past the end of its message")
+        yield tag >> 3, message[start:end]
 
 
 def _varint(message: memoryview, start: int) -> tuple[int, int]:
     """The number at `start`, and where it ends."""
+    if start < len(message) and (number := message[start]) < 0x80:
+        return number, start + 1
     number = 0
     for index, byte in enumerate(message[start : start + 10]):
         number |= (byte & 0x7F) << 7 * index
