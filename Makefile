@@ -105,3 +105,14 @@ test-verl: .venv-verl/.ready
 	$(@D)/bin/pip install --quiet --editable . hypothesis pytest pytest-asyncio \
 		verl==0.9.1 TransferQueue==0.1.11 fastapi pillow uvicorn
 	touch $@
+
+.PHONY: test-llm
+
+test-llm: .venv-llm/.ready
+	.venv-llm/bin/pytest tests/llm
+
+.venv-llm/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0
+	$(@D)/bin/pip install --quiet --editable ".[llm,plot]" captum hypothesis pytest pytest-asyncio
+	touch $@
