@@ -66,6 +66,9 @@ class Script:
         return cls(source, hashlib.sha1(source, usedforsecurity=False).hexdigest())
 
 
+_PROBE = Script.read("probe")
+
+
 class Link:
     """Runs commands while Redis is up. While it is down they fail at once, and a probe runs."""
 
@@ -139,13 +142,12 @@ class Link:
             return await self._execute("EVAL", script.source, *words)
 
     async def _probe(self) -> None:
-        """Uses DEL: a read-only Redis refuses it, and a full one, which is of use, does not."""
         # New connections find a primary that has moved.
         await _patiently(self._client.aclose(), self._timeout)
         for key in PROBES if self.clustered else PROBES[:1]:
-            await _patiently(self._execute("DEL", key), _CONNECT_TIMEOUTS * self._timeout)
+            await _patiently(self._evaluate(_PROBE, 1, key), _CONNECT_TIMEOUTS * self._timeout)
             # A Redis that is only just in time would be up and down by turns.
-            await _patiently(self._execute("DEL", key), self._timeout / 2)
+            await _patiently(self._evaluate(_PROBE, 1, key), self._timeout / 2)
 
     def _record(self, error: BaseException) -> RedisFault:
         if isinstance(error, exceptions.RedisClusterException) and error.__cause__:

@@ -88,7 +88,10 @@ async def test_a_password_and_a_database():
 async def test_a_user_kept_to_our_keys_and_to_safe_commands(redis_server):
     rules = ["on", f">{PASSWORD}", "~casi:*", "+@all", "-@dangerous"]
     redis_server.client.execute_command("ACL SETUSER", "casi", *rules)
-    await assert_shared(f"redis://casi:{QUOTED}@127.0.0.1:{redis_server.port}")
+    url = f"redis://casi:{QUOTED}@127.0.0.1:{redis_server.port}"
+    await assert_shared(url)
+    redis_server.client.execute_command("ACL SETUSER", "casi", "-@scripting")
+    await assert_refused(url, "refused.*evalsha")
 
 
 async def test_a_unix_socket(tmp_path_factory):
