@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 
 class Allowance:
@@ -12,6 +14,7 @@ class Allowance:
         self.limit = limit
         self.used = 0
         self._freed = asyncio.Event()
+        self._queue = asyncio.Lock()
 
     def has_room(self, share: float = 1.0) -> bool:
         return self.used < share * self.limit
@@ -27,3 +30,15 @@ class Allowance:
         self.used -= amount
         self._freed.set()
         self._freed.clear()
+
+    @asynccontextmanager
+    async def holding(self, amount: int) -> AsyncIterator[None]:
+        """Waits in line for room."""
+        async with self._queue:
+            while not self.has_room():
+                await self.freed()
+            self.take(amount)
+        try:
+            yield
+        finally:
+            self.give_back(amount)

@@ -17,7 +17,7 @@ from casi_server.credit.subsets import Floats, Indexes
 from casi_server.credit.table import Table, tabulate
 from casi_server.credit.work import subsets_needed, work
 from casi_server.evaluators.questions import Identity
-from casi_server.requests import Request, Rollout
+from casi_server.requests.reader import Request, Rollout
 
 
 @dataclass(frozen=True)

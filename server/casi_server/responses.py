@@ -13,7 +13,7 @@ from casi.wire.responses import encode_error
 from casi_server.batches import Batch
 from casi_server.credit.outcomes import Outcome
 from casi_server.credit.subsets import Indexes
-from casi_server.requests import BUILT_IN_OPTIONS
+from casi_server.requests.reader import BUILT_IN_OPTIONS
 
 
 @functools.lru_cache(maxsize=256)

@@ -22,8 +22,8 @@ from casi_server.evaluators.oracle import Oracle
 from casi_server.evaluators.pooled import PooledEvaluator
 from casi_server.evaluators.questions import Identity
 from casi_server.evaluators.scored import Scorer
-from casi_server.parsing import labels_of
-from casi_server.requests import Reader, Request
+from casi_server.requests.parsing import labels_of
+from casi_server.requests.reader import Reader, Request
 from casi_server.snapshot_cache import CachedPlans, Keep
 from casi_server.store.storage import Storage
 

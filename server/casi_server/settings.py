@@ -23,7 +23,7 @@ from casi.credentials import check_token
 from casi.errors import InvalidInputError
 from casi.options import DECLARATIONS
 from casi_server.credit.rules import OptionsInForce
-from casi_server.requests import BUILT_IN_OPTIONS
+from casi_server.requests.reader import BUILT_IN_OPTIONS
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[ByteSize, Field(ge=2**20)]

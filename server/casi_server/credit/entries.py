@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from casi import limits
 from casi.errors import InvalidInputError
 from casi.options import Fusion
-from casi_server.credit.keys import Words, key_words, representatives
+from casi_server.credit.keys import Words, key_spans, key_words, representatives
 from casi_server.credit.snapshot import Attachments, Snapshot
 from casi_server.credit.subsets import Floats, Indexes
 
@@ -51,11 +51,11 @@ def read_entries(snapshots: Sequence[Snapshot], fusion: Fusion) -> Entries:
         raise InvalidInputError(f"{place}: {problem}")
 
     packed_keys = b"".join([snapshot.packed_keys for snapshot in snapshots])
-    ends = np.flatnonzero(np.frombuffer(packed_keys, np.uint8) == 0)
-    _check_key_counts(snapshots, sizes, ends)
-    for entry in _first(np.diff(ends, prepend=-1) == 1):
+    offsets, lengths = key_spans(packed_keys)
+    _check_key_counts(snapshots, sizes, offsets)
+    for entry in _first(lengths == 0):
         refuse(entry, "the key is empty")
-    words = key_words(packed_keys, ends)
+    words = key_words(packed_keys, offsets, lengths)
     candidates = representatives(words, rollouts)
 
     scores = _join([snapshot.scores for snapshot in snapshots], sizes)
@@ -86,9 +86,9 @@ def _disagreements(attachments: Attachments[Any], candidates: Indexes) -> list[i
     return _first((attachments.indexes != highest[candidates]) & (attachments.indexes >= 0))
 
 
-def _check_key_counts(snapshots: Sequence[Snapshot], sizes: Indexes, ends: Indexes) -> None:
+def _check_key_counts(snapshots: Sequence[Snapshot], sizes: Indexes, offsets: Indexes) -> None:
     boundaries = np.cumsum([0, *(len(snapshot.packed_keys) for snapshot in snapshots)])
-    found = np.diff(np.searchsorted(ends, boundaries))
+    found = np.diff(np.searchsorted(offsets, boundaries))
     for rollout in _first(found != sizes):
         raise InvalidInputError(
             f"rollout {snapshots[rollout].index}: {found[rollout]} keys for {sizes[rollout]} "

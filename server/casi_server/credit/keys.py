@@ -12,19 +12,21 @@ from casi_server.credit.subsets import Indexes
 Words = NDArray[np.uint64]
 
 _MOST_WORDS = 8  # longer keys are numbered in Python, so that one of them cannot widen every row
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio, for Fibonacci hashing
+_GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, for Fibonacci hashing
 
 
-def key_words(packed_keys: bytes, ends: Indexes) -> Words:
-    """A row of words for each key, whose terminator is at `ends`.
+def key_spans(packed_keys: bytes) -> tuple[Indexes, Indexes]:
+    """Where each key starts, and its length without the zero byte after it."""
+    ends = np.flatnonzero(np.frombuffer(b"\0" + packed_keys, np.uint8) == 0)
+    return ends[:-1], ends[1:] - ends[:-1] - 1
+
+
+def key_words(packed_keys: bytes, starts: Indexes, lengths: Indexes) -> Words:
+    """A row of words for each key.
 
     Rows are equal when the keys are. Read as big-endian, they are in the keys' order: UTF-8 sorts
     by code point.
     """
-    starts = np.empty_like(ends)
-    starts[:1] = 0
-    np.add(ends[:-1], 1, out=starts[1:])
-    lengths = ends - starts
     width = max(-(-int(lengths.max(initial=0)) // 8), 1)
     if width > _MOST_WORDS:
         keys = packed_keys.split(b"\0")[:-1]
@@ -37,38 +39,31 @@ def key_words(packed_keys: bytes, ends: Indexes) -> Words:
     return words
 
 
-def representatives(words: Words, rollouts: Indexes) -> Indexes:
+def representatives(words: Words, rollouts: Indexes, attempt: int = 0) -> Indexes:
     """For each entry, one entry of its rollout that stands for all those with the same key.
 
     Entries write themselves into a hash table, and match the one that was left in their slot.
-    The few that collided with another key are sorted instead, so the answer is exact.
+    The few that met another key there try again with a new hash, so the answer is exact.
     """
+    multiplier = np.uint64(pow(_GOLDEN, attempt + 1, 2**64))
     hashes = rollouts.astype(np.uint64)
     for column in words.T:
-        hashes *= _GOLDEN
-        hashes ^= hashes >> np.uint64(32)
+        hashes *= multiplier
         hashes += column
-    hashes *= _GOLDEN
-    bits = (4 * len(hashes)).bit_length()
-    slots = (hashes >> np.uint64(64 - bits)).view(np.intp)
+        hashes ^= hashes >> np.uint64(32)
+    hashes *= multiplier
+    bits = (2 * len(hashes) + 2**12).bit_length()
+    hashes >>= np.uint64(64 - bits)
+    slots = hashes.view(np.intp)
     table = np.empty(2**bits, np.int32)
     table[slots] = np.arange(len(slots), dtype=np.int32)
     chosen = table.take(slots).astype(np.intp)
     differs = rollouts.take(chosen) != rollouts
     for column in (words.take(chosen, axis=0) != words).T:
         differs |= column
-    collided = np.flatnonzero(differs)
-    chosen[collided] = collided[_sorted_representatives(words[collided], rollouts[collided])]
-    return chosen
-
-
-def _sorted_representatives(words: Words, rollouts: Indexes) -> Indexes:
-    order = np.lexsort((*words.T, rollouts))
-    words, rollouts = words[order], rollouts[order]
-    is_new = np.ones(len(order), bool)
-    is_new[1:] = (words[1:] != words[:-1]).any(axis=1) | (rollouts[1:] != rollouts[:-1])
-    chosen = np.empty_like(order)
-    chosen[order] = order[is_new][is_new.cumsum() - 1]
+    if len(again := np.flatnonzero(differs)):
+        retried = representatives(words.take(again, axis=0), rollouts.take(again), attempt + 1)
+        chosen[again] = again.take(retried)
     return chosen
 
 

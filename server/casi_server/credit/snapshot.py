@@ -6,7 +6,7 @@ import hashlib
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,14 +70,16 @@ def fingerprint(snapshot: Snapshot) -> bytes:
         snapshot.texts.digests[snapshot.texts.indexes] if snapshot.texts else None,
         snapshot.payloads.digests[snapshot.payloads.indexes] if snapshot.payloads else None,
     )
-    present = sum(1 << bit for bit, column in enumerate(columns) if column is not None)
-    actions = len(snapshot.counts)
-    unscored = sum(1 << action for action in snapshot.unscored)
-    state = hashlib.sha256(
-        struct.pack(f"<6sBQI{actions}I", b"casi/1", present, unscored, actions, *snapshot.counts)
-    )
-    state.update(snapshot.packed_keys)
-    for column in columns:
+    present = unscored = 0
+    for action in snapshot.unscored:
+        unscored |= 1 << action
+    parts: list[Any] = [snapshot.packed_keys]
+    for bit, column in enumerate(columns):
         if column is not None:
-            state.update(column.data)
-    return state.digest()[:DIGEST_BYTES]
+            present |= 1 << bit
+            parts.append(column)
+    actions = len(snapshot.counts)
+    header = struct.pack(
+        f"<6sBQI{actions}I", b"casi/1", present, unscored, actions, *snapshot.counts
+    )
+    return digest(b"".join([header, *parts]))

@@ -74,13 +74,8 @@ class PooledEvaluator:
         """Pools take far more memory than their group, so only so many wait at once."""
         entries = sum(pool_entries(plan.table, batch.rules) for plan in plans)
         work = _WORK_PER_ENTRY * entries + sum(table_work(p.table, batch.rules) for p in plans)
-        while not self._entries.has_room():
-            await self._entries.freed()
-        self._entries.take(entries)
-        try:
+        async with self._entries.holding(entries):
             yield await self._cpu.run("pools", work, lambda: _inquire(batch, plans))
-        finally:
-            self._entries.give_back(entries)
 
 
 def _inquire(batch: Batch, plans: list[Plan]) -> _Inquiry:

@@ -16,7 +16,7 @@ from casi_server.credit.table import tabulate
 from casi_server.evaluators.oracle import Oracle
 from casi_server.evaluators.questions import Question
 from casi_server.evaluators.sources import KeyDigests, key_maker, read_source
-from casi_server.requests import Rollout
+from casi_server.requests.reader import Rollout
 from casi_server.store.contract import Ledger
 
 _WORK_FACTOR = 64  # a candidate is a Python object here, not an entry of an array

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from casi_server.credit.snapshot import DIGEST_BYTES, Attachments, Item, digest
 from casi_server.credit.subsets import Indexes
 from casi_server.evaluators.questions import Identity, Source
-from casi_server.requests import Rollout
+from casi_server.requests.reader import Rollout
 
 
 class KeyDigests(dict[str, bytes]):

@@ -14,7 +14,7 @@ from casi.errors import CasiError, InvalidInputError, UnavailableError
 from casi.results import Budget
 from casi.v1 import credit_pb2 as pb
 from casi.wire.framing import frame
-from casi_server.requests import read_run
+from casi_server.requests.reader import read_run
 from casi_server.rpc.capacity import Capacity
 from casi_server.rpc.stream import Stream
 from casi_server.service import Service

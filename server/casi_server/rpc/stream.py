@@ -29,6 +29,7 @@ class Stream:
         self._service = service
         self._server = server
         self._own = server.part(_STREAM_SHARE)
+        self._unanswered = 0
         self._answering: set[_Answering] = set()
         self._cancellable: dict[str, _Answering] = {}
         self._unwritten: list[bytes] = []
@@ -86,12 +87,13 @@ class Stream:
                 await full.freed()
         for capacity in (self._own, self._server):
             capacity.take(1, len(request))
+        self._unanswered += 1
         admitted.append(request)
 
     def _full(self) -> Capacity | None:
         if not self._own.has_room():
             return self._own
-        share = _BUSY_STREAMS_SHARE if self._own.groups.used else 1.0
+        share = _BUSY_STREAMS_SHARE if self._unanswered else 1.0
         return None if self._server.has_room(share) else self._server
 
     async def _start(self, admitted: list[memoryview]) -> None:
@@ -129,6 +131,7 @@ class Stream:
 
     def _release(self, groups: int, size: int) -> None:
         if groups:
+            self._unanswered -= groups
             for capacity in (self._own, self._server):
                 capacity.give_back(groups, size)
 

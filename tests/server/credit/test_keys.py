@@ -2,14 +2,14 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from casi_server.credit.keys import key_words, representatives
+from casi_server.credit.keys import key_spans, key_words, representatives
 
 key = st.text(st.characters(min_codepoint=1, codec="utf-8"), min_size=1, max_size=25)
 
 
 def words_of(keys):
     packed = "".join(key + "\0" for key in keys).encode()
-    return key_words(packed, np.flatnonzero(np.frombuffer(packed, np.uint8) == 0))
+    return key_words(packed, *key_spans(packed))
 
 
 @given(st.lists(key, min_size=1), st.sampled_from(["", "x" * 7, "x" * 100]))
