@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from casi.audit.games import Floats, marginals_by_size
 from casi.audit.passes import Case
-from casi.audit.reference import Reference
 from casi.audit.study import REFERENCE
 from casi.groups import Action
 
@@ -22,7 +21,6 @@ class Row:
 
     case: Case
     index: int
-    reference: Floats | None
 
     @property
     def actions(self) -> Sequence[Action]:
@@ -52,14 +50,13 @@ class Batch:
     """By kappa: (rollouts, actions)."""
 
 
-def batches(cases: list[Case], reference: Reference) -> Iterator[Batch]:
+def batches(cases: list[Case]) -> Iterator[Batch]:
     alike: dict[Hashable, list[Row]] = defaultdict(list)
     for case in cases:
-        for index, table in enumerate(reference.take(case.group)):
-            result = case.results["shapley"].rollouts[index]
+        for index, result in enumerate(case.results["shapley"].rollouts):
             if count := len(result.credits):
-                kind = count, tuple(case.results), result.subset_values is None, table is None
-                alike[kind].append(Row(case, index, table))
+                tables = result.subset_values is not None, index in case.reference
+                alike[count, tuple(case.results), tables].append(Row(case, index))
     return map(_stack, alike.values())
 
 
@@ -75,8 +72,8 @@ def _stack(rows: list[Row]) -> Batch:
     scale = _largest(np.hstack([*credits.values(), *tables.values()]))
     credits = {rule: each / scale for rule, each in credits.items()}
     tables = {rule: each / scale for rule, each in tables.items()}
-    if rows[0].reference is not None:  # in a unit of its own, and unknown to the service
-        reference = np.array([row.reference for row in rows])
+    if rows[0].index in rows[0].case.reference:  # in a unit of its own, and unknown to the service
+        reference = np.array([row.case.reference[row.index] for row in rows])
         tables[REFERENCE] = reference / _largest(reference)
         credits[REFERENCE] = marginals_by_size(tables[REFERENCE]).mean(axis=1)
     offsets = {

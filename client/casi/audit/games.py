@@ -47,7 +47,7 @@ def interaction_indices(tables: Floats) -> Floats:
 
     def total(i: Floats, j: Floats, present: int) -> Floats:
         weighted: Floats = tables * weights[sizes - present]
-        return (i.T * weighted[:, None]) @ j
+        return np.stack([(weighted * column) @ j for column in i.T], axis=1)
 
     only_i = total(inside, outside, 1)
     return total(inside, inside, 2) - only_i - only_i.swapaxes(1, 2) + total(outside, outside, 0)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from casi import limits
+from casi.audit.games import Floats
 from casi.audit.study import Study
 from casi.client import Client
 from casi.errors import CasiError, UnavailableError
@@ -32,6 +33,8 @@ class Case:
     number: int
     place: str
     progress: int
+    reference: dict[int, Floats] = field(default_factory=dict)
+    """By rollout: the user's subset values, each the median of its replays."""
     results: dict[str, Result] = field(default_factory=dict)
     """By rule."""
     by_kappa: dict[float, Result] = field(default_factory=dict)

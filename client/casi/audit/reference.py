@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from casi.audit.games import Floats
+from casi.audit.passes import Case
 from casi.errors import InvalidInputError
 from casi.files.opening import FilePath, file_name, open_text
 from casi.groups import Group
@@ -42,33 +43,45 @@ class Reference:
                         place = f"{file_name(path)}, line {number}"
                         id, tables = _parse(line, place)
                         replays[id].append((place, tables))
+        if paths and not replays:
+            raise InvalidInputError(f"{file_name(paths[0])}: has no reference values")
         return cls(dict(replays))
 
-    def take(self, group: Group) -> list[Floats | None]:
-        """For each rollout, the median of each subset's value over the replays, if it has any."""
-        replays = self.replays.get(group.id, [])
-        found: list[list[Floats]] = [[] for _ in group.rollouts]
-        for place, tables in replays:
+    def attach(self, cases: list[Case], errors: list[str]) -> list[Case]:
+        """Gives each case its reference. One that it does not fit is left out, with an error."""
+        fitting = []
+        for case in cases:
             try:
-                self._check(group, tables)
+                case.reference = self._medians(case.group)
+                fitting.append(case)
             except InvalidInputError as error:
-                raise InvalidInputError(f"{place}, group {group.id!r:.80}: {error}") from None
-            for each, table in zip(found, tables, strict=True):
-                each += [] if table is None else [table]
-        if replays:
-            self.used.add(group.id)
-        return [np.median(each, axis=0) if each else None for each in found]
+                errors.append(f"{case.place}: {error}")
+        return fitting
 
-    def _check(self, group: Group, tables: list[Floats | None]) -> None:
-        if group.id in self.used:
-            raise InvalidInputError("several groups have this id; give each its own")
-        if len(tables) != len(group.rollouts):
-            raise InvalidInputError(f"{len(tables)} rollouts, but it has {len(group.rollouts)}")
-        for index, (rollout, table) in enumerate(zip(group.rollouts, tables, strict=True)):
-            if table is not None and len(table) != 2 ** (m := len(rollout.actions)):
-                raise InvalidInputError(
-                    f"rollout {index} has {m} actions, so {2**m} subset_values, not {len(table)}"
-                )
+    def _medians(self, group: Group) -> dict[int, Floats]:
+        if group.id not in self.replays:
+            return {}
+        is_repeat = group.id in self.used
+        self.used.add(group.id)
+        found = defaultdict(list)
+        for place, tables in self.replays[group.id]:
+            if is_repeat:
+                raise InvalidInputError(f"{place} is ambiguous: several groups have this id")
+            _check_shape(group, tables, place)
+            for index, table in enumerate(tables):
+                if table is not None:
+                    found[index].append(table)
+        return {index: np.median(tables, axis=0) for index, tables in found.items()}
+
+
+def _check_shape(group: Group, tables: list[Floats | None], place: str) -> None:
+    if len(tables) != len(group.rollouts):
+        raise InvalidInputError(f"{place} has {len(tables)} rollouts, not {len(group.rollouts)}")
+    for index, (rollout, table) in enumerate(zip(group.rollouts, tables, strict=True)):
+        if table is not None and len(table) != (size := 2 ** len(rollout.actions)):
+            raise InvalidInputError(
+                f"{place}: rollout {index} needs {size} subset_values, not {len(table)}"
+            )
 
 
 def _parse(line: str, place: str) -> tuple[str, list[Floats | None]]:

@@ -88,7 +88,7 @@ def run_audit(
     passes, all_cases = _begin(client, entries, set_done)
     survey = _Survey(passes, reference, chooser, collection)
     for cases in all_cases:
-        survey.measure(passes.answer(cases))
+        survey.measure(passes.answer(reference.attach(cases, passes.errors)))
     return survey.report()
 
 
@@ -130,7 +130,7 @@ class _Survey:
             self._measure_values(case)
         if self._collection and is_builtin(self._study.server):
             self._measure_against_ideal(cases, self._collection)
-        for batch in batches(cases, self._reference):
+        for batch in batches(cases):
             measure_agreement(batch, samples, self._study.tolerance)
             measure_costs(batch, samples, self._study)
             measure_shaping(batch, samples, self._study)

@@ -75,8 +75,8 @@ def _on_methods(
         return
     rule = method if method != "shapley" else _closest(saves, agreement, costs)
     yield (
-        f"{rule} ({_calls(costs[rule])}) {_follows(agreement[rule])}, where agreeing is a cosine "
-        f"of at least {AGREEING_COSINE}. A cheaper method must surely reach {REQUIRED_SHARE:.0%}."
+        f"{rule} ({_calls(costs[rule])}) {_follows(agreement[rule])}. To replace shapley, a method "
+        f"needs a cosine of {AGREEING_COSINE} in {REQUIRED_SHARE:.0%}, at the interval's low end."
     )
     if not _agrees(agreement[rule]) and agreement[rule].agreeing.high >= REQUIRED_SHARE:
         yield f"More groups could show that {rule} is enough."
@@ -104,8 +104,8 @@ def _on_other_games(
 
 def _follows(agreement: Agreement) -> str:
     share = agreement.agreeing
-    interval = "" if math.isnan(share.low) else f" ({share.low:.0%} to {share.high:.0%})"
-    return f"agrees in {share.estimate:.0%}{interval} of rollouts"
+    interval = "" if not share.low < share.high else f" ({share.low:.1%} to {share.high:.1%})"
+    return f"agrees in {share.estimate:.1%}{interval} of rollouts"
 
 
 def _calls(count: float) -> str:

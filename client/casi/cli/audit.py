@@ -11,6 +11,7 @@ import click
 import msgspec
 import rich.table
 import rich.text
+import threadpoolctl
 
 from casi.audit.explanation import Chooser
 from casi.audit.page import render_page
@@ -72,6 +73,7 @@ def audit(
     backend is pr_rerun unless --backend is given. Refused groups are listed and left out, and the
     exit status is then 1.
     """
+    threadpoolctl.threadpool_limits(1)  # the products are small, and the server needs a core
     options = options.over(Options(backend="pr_rerun"))
     replays = Reference.read(reference)
     collection = Collection.read(files, qrels) if qrels else None

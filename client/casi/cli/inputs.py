@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from casi.errors import InvalidInputError
 from casi.files import Entry, read_entries
+from casi.files.opening import file_name
 from casi.groups import Group
 from casi.options import Options
 
@@ -26,10 +28,13 @@ def read_files(files: Sequence[str], flags: Options) -> Iterator[Entry]:
     """The files' groups, with `flags` laid over their options."""
     before = 0
     for file in files:
+        entry = None
         for entry in read_entries(file):
             if isinstance(entry.content, Group):
                 entry.content.options = flags.over(entry.content.options)
             yield dataclasses.replace(entry, progress=before + entry.progress)
+        if entry is None:  # more likely a failed export than a wish for no results
+            yield Entry(InvalidInputError(f"{file_name(file)}: has no groups"), "", file, before)
         before += _size(file)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -35,6 +36,8 @@ def console() -> Console:
     """Standard output, where strings are never read as markup. Pass users' through `printable`."""
     from rich.console import Console
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack the users' letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     width = None if sys.stdout.isatty() else 120
     return Console(markup=False, emoji=False, highlight=False, width=width)
 

@@ -21,6 +21,7 @@ from casi.files.reading import Entry
 from casi.groups import Action, Group, Rollout
 from casi.options import Options
 
+_BEIR_COLUMNS = ["query-id", "corpus-id", "score"]
 _Row = TypeVar("_Row")
 _Run = dict[str, tuple[list[str], "array[float]"]]  # documents and scores, by topic
 
@@ -50,13 +51,13 @@ class Collection:
         return cls(list(zip(labels, read, strict=True)), grades, sorted(set().union(*read)))
 
     def entries(self, options: Options) -> Iterator[Entry]:
-        """One rollout for each topic. An unjudged document is worth 0."""
+        """One rollout for each topic. The query is the topic's id, which is all that we know."""
         for count, topic in enumerate(self.topics, 1):
             grades, actions = self.grades.get(topic, {}), []
             for label, run in self.runs:
                 keys, scores = run.get(topic, ([], ()))
                 actions.append(Action(label, keys, scores, [grades.get(key, 0) for key in keys]))
-            group = Group([Rollout(actions)], id=topic, options=options)
+            group = Group([Rollout(actions)], id=topic, query=topic, options=options)
             yield Entry(group, topic, f"topic {topic!r:.80}", count)
 
     def ideal(self, topic: Group) -> Group:
@@ -107,12 +108,16 @@ def _run_row(line: str) -> ir_measures.ScoredDoc:
 
 
 def _qrel_row(line: str) -> ir_measures.Qrel:
-    topic, *rest = line.split()
-    is_beir = len(rest) == 2
-    return next(ir_measures.read_trec_qrels(f"{topic} 0 {' '.join(rest)}\n" if is_beir else line))
+    fields = line.split()
+    if len(fields) == len(_BEIR_COLUMNS):
+        fields.insert(1, "0")
+    grade_as_integer = " ".join(fields).removesuffix(".0")  # as a data frame writes it
+    return next(ir_measures.read_trec_qrels(grade_as_integer + "\n"))
 
 
 def _is_header(fields: list[str]) -> bool:
+    if set(fields) >= set(_BEIR_COLUMNS) and fields != _BEIR_COLUMNS:
+        raise ValueError(f"BEIR's columns are {', '.join(_BEIR_COLUMNS)}, in that order")
     return not any(char.isdigit() for field in fields if field.upper() != "Q0" for char in field)
 
 
@@ -122,9 +127,9 @@ def _rows(path: FilePath, parse: Callable[[str], _Row], layout: str) -> Iterator
     with open_text(path) as (text, _):
         for number, line in enumerate(text, 1):
             fields = line.lstrip("\ufeff").split()
-            if not fields or fields[0].startswith("#") or (not width and _is_header(fields)):
-                continue
             try:
+                if not fields or fields[0].startswith("#") or (not width and _is_header(fields)):
+                    continue
                 require_utf8(line)
                 if len(fields) != (width := width or len(fields)):
                     raise ValueError(f"{len(fields)} columns, where earlier lines have {width}")

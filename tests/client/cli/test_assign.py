@@ -112,6 +112,19 @@ def test_the_progress_bar_goes_to_the_terminal_and_not_into_the_output(server):
     assert b"100%" in os.read(screen, 2**16)
 
 
+def test_letters_that_the_output_cannot_encode_are_spelt_out(server, tmp_path):
+    path = write(tmp_path / "f", [VALID[0]["group"] | {"query": "靴"}])
+    arguments = ["assign", str(path), "--server", server.address]
+    assert r"\u9774" in CliRunner(charset="latin-1").invoke(main, arguments).stdout
+
+
+def test_an_empty_file_is_refused_and_the_next_is_read(server, tmp_path):
+    outcome = assign(server, write(tmp_path / "f", []), SNAPSHOT, "--json")
+    refusal, result = lines(outcome)
+    assert refusal == {"id": "", "error": f"{tmp_path / 'f'}: has no groups"}
+    assert (result["rollouts"][0]["value"], outcome.exit_code) == (10, 1)
+
+
 def test_a_bad_flag_is_a_usage_error(server):
     outcome = assign(server, SNAPSHOT, "--kappa", 0)
     assert outcome.exit_code == 2

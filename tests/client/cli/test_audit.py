@@ -29,6 +29,15 @@ class Gains:
     def value(self, pool):
         return dict(zip(pool.keys[:2], np.float32(pool.values[:2]).tolist()))
 
+class Scorer:
+    version = "1"
+    provides = "value"
+
+    def score(self, candidates):
+        with open(__file__ + ".calls", "a") as calls:
+            calls.write("." * len(candidates))
+        return [{"value": 7.0} for _ in candidates]
+
 class Totals(Gains):
     def value(self, pool):
         return sum(super().value(pool).values())
@@ -248,14 +257,18 @@ def test_the_reference_is_the_median_of_replays(audit, write):
         (replay("g", [0, 1]), "16 subset_values, not 2"),
         (replay("g", None, None), "2 rollouts"),
         (replay("g", None), "several groups have this id"),
-        (b'{"id": "g"}', "`rollouts`"),
     ],
 )
-def test_a_bad_reference_is_named(run, write, line, cause):
-    outcome = run(write([displacing()] * 2), "--reference", write([line], "replays"))
-    assert outcome.exit_code == 1
-    assert "replays, line 1" in outcome.stderr
-    assert cause in outcome.stderr
+def test_a_group_that_its_reference_does_not_fit_is_left_out(audit, write, line, cause):
+    path = write([displacing(), displacing(), additive(0)])
+    error = audit(path, "--reference", write([line], "replays"), exit_code=1)["errors"][0]
+    assert "replays, line 1" in error
+    assert cause in error
+
+
+def test_an_unreadable_reference_is_refused(run, write):
+    assert "line 2: Object missing" in run(EXAMPLE, "--reference", write([b"", b"{}"])).stderr
+    assert "has no reference values" in run(EXAMPLE, "--reference", write([])).stderr
 
 
 def test_trec_runs_give_trec_evals_ndcg(audit, tmp_path):
@@ -274,6 +287,18 @@ def test_trec_runs_give_trec_evals_ndcg(audit, tmp_path):
     assert (report["groups"], report["groups_without_reward"]) == (9, 2)
     assert [each["label"] for each in report["actions_by_position"]] == ["a.run", "b.run"]
     assert report["actions_by_position"][1]["empty"]["estimate"] == 6 / 9
+
+
+def test_a_scorer_is_called_once_for_each_candidate(audit, write, tmp_path):
+    (tmp_path / "mine.py").write_text(EVALUATORS)
+    path = write([displacing(top_k=2)])
+    with CasiServer("--scorer", f"{tmp_path / 'mine.py'}:Scorer") as server:
+        assert audit(path, "--dry-run", server=server)["most_evaluator_calls"] == 3
+        report = audit(path, server=server)
+    assert report["evaluator_calls"] == len((tmp_path / "mine.py.calls").read_text()) == 3
+    assert set(report["calls_per_rollout"].values()) == {3}
+    gains = {each["key"]: each["gain"] for each in report["example"]["candidates"]}
+    assert gains == {"x": 7, "j": 7, "y": 0}
 
 
 @pytest.mark.parametrize("evaluator", ["Gains", "Totals"])

@@ -56,6 +56,7 @@ def test_files_as_people_save_them(read, save):
     [
         {"qrels": "query-id\tcorpus-id\tscore\n1\t007\t2\n2\td1\t1\n"},
         {"qrels": "1\t007\t2\n2\td1\t1\n2\td1\t1\n"},
+        {"qrels": "1\t007\t2.0\n2\td1\t1.0\n"},
         {"qrels": "topic iteration document grade\n" + FILES["qrels"]},
         {"a": "qid Q0 docno rank score tag\n" + FILES["a.run"]},
     ],
@@ -83,6 +84,7 @@ def test_topics_that_some_file_lacks_are_stated(read):
         ({"b": "001 Q0 d1 1 2 b\n"}, "b.run has no topic in common.*'001' and '1'"),
         ({"qrels": "1 0 d1 high\n"}, "qrels, line 1: .*'high'"),
         ({"qrels": "q1\td1\thigh\nq1\td2\t1\n"}, "qrels, line 1: .*'high'"),
+        ({"qrels": "query-id score corpus-id\n1 2 7\n"}, "qrels, line 1: .*in that order"),
         ({"qrels": "1 0 d1 1\n1 0 2\n"}, "qrels, line 2: .*3 columns"),
         ({"qrels": "1 0 d1 1\n1 0 d1 2\n"}, "qrels, line 2: .*grade 2, but 1"),
         ({"qrels": FILES["a.run"]}, "qrels, line 1: expected topic, iteration"),
