@@ -93,7 +93,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._retriever = retriever
         self._labels_of, self._query_of, self._context_of = labels, query, context
         self._reader = CompletionReader(self._tokenizer, shaper.find, stop_ids=self.eos_token_ids)
-        self._tool_masks: list[list[int]] | None = None
+        self._tool_masks: Sequence[list[int] | None] | None = None
         self._samples: list[_Sample] = []  # of all ranks, from one step's rewards to its advantages
 
     def _generate(self, prompts: list[Any]) -> Any:

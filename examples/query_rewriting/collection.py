@@ -1,0 +1,118 @@
+"""A BEIR folder, indexed with BM25, as tasks for a policy that rewrites queries."""
+
+import csv
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import bm25s
+import numpy as np
+import Stemmer
+
+DEPTH = 20  # documents that one rewrite retrieves
+FEEDBACK_DOCUMENTS = 5
+FEEDBACK_WORDS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A query, and the words that its rewrites may use: its own, and some from its top hits."""
+
+    id: str
+    words: list[str]
+    features: np.ndarray
+    """(words, features). The policy sees nothing else. They do not depend on the labels."""
+    in_query: np.ndarray
+    documents: np.ndarray
+    """The index of each document that holds any of the words."""
+    word_scores: np.ndarray
+    """(words, documents). BM25 is a sum over a query's words, so these score every rewrite."""
+    grades: np.ndarray
+
+    def search(self, rewrites):
+        """For each row of flags on the words: keys, BM25 scores and grades, best first."""
+        scores = rewrites @ self.word_scores
+        depth = min(DEPTH, len(self.documents))
+        best = np.argpartition(-scores, depth - 1)[:, :depth]
+        hits = []
+        for row, places in zip(scores, best, strict=True):
+            places = places[np.argsort(-row[places], kind="stable")]
+            places = places[row[places] > 0]
+            hits.append((self.documents[places], row[places], self.grades[places]))
+        return hits
+
+
+class Collection:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        corpus = _json_lines(self.folder / "corpus.jsonl")
+        self._ids = np.array([str(document["_id"]) for document in corpus])
+        self._texts = _words(f"{each.get('title', '')} {each['text']}" for each in corpus)
+        self.index = bm25s.BM25()
+        self.index.index(self._texts, show_progress=False)
+
+    def tasks(self, most):
+        """Up to `most` of the queries that have a relevant document, in a fixed random order."""
+        qrels = self._qrels()
+        queries = _json_lines(self.folder / "queries.jsonl")
+        queries = [q for q in queries if any(grade > 0 for grade in qrels[str(q["_id"])].values())]
+        queries = [queries[i] for i in np.random.default_rng(0).permutation(len(queries))[:most]]
+        tasks = []
+        for query, words in zip(queries, _words(q["text"] for q in queries), strict=True):
+            if known := [word for word in dict.fromkeys(words) if word in self.index.vocab_dict]:
+                tasks.append(self._task(str(query["_id"]), known, qrels[str(query["_id"])]))
+        return tasks
+
+    def _qrels(self):
+        qrels = defaultdict(dict)
+        for path in [*self.folder.glob("qrels.tsv"), *sorted(self.folder.glob("qrels/*.tsv"))]:
+            with path.open(encoding="utf-8-sig", newline="") as file:
+                for row in csv.DictReader(file, delimiter="\t"):
+                    qrels[row["query-id"]][row["corpus-id"]] = float(row["score"])
+        return qrels
+
+    def _task(self, label, own, grades):
+        top = np.argsort(-self.index.get_scores(own), kind="stable")[:FEEDBACK_DOCUMENTS]
+        others = sorted({word for document in top for word in self._texts[document]} - set(own))
+        others.sort(key=lambda word: -self.index.get_scores([word])[top].sum())
+        words = own + others[:FEEDBACK_WORDS]
+        scores = np.array([self.index.get_scores([word]) for word in words], float)
+        in_query = np.arange(len(words)) < len(own)
+        documents = np.flatnonzero(scores.any(axis=0))
+        return Task(
+            label,
+            words,
+            _features(scores, top, in_query),
+            in_query,
+            documents,
+            scores[:, documents].astype(np.float32),
+            np.array([grades.get(key, 0.0) for key in self._ids[documents].tolist()]),
+        )
+
+
+def _features(scores, top, in_query):
+    """Standardised within the query, with separate columns for its own words and for added ones."""
+    found = scores > 0
+    columns = np.column_stack(
+        [
+            -np.log(found.mean(axis=1)),  # rarity
+            scores[:, top].mean(axis=1),  # weight in the top hits
+            found[:, top].mean(axis=1),  # how many of them hold it
+            scores[:, top[0]],  # weight in the best hit
+            scores.sum(axis=1) / found.sum(axis=1),  # mean weight where it occurs
+        ]
+    )
+    columns = (columns - columns.mean(axis=0)) / (columns.std(axis=0) + 1e-9)
+    columns = np.column_stack([np.ones(len(columns)), columns])
+    return np.hstack([columns * in_query[:, None], columns * ~in_query[:, None]])
+
+
+def _words(texts):
+    stemmer = Stemmer.Stemmer("english")
+    return bm25s.tokenize(list(texts), stemmer=stemmer, return_ids=False, show_progress=False)
+
+
+def _json_lines(path):
+    with path.open(encoding="utf-8-sig") as file:
+        return [json.loads(line) for line in file if line.strip()]

@@ -1,0 +1,135 @@
+"""A real TRL job on a tiny Llama, with scripted completions.
+
+As a script it is one rank of several: `job.py ADDRESS DEAD_ADDRESS FOLDER`.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import datasets
+import torch
+import transformers
+import trl
+
+import casi
+from casi.trainers.trl import GRPOTrainer, value_reward
+from tests.trainers import world
+
+GROUPS = {
+    "first": [["red", "blue", "junk"], ["blue", "跑👟"], ["junk"], ["red", "red", "junk", "跑👟"]],
+    "second": [[], ["junk", "red"], ["跑👟", "junk", "blue"], ["blue"]],
+    "third": [["blue", "red"], ["junk", "跑👟"], ["red", "跑👟", "blue"], ["junk", "junk"]],
+}
+SIZE = 4
+
+
+def scripted(**style):
+    def rollout(prompts, trainer):
+        first = trainer.accelerator.process_index * len(prompts)
+        actions = [GROUPS[prompt][row % SIZE] for row, prompt in enumerate(prompts, first)]
+        ids, _, masks = zip(*(world.written(each, **style) for each in actions), strict=True)
+        return {
+            "prompt_ids": [world.TOKENIZER.encode(prompt) for prompt in prompts],
+            "completion_ids": [each.tolist() for each in ids],
+            "logprobs": None,
+            "env_mask": [each.tolist() for each in masks] if "tool_output" in style else None,
+            "actions": actions,
+        }
+
+    return rollout
+
+
+def true_reward(actions, **_):
+    return [world.value(each) for each in actions]
+
+
+def build(folder, shaper=None, config=(), **arguments):
+    """casi's trainer, or TRL's own if there is no shaper."""
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(
+            vocab_size=len(world.TOKENIZER),
+            hidden_size=16,
+            intermediate_size=32,
+            num_hidden_layers=1,
+            num_attention_heads=2,
+            eos_token_id=world.TOKENIZER.eos_token_id,
+        )
+    )
+    settings = {
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "report_to": "none",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "logging_steps": 1,
+        "max_steps": 1,
+        "learning_rate": 0.01,
+        "shuffle_dataset": False,
+        "num_generations": SIZE,
+        "per_device_train_batch_size": 3,
+        "gradient_accumulation_steps": 4,
+        "max_completion_length": 128,
+    }
+    defaults = {
+        "args": trl.GRPOConfig(str(folder), **settings | dict(config)),
+        "train_dataset": datasets.Dataset.from_dict({"prompt": list(GROUPS)}),
+        "processing_class": world.TOKENIZER,
+        "rollout_func": scripted(),
+    }
+    if shaper is None:
+        return trl.GRPOTrainer(model, **{"reward_funcs": true_reward} | defaults | arguments)
+    ours = {
+        "reward_funcs": value_reward,
+        "retriever": casi.Retriever(world.search),
+        "labels": lambda _: world.LABELS,
+    }
+    return GRPOTrainer(model, shaper=shaper, **defaults | ours | arguments)
+
+
+def watch_advantages(trainer):
+    """A list that gains each step's advantages, with the rows in input order."""
+    seen, generate = [], trainer._generate_and_score_completions
+
+    def watched(inputs):
+        output = generate(inputs)
+        seen.append(output["advantages"].clone())
+        return output
+
+    trainer._generate_and_score_completions = watched
+    return seen
+
+
+def run_rank(address, dead_address, folder):
+    """Reports on a step that works, one whose retriever fails, and one with no service."""
+    folder, searched = Path(folder), []
+
+    def search(text):
+        searched.append(text)
+        return world.search(text)
+
+    def job(shaper, retrieve):
+        config = {"gradient_accumulation_steps": 2, "ddp_backend": "gloo"}
+        return build(folder, shaper, config, retriever=casi.Retriever(retrieve))
+
+    trainer = job(world.shaper(address, record=folder / "groups.jsonl"), search)
+    seen = watch_advantages(trainer)
+    trainer.train()
+    rank = trainer.accelerator.process_index
+    report = {"advantages": seen[0].tolist(), "searched": searched, "errors": []}
+    for failing in (
+        job(world.shaper(address), lambda text: 1 / 0 if rank else world.search(text)),
+        job(world.shaper(dead_address, timeout=0.2), world.search),
+    ):
+        try:
+            failing.train()
+        except casi.CasiError as error:
+            report["errors"].append(repr(error))
+    (folder / f"{rank}.json").write_text(json.dumps(report))
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    run_rank(*sys.argv[1:])
