@@ -1,0 +1,50 @@
+import math
+
+import pytest
+
+from casi.context import Round
+from casi.context.measures import distinct_passages, effective_context_ratio, portfolio_recall
+
+
+def written(answer="", **shares):
+    return Round(answer, list(shares), list(shares.values()), [], [], 0.0)
+
+
+def test_recall_counts_a_unit_once_whichever_answer_or_alias_asserts_it():
+    rounds = [written("Cesar Chavez did."), written("It was Chavez, on July 9, 2003.")]
+    units = [["Chavez", "Cesar Chavez"], "july 9 2003", ["Huerta"], []]
+    assert portfolio_recall(rounds, units) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("answer", "alias", "found"),
+    [
+        ("in 1997", "19", False),
+        ("Beatles, I think", "The Beatles", True),
+        ("Hewlett Packard", "Hewlett-Packard", True),
+        ("CE\u0301SAR", "César", True),
+        ("答案是北京。", "北京", True),
+        ("It is A.", "A", True),
+        ("Paris", "A", False),
+        ("", "A", False),
+        ("", "", False),
+        ("what?", "?", False),
+    ],
+)
+def test_matching(answer, alias, found):
+    assert portfolio_recall([written(answer)], [alias]) == found
+
+
+def test_an_alias_does_not_span_two_answers():
+    assert portfolio_recall([written("New"), written("York")], ["New York"]) == 0
+
+
+def test_ecr_counts_passages_that_reach_a_tenth_of_a_rounds_top():
+    rounds = [written(a=0.85, b=0.09, c=0.06), written(a=1.0, d=0.0), written(e=0.0)]
+    assert distinct_passages(rounds) == 5
+    assert effective_context_ratio(rounds) == 2 / 5
+
+
+def test_undefined_measures_are_not_zero():
+    assert math.isnan(portfolio_recall([written("x")], None))
+    assert math.isnan(effective_context_ratio([written("x")]))
