@@ -31,6 +31,11 @@ class Ledger:
         """A subset for each of the pools 1, 2 and so on."""
         return np.array(self._paid, dtype=np.uint64) if self._paid else self._all
 
+    @property
+    def subsets_per_pool(self) -> float:
+        """How many of the subsets entered so far each pool that is paid for has answered."""
+        return sum(pool != UNPAID for pool in self._by_mask.values()) / len(self._by_pool)
+
     def enter(self, masks: Masks) -> Indices:
         """Number each subset's pool, taking on new pools while there is room."""
         new = [mask for mask in dict.fromkeys(masks.tolist()) if mask not in self._by_mask]

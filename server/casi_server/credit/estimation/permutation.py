@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from casi_server.credit.estimation.design import Design, Floats, Indices, Outlin
 from casi_server.credit.estimation.ledger import Ledger
 from casi_server.credit.estimation.players import Players
 
-_ORDERS_AT_ONCE = 16
+_PREFIXES_AT_ONCE = 384
 
 
 def design_permutation(
@@ -19,8 +20,13 @@ def design_permutation(
 ) -> Design:
     """Plan `permutations` random orders, or as many whole ones as fit in `max_pools`."""
     players = Players(outline)
+    most_subsets = min(players.state_count, permutations * players.copy_count + 1)
+    if max_pools is None or max_pools >= most_subsets - 1:
+        # The limit cannot bind, so there is no need to find out which subsets share a pool.
+        outline = replace(outline, identify=lambda masks: [mask.tobytes() for mask in masks])
+        max_pools = most_subsets
     ledger = Ledger(outline, math.inf)
-    places, prefixes = _draw_orders(players, ledger, permutations, max_pools or math.inf, rng)
+    places, prefixes = _draw_orders(players, ledger, permutations, max_pools, rng)
 
     def rule(values: Floats) -> tuple[Floats, Floats]:
         steps = np.diff(values[prefixes], axis=1, prepend=0.0)
@@ -31,13 +37,14 @@ def design_permutation(
 
 
 def _draw_orders(
-    players: Players, ledger: Ledger, wanted: int, max_pools: float, rng: np.random.Generator
+    players: Players, ledger: Ledger, wanted: int, max_pools: int, rng: np.random.Generator
 ) -> tuple[Indices, Indices]:
     """Return each copy's place in each order, and the pool of each order's prefixes."""
-    steps = np.arange(len(players.of_copy))
+    steps = np.arange(players.copy_count)
+    at_once = _PREFIXES_AT_ONCE // (len(steps) or 1)
     places, prefixes = [], []
-    for start in range(0, wanted, _ORDERS_AT_ONCE):
-        count = min(_ORDERS_AT_ONCE, wanted - start)
+    for start in range(0, wanted, at_once):
+        count = min(at_once, wanted - start)
         place = rng.permuted(np.tile(steps, (count, 1)), axis=1)
         members = (place[:, None, :] <= steps[:, None]).reshape(place.size, len(steps))
         pools = ledger.enter(players.masks(players.counts(members))).reshape(place.shape)

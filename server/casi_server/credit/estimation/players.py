@@ -7,8 +7,10 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from casi_server.credit.estimation.design import Floats, Indices, Masks, Outline
+from casi_server.credit.estimation.design import Floats, Masks, Outline
 
+Members = NDArray[np.bool_]
+"""[subsets, copies]: which of the non-empty actions each subset holds."""
 Counts = NDArray[np.uint8]
 """[subsets, players]: how many copies of each player take effect in each subset."""
 
@@ -21,11 +23,19 @@ class Players:
 
     def __init__(self, outline: Outline) -> None:
         self._live = outline.found.any(axis=1)
-        self.actions, self.of_copy, self.copies = np.unique(
+        self.actions, self._of_copy, self.copies = np.unique(
             outline.twins[self._live], return_inverse=True, return_counts=True
         )
-        self.levels: Indices = self.copies if outline.repeats_count else np.ones_like(self.copies)
-        self.state_count = math.prod(int(level) + 1 for level in self.levels)
+        self.copy_count = len(self._of_copy)
+        levels = self.copies if outline.repeats_count else np.ones_like(self.copies)
+        self.levels: Counts = levels.astype(np.uint8)
+        self.state_count = math.prod(level + 1 for level in levels.tolist())
+        self._is_copy = np.eye(len(self), dtype=bool)[self._of_copy]
+        bits = np.uint64(1) << np.arange(len(self._live), dtype=np.uint64)
+        self._copy_bits, self._empty_bits = bits[self._live], bits[~self._live].sum()
+        # A copy is in a subset's mask from this count of its player on.
+        copy_numbers = np.cumsum(self._is_copy, axis=0)[self._is_copy]
+        self._needed = np.minimum(copy_numbers, levels[self._of_copy]).astype(np.uint8)
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -35,29 +45,28 @@ class Players:
         grid = np.indices(tuple(self.levels + 1), dtype=np.uint8)
         return grid.reshape(len(self), self.state_count).T
 
-    def counts(self, members: NDArray[np.bool_]) -> Counts:
-        """Describe subsets, given as [subsets, copies], by player."""
-        held = members @ np.eye(len(self), dtype=np.float32)[self.of_copy]
-        counts: Counts = np.minimum(held.astype(np.uint8), self.levels.astype(np.uint8))
+    def counts(self, members: Members) -> Counts:
+        held = members @ self._is_copy.astype(np.float32)
+        counts: Counts = np.minimum(held.astype(np.uint8), self.levels)
         return counts
 
+    def members(self, masks: Masks) -> Members:
+        members: Members = masks[:, None] & self._copy_bits != 0
+        return members
+
     def masks(self, counts: Counts) -> Masks:
-        """Return a subset of actions for each row: the largest, so that a full row gives all."""
-        bits = np.uint64(1) << np.arange(len(self._live), dtype=np.uint64)
-        masks = np.full(len(counts), bits[~self._live].sum(), dtype=np.uint64)
-        for player, level in enumerate(self.levels):
-            first_copies = np.cumsum(bits[self._live][self.of_copy == player])
-            by_count = np.concatenate([np.zeros(1, np.uint64), first_copies])
-            by_count[level] = by_count[-1]
-            masks |= by_count[counts[:, player]]
-        return masks
+        """Return one subset for each row, such that a full row gives the set of all actions."""
+        held = counts[:, self._of_copy] >= self._needed
+        masks = held @ self._copy_bits
+        return np.where(masks, masks | self._empty_bits, masks)
 
     def average(self, by_copy: Floats) -> Floats:
         """Turn a row for each copy into a row for each player."""
-        return (np.eye(len(self))[self.of_copy] / self.copies).T @ by_copy
+        by_player: Floats = (self._is_copy / self.copies).T @ by_copy
+        return by_player
 
     def spread(self, by_player: Floats) -> Floats:
         """Turn a number for each player into one for each action. Empty actions get 0."""
         by_action = np.zeros(len(self._live))
-        by_action[self._live] = by_player[self.of_copy]
+        by_action[self._live] = by_player[self._of_copy]
         return by_action

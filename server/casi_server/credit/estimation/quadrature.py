@@ -1,29 +1,68 @@
-"""Shapley values as a weighted sum over a list of subsets."""
+"""Shapley values as a weighted sum of the values of some subsets."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
-from casi_server.credit.estimation.design import Floats, Indices
-from casi_server.credit.estimation.players import Counts, Players
-from casi_server.credit.estimation.sampling import Members, pairs_of_size
-
-_PAIRS_PER_SLOPE = 4
+from casi_server.credit.estimation.design import Floats
+from casi_server.credit.estimation.players import Counts, Members, Players
+from casi_server.credit.estimation.regression import PairRegression
 
 
-def state_weights(players: Players, states: Counts) -> Floats:
+@dataclass(frozen=True, eq=False)
+class Quadrature:
+    """For the values v of the subsets `counts`, each player's credit is `weights @ v`."""
+
+    counts: Counts
+    weights: Floats
+    variances: Callable[[Floats], Floats]
+    """Given v, the variance that comes from listing only these subsets."""
+
+
+def complete(players: Players) -> Quadrature:
+    """List every subset that can have a value of its own."""
+    states = players.states()
+    return Quadrature(states, _state_weights(players, states), lambda _: np.zeros(len(players)))
+
+
+def sampled(players: Players, pairs: Members) -> Quadrature:
+    """List the subsets in the order of `paired_counts`."""
+    regression = PairRegression(pairs)
+    by_pair = players.average(regression.weights)
+    weights = np.full((len(players), 2 * len(pairs) + 1), 1 / players.copy_count)
+    weights[:, 1::2], weights[:, 2::2] = by_pair, -by_pair
+
+    def variances(values: Floats) -> Floats:
+        influences = players.average(regression.influences(values[1::2] - values[2::2]))
+        squares: Floats = (influences**2).sum(axis=1)
+        return squares
+
+    return Quadrature(paired_counts(players, pairs), weights, variances)
+
+
+def paired_counts(players: Players, pairs: Members) -> Counts:
+    """List the set of all actions, and then each of `pairs` followed by its complement."""
+    members = np.ones((2 * len(pairs) + 1, players.copy_count), dtype=bool)
+    members[1::2], members[2::2] = pairs, ~pairs
+    return players.counts(members)
+
+
+def _state_weights(players: Players, states: Counts) -> Floats:
     """Return W[players, states] such that W @ v is the exact Shapley value of each copy.
 
     Let every action join with chance t. An action's Shapley value is the integral over t of the
     slope of E[v] in its own chance (Owen's multilinear extension). That slope is a polynomial of
     degree under m, which Gauss-Legendre quadrature integrates exactly.
     """
-    nodes, node_weights = np.polynomial.legendre.leggauss(len(players.of_copy) // 2 + 1)
+    nodes, node_weights = np.polynomial.legendre.leggauss(players.copy_count // 2 + 1)
     t = (nodes + 1) / 2
     tables = [
-        _level_chances(n, top, t) for n, top in zip(players.copies, players.levels, strict=True)
+        _level_chances(n, top, t)
+        for n, top in zip(players.copies, players.levels.tolist(), strict=True)
     ]
     chances = np.tile(node_weights / 2, (len(states), 1))
     for held, (chance, _) in zip(states.T, tables, strict=True):
@@ -43,61 +82,3 @@ def _level_chances(copies: int, top: int, t: Floats) -> tuple[Floats, Floats]:
     slope = chance * (held / t - (copies - held) / (1 - t))
     levels = np.arange(top + 1)
     return np.add.reduceat(chance, levels), np.add.reduceat(slope, levels)
-
-
-class PairRegression:
-    """Estimates Shapley values from a sample of subsets S, given each gap v(S) - v(all - S).
-
-    Regress the gap on membership among the subsets of one size. An action's Shapley value is
-    v(all) / m plus the sum of its slopes over the sizes up to half, divided by m - 1. Sizes with
-    too few pairs for a regression of their own share one. The result is exact for any game in
-    which actions interact at most two at a time, and for any game once every pair is listed.
-    """
-
-    def __init__(self, pairs: Members) -> None:
-        actions = self._actions = pairs.shape[1]
-        self._sizes = pairs.sum(axis=1)
-        drawn = np.bincount(self._sizes)[self._sizes]
-        available = np.array([float(pairs_of_size(actions, size)) for size in range(actions)])
-        self._unseen = 1 - drawn / available[self._sizes]
-        self._bands = _bands(self._sizes, _PAIRS_PER_SLOPE * actions)
-        self._members = self._centre(pairs - self._sizes[:, None] / actions)
-        share = np.where(2 * self._sizes == actions, 0.5, 1.0) / drawn
-        row_weights = share / (self._sizes * (actions - self._sizes))
-        self._spans = [share[rows].sum() / (actions - 1) for rows in self._bands]
-        self.weights = np.zeros(pairs.T.shape)
-        for rows, span in zip(self._bands, self._spans, strict=True):
-            weighted = self._members[rows].T * row_weights[rows]
-            inverse = np.linalg.pinv(weighted @ self._members[rows], 1e-10, hermitian=True)
-            self.weights[:, rows] = span * inverse @ weighted
-
-    def influences(self, gaps: Floats) -> Floats:
-        """Return how far each pair moves each estimate. Their squares sum to its variance."""
-        residuals = self._centre(gaps[:, None])[:, 0]
-        for rows, span in zip(self._bands, self._spans, strict=True):
-            residuals[rows] -= self._members[rows] @ (self.weights[:, rows] @ gaps[rows]) / span
-            residuals[rows] *= len(rows) / max(len(rows) - len(self.weights), 1)
-        influences: Floats = self.weights * (residuals * np.sqrt(self._unseen))
-        return influences
-
-    def _centre(self, columns: Floats) -> Floats:
-        """Remove each size's mean. At half size, a pair is its own mirror image and has none."""
-        centred = columns.copy()
-        for size in range(1, min(self._sizes.max(), (self._actions - 1) // 2) + 1):
-            rows = self._sizes == size
-            if rows.any():
-                centred[rows] -= columns[rows].mean(axis=0)
-        return centred
-
-
-def _bands(sizes: Indices, least: int) -> list[Indices]:
-    """Group the rows into runs of sizes that hold at least `least`. Singletons stand alone."""
-    bands = [np.flatnonzero(sizes == 1)]
-    start = 2
-    for size in range(2, sizes.max() + 1):
-        rows = np.flatnonzero((sizes >= start) & (sizes <= size))
-        later = np.count_nonzero(sizes > size)
-        if later == 0 or min(len(rows), later) >= least:
-            bands.append(rows)
-            start = size + 1
-    return bands

@@ -6,32 +6,54 @@ import itertools
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
-Members = NDArray[np.bool_]
-"""[subsets, copies]: which actions each subset holds."""
+from casi_server.credit.estimation.players import Members
+
+_SPREAD_PAIRS = 128
+_SPREAD_CHOICES = 1024
 
 
 def draw_pairs(actions: int, count: int, rng: np.random.Generator) -> Members:
     """Draw about `count` distinct subsets, each to be used with its complement.
 
-    Every singleton comes first. The other sizes, up to half, take turns, so that any leading part
-    of the list is itself a stratified sample.
+    The sizes up to half take turns, so that any leading part of the list is a stratified sample.
+    Singletons weigh the most in a Shapley value, and take every other turn until they run out.
     """
     sizes = np.arange(1, actions // 2 + 1)
-    rates = 1 / np.sqrt(sizes * (actions - sizes)) / np.where(2 * sizes == actions, 2, 1)
+    rates = np.where(2 * sizes == actions, 0.5, 1.0)
+    rates[:1] = max(rates[1:].sum(), 1)
     left = count
     strata, turns = [np.empty((0, actions), dtype=bool)], [np.empty(0)]
     for index, size in enumerate(sizes.tolist()):
         # What a small size cannot use passes on to the larger ones.
-        share = (
-            actions if size == 1 else max(2, math.ceil(left * rates[index] / rates[index:].sum()))
-        )
+        share = math.ceil(left * (rates[index] / rates[index:].sum()))
         stratum = _draw_size(actions, size, share, rng)
         left -= len(stratum)
         strata.append(stratum)
-        turns.append((np.arange(len(stratum)) + rng.random()) / rates[index] * (size > 1))
+        turns.append((np.arange(len(stratum)) + rng.random()) / rates[index])
     return np.concatenate(strata)[np.argsort(np.concatenate(turns), kind="stable")]
+
+
+def spread_out(pairs: Members, count: int) -> Members:
+    """Reorder `pairs` so that the first `count` are unlike one another. Sizes keep their places.
+
+    Each place takes the pair that those before it predict worst, in a game with random effects of
+    single actions and of threes. This is a Cholesky factorisation with pivoting.
+    """
+    head = pairs[:_SPREAD_CHOICES]
+    sizes, signs = head.sum(axis=1), np.where(head, 1.0, -1.0)
+    factor = np.zeros((min(count, _SPREAD_PAIRS, len(head)), len(head)))
+    # The slope breaks ties. Rounding would break them differently on another machine.
+    variances = 2.1 - 1e-7 * np.arange(len(head))
+    chosen = np.zeros(len(factor), dtype=np.intp)
+    for place in range(len(factor)):
+        pick = chosen[place] = np.where(sizes == sizes[place], variances, -np.inf).argmax()
+        dots = signs @ signs[pick] / pairs.shape[1]
+        covariances = dots + dots * dots * dots - factor[:place, pick] @ factor[:place]
+        factor[place] = covariances / math.sqrt(variances[pick])
+        variances -= factor[place] ** 2
+        variances[pick] = -np.inf
+    return np.concatenate([pairs[chosen], np.delete(pairs, chosen, axis=0)])
 
 
 def pairs_of_size(actions: int, size: int) -> int:

@@ -4,20 +4,101 @@ from __future__ import annotations
 
 import numpy as np
 
-from casi_server.credit.estimation.design import Floats, Outline
-from casi_server.credit.estimation.players import Counts, Players
+from casi_server.credit.estimation.design import Floats, Indices
+from casi_server.credit.estimation.kernels import KERNELS, Landscape, Subsets
+from casi_server.credit.estimation.players import Counts
+
+_MAX_FITTED = 256  # subsets from which the kernels' weights are learnt
+_ROUNDS = 8
+_LEAST_FREEDOM = 0.02  # a kernel that explains fewer degrees of freedom is dropped
+_LEVEL_VARIANCE = 10.0  # of the constant that all values share
+_JITTER = 1e-10
+_ROWS_AT_ONCE = 256
+_FIRST_NOISE = 0.1  # against 1 for each kernel
 
 
 class Surrogate:
-    def __init__(self, outline: Outline, players: Players, valued: Counts, values: Floats) -> None:
-        self._found = outline.found[players.actions].astype(np.float32)[:, :2048]
-        self._valued = valued
-        self.inverse = np.linalg.inv(self.kernel(valued) + 1e-3 * np.eye(len(valued)))
-        self.coefficients = self.inverse @ values
+    """Its covariance is the mixture of `KERNELS` and noise that makes the values likeliest.
 
-    def kernel(self, counts: Counts) -> Floats:
-        a, b = (((c @ self._found) > 0).astype(np.float32) for c in (counts, self._valued))
-        shared = (a @ b.T).astype(float)
-        jaccard = shared / np.maximum(a.sum(1)[:, None] + b.sum(1) - shared, 1)
-        kernel: Floats = 1 + jaccard + 0.01 * counts.astype(float) @ self._valued.T
-        return kernel
+    `partners` gives the row of each subset's complement, or its own row if that was not valued.
+    """
+
+    def __init__(
+        self, landscape: Landscape, counts: Counts, partners: Indices, values: Floats
+    ) -> None:
+        self._landscape, self._partners = landscape, partners
+        subsets = Subsets(landscape, counts)
+        features = [kernel.features(subsets) for kernel in KERNELS]
+        mirror = np.eye(len(values))[partners] * (partners != np.arange(len(values)))
+        # Only v(S) - v(all - S) bears on credit, so it has a noise apart from that of the sum.
+        noises = [np.eye(len(values)) + mirror, np.eye(len(values)) - mirror]
+        parts = np.array(
+            [*(k.between(f, f) for k, f in zip(KERNELS, features, strict=True)), *noises]
+        )
+        self._level = values.mean()
+        values = values - self._level
+        weights = _likeliest_weights(parts[:, :_MAX_FITTED, :_MAX_FITTED], values[:_MAX_FITTED])
+        self._terms = [term for term in zip(weights, KERNELS, features, strict=False) if term[0]]
+        self._precision = _precision(parts, weights)
+        self._coefficients = self._precision @ values
+
+    def predict(self, counts: Counts, weights: Floats) -> tuple[Floats, Floats]:
+        """Return the subsets' predicted values, and the variance of `weights @ predictions`."""
+        predictions = np.full(len(counts), self._level + _LEVEL_VARIANCE * self._coefficients.sum())
+        reach = _LEVEL_VARIANCE * np.outer(weights.sum(axis=1), np.ones(len(self._partners)))
+        for start in range(0, len(counts), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            subsets = Subsets(self._landscape, counts[rows])
+            for weight, kernel, valued in self._terms:
+                features = kernel.features(subsets)
+                if kernel.compare:
+                    covariance = kernel.compare(features, valued)
+                    predictions[rows] += weight * (covariance @ self._coefficients)
+                    reach += weight * (weights[:, rows] @ covariance)
+                else:
+                    predictions[rows] += weight * (features @ (self._coefficients @ valued))
+                    reach += weight * (weights[:, rows] @ features @ valued.T)
+        return predictions, self._jackknife(reach @ self._precision)
+
+    def _jackknife(self, leverage: Floats) -> Floats:
+        """Sum the squared changes in the estimates when each pair in turn is left out.
+
+        Unlike the posterior variance, this holds when the kernels are wrong about the game.
+        """
+        own, other = np.arange(len(self._partners)), self._partners
+        diagonal = np.diag(self._precision)
+        cross = self._precision[own, other] * (own != other)
+        misses = (diagonal[other] * self._coefficients - cross * self._coefficients[other]) / (
+            diagonal * diagonal[other] - cross**2
+        )
+        moves = leverage * misses
+        variance: Floats = (moves * (moves + moves[:, other] * (own != other))).sum(axis=1)
+        return np.maximum(variance, 0)
+
+
+def _precision(parts: Floats, weights: Floats) -> Floats:
+    covariance = np.tensordot(weights, parts, axes=1) + _LEVEL_VARIANCE
+    return np.linalg.inv(covariance + _JITTER * np.eye(len(covariance)))
+
+
+def _likeliest_weights(parts: Floats, values: Floats) -> Floats:
+    """Climb the marginal likelihood by MacKay's fixed point, with the overall scale left free."""
+    parts = np.ascontiguousarray(parts)
+    diagonals = np.trace(parts, axis1=1, axis2=2) / len(values)
+    spreads = np.maximum(diagonals - parts.mean(axis=(1, 2)), 1e-3 * diagonals) + _JITTER
+    shares = np.ones(len(parts))
+    shares[-2:] = _FIRST_NOISE
+    shares /= shares.sum()
+    if not values.any():
+        return shares / spreads
+    for _ in range(_ROUNDS):
+        precision = _precision(parts, shares / spreads)
+        coefficients = precision @ values
+        explained = np.maximum(parts @ coefficients @ coefficients, _JITTER**2)
+        expected = np.maximum(parts.reshape(len(parts), -1) @ precision.ravel(), _JITTER)
+        freedom = shares / spreads * expected
+        shares *= explained / expected
+        shares /= shares.sum()
+    shares[:-2] *= freedom[:-2] >= _LEAST_FREEDOM
+    weights: Floats = shares / spreads
+    return weights
