@@ -3,6 +3,8 @@
 import subprocess
 from contextlib import ExitStack, contextmanager
 
+import redis
+
 from tests.servers import RedisServer, free_port, wait_until
 
 _SLOTS = 16384
@@ -18,7 +20,10 @@ def cluster_state(node):
 
 
 def is_primary(node):
-    return node.client.info("replication")["role"] == "master"
+    try:
+        return node.client.info("replication")["role"] == "master"
+    except redis.ConnectionError:  # a sentinel closes the connections of the node that it promotes
+        return False
 
 
 def wait_for_copy(primary, follower):
