@@ -23,15 +23,15 @@ class Axis:
     ticks: list[float]
 
     @classmethod
-    def covering(cls, numbers: Iterable[float | Interval]) -> Axis:
-        """From 0 or below to 0 or above, in round steps."""
-        ends = [0.0]
+    def covering(cls, numbers: Iterable[float | Interval], anchor: float = 0.0) -> Axis:
+        """The numbers and `anchor`, in round steps."""
+        ends = [anchor]
         for each in numbers:
             points = (each.estimate, each.low, each.high) if isinstance(each, Interval) else (each,)
             ends += filter(math.isfinite, points)
         low, high = min(ends), max(ends)
-        if high - low < 1e-300:
-            high = 1.0
+        if high - low < max(1e-300, anchor / 10):
+            low, high = 0.0, 1.0
         unit = 10 ** math.floor(math.log10((high - low) / 5))
         step = next(unit * n for n in (1, 2, 5, 10) if 5.001 * unit * n >= high - low)
         first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)

@@ -180,7 +180,8 @@ class _Survey:
         counts["without tables"] += not result.options.return_subset_values
         counts["other options"] += not self._study.has_options_of(case.group)
         counts["other rewards"] += sum(
-            rollout.reward is not None and not math.isclose(rollout.reward, value, rel_tol=1e-6)
+            rollout.reward is not None
+            and not math.isclose(rollout.reward, value, rel_tol=1e-6, abs_tol=1e-12)
             for rollout, value in zip(case.group.rollouts, values, strict=True)
         )
 

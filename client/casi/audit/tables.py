@@ -56,8 +56,8 @@ def rule_name(rule: str) -> str:
 def scope(report: Report) -> str:
     options = ", ".join(f"{name} {value}" for name, value in report.options.items())
     return (
-        f"{report.groups:,} groups ({report.groups_without_reward:,} with no reward), "
-        f"{report.rollouts:,} rollouts, {report.evaluator_calls:,} calls to {report.evaluator}; "
+        f"Groups: {report.groups:,} ({report.groups_without_reward:,} with no reward). Rollouts: "
+        f"{report.rollouts:,}. Calls to {report.evaluator}: {report.evaluator_calls:,}. Options: "
         f"{options}. Ranges are 95% intervals from a bootstrap over groups."
     )
 
@@ -86,8 +86,8 @@ def _agreement(report: Report) -> Table:
     costs = report.calls_per_rollout
     return Table(
         f"Agreement with shapley under {report.verdict.backend}",
-        "The cosine compares a rollout's centred credits. Undefined counts the rollouts where "
-        "either rule finds all actions equal / the groups that have no other.",
+        "The cosine compares a rollout's centred credits. Undefined counts rollouts / whole "
+        "groups where a rule finds all actions equal.",
         ["Rule", "Calls", "Median cosine", "Agreeing", "Undefined"],
         [
             [
@@ -133,7 +133,7 @@ def _games(report: Report) -> Table:
     return Table(
         "How far the games are from additive",
         "The first two figures leave out rollouts where all subsets have the same value. Groups "
-        f"that have no other: {found.additive_rollouts.undefined_groups:,}.",
+        f"with only those: {found.additive_rollouts.undefined_groups:,}.",
         ["Measure", ""],
         rows,
     )

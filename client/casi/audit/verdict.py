@@ -75,8 +75,9 @@ def _on_methods(
         return
     rule = method if method != "shapley" else _closest(saves, agreement, costs)
     yield (
-        f"{rule} ({_calls(costs[rule])}) {_follows(agreement[rule])}. To replace shapley, a method "
-        f"needs a cosine of {AGREEING_COSINE} in {REQUIRED_SHARE:.0%}, at the interval's low end."
+        f"{rule} ({_calls(costs[rule])}) {_follows(agreement[rule])}. Agreeing means a cosine of "
+        f"{AGREEING_COSINE} or more with shapley; replacing it takes at least {REQUIRED_SHARE:.0%}"
+        ", at the interval's low end."
     )
     if not _agrees(agreement[rule]) and agreement[rule].agreeing.high >= REQUIRED_SHARE:
         yield f"More groups could show that {rule} is enough."

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 import rich.table
 import rich.text
 import threadpoolctl
@@ -90,8 +90,8 @@ def audit(
             chooser = Chooser(explain, explain_rollout)
             outcome = run_audit(client, entries, set_done, replays, chooser, collection)
     if as_json:
-        # msgspec writes NaN as null, and json keeps control characters off the terminal.
-        click.echo(json.dumps(json.loads(msgspec.json.encode(outcome))))
+        with_nans = json.dumps(dataclasses.asdict(outcome))
+        click.echo(json.dumps(json.loads(with_nans, parse_constant=lambda _: None)))
     else:
         _print(outcome)
     if html and isinstance(outcome, Report):

@@ -16,11 +16,16 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 
+_HARMLESS = "\u00a0\u200c\u200d\u3000"  # spaces and joiners that ordinary writing needs
+
+
 def printable(text: str) -> str:
     """`text` on one line, with escapes and other control characters spelt out, as in `\\x1b`."""
     if text.isprintable():
         return text
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return "".join(
+        char if char.isprintable() or char in _HARMLESS else repr(char)[1:-1] for char in text
+    )
 
 
 @contextlib.contextmanager

@@ -199,9 +199,11 @@ def test_beta_and_kappa_figures_are_those_of_assign(audit, server):
 
 
 def test_the_report_does_not_depend_on_chunks_or_the_cache(audit, monkeypatch):
-    whole = audit(EXAMPLE)
+    most = audit(EXAMPLE, "--top-k", 4, "--dry-run")["most_evaluator_calls"]
+    whole = audit(EXAMPLE, "--top-k", 4)
+    assert 0 < whole["evaluator_calls"] <= most
     monkeypatch.setattr(passes, "_CHUNK_GROUPS", 7)
-    assert audit(EXAMPLE) == whole | {"evaluator_calls": 0}
+    assert audit(EXAMPLE, "--top-k", 4) == whole | {"evaluator_calls": 0}
 
 
 def test_permutation_runs_on_a_sample_of_a_long_file(audit, write, monkeypatch):
@@ -350,6 +352,13 @@ def test_users_text_stays_text_and_the_page_loads_nothing(run, write, tmp_path):
     assert page.text.count(text) > 5
     assert not page.tags & {"script", "img"}
     assert {value for name, value in page.attributes if name in ("href", "src")} == {"data:,"}
+
+
+def test_half_a_surrogate_pair_spoils_only_its_group(audit, write):
+    broken = json.loads(group_to_json(additive(1))) | {"id": "\ud800", "options": {"\ud800": 1}}
+    lines = [json.dumps(each).encode() for each in (broken, broken | {"options": {}})]
+    report = audit(write([*lines, additive(0)]), exit_code=1)
+    assert (report["groups"], len(report["errors"])) == (1, 2)
 
 
 def test_a_page_that_cannot_be_saved_is_refused_first(run, tmp_path):

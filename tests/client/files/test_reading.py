@@ -80,6 +80,8 @@ def test_a_snapshot_is_one_rollout_with_advantage_0(read):
         (json.dumps(data("b") | {"actions": []}), ["either `rollouts`"]),
         (json.dumps(data("b"))[:50], ["not valid JSON"]),
         (json.dumps(data("b")) * 2, ["Extra data"]),
+        (json.dumps(data("b") | {"\ud800": 1}), []),
+        pytest.param(json.dumps(data("b", value=10**400)), ["candidates[1].value"], id="vast"),
         ("7", ["Expected `object`"]),
         pytest.param('{"id":' + "[" * 100_000, ["not valid JSON"], id="deep"),
         pytest.param('{"id":' + "9" * 5000 + "}", [], id="long number"),
