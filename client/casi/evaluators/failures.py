@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
 from pathlib import Path
 
@@ -16,8 +17,15 @@ def explain(error: BaseException) -> str:
     message = str(error)[:MAX_MESSAGE_LENGTH]
     if not isinstance(error, CasiError):
         message = f"{type(error).__name__}: {message}"
-        frames = traceback.extract_tb(error.__traceback__)
-        file = Path(frames[-1].filename) if frames else None
-        if file and file.is_file() and file.parent != Path(__file__).parent:
-            message += f" ({file.name}, line {frames[-1].lineno})"
+        message += _place(error)
     return message.encode(errors="replace").decode()
+
+
+def _place(error: BaseException) -> str:
+    """The last line of the user's own code that it passed through."""
+    libraries = (sys.prefix, sys.base_prefix, Path(__file__).parent)
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        file = Path(frame.filename)
+        if file.is_file() and not any(map(file.is_relative_to, libraries)):
+            return f" ({file.name}, line {frame.lineno})"
+    return ""

@@ -16,6 +16,8 @@ from casi.v1 import evaluator_pb2 as pb
 
 Answerer = Callable[[list[Any]], list[Any]]
 
+_PLAIN_NUMBERS = frozenset({float, int, np.float64, np.float32})
+
 
 def evaluate(
     request: pb.EvaluateRequest, declaration: pb.Declaration, answerer: Answerer
@@ -65,7 +67,7 @@ def score(
 
 
 def _take(column: Sequence[Any], rows: np.ndarray[Any, Any]) -> list[Any]:
-    return np.array(column[:], object)[rows].tolist() if column else []
+    return np.array(column[:], object).take(rows).tolist() if column else []
 
 
 def _answers(answerer: Answerer, batch: list[Any]) -> list[Any]:
@@ -89,15 +91,21 @@ def _record(
 
 
 def _set_outcome(message: pb.Answer, answer: Any, keys: list[str], part: slice) -> None:
-    if isinstance(answer, float) or not isinstance(answer, Mapping):
+    if type(answer) in _PLAIN_NUMBERS:
+        message.total = answer
+    elif isinstance(answer, Mapping):
+        message.gains.SetInParent()
+        message.gains.values.extend(_gains(answer, keys, part))
+    else:
         message.total = _number(answer, "a total, a dict of gains by key, or an exception")
-        return
-    gains = [gain if type(gain) is float else _number(gain, "a gain") for gain in answer.values()]
+
+
+def _gains(answer: Mapping[Any, Any], keys: list[str], part: slice) -> list[float]:
+    gains = list(answer.values())
+    if not _PLAIN_NUMBERS.issuperset(map(type, gains)):
+        gains = [_number(gain, "a gain") for gain in gains]
     leading = keys[part.start : min(part.start + len(gains), part.stop)]
-    message.gains.SetInParent()
-    message.gains.values.extend(
-        gains if list(answer) == leading else _in_pool_order(answer, gains, keys[part])
-    )
+    return gains if list(answer) == leading else _in_pool_order(answer, gains, keys[part])
 
 
 def _in_pool_order(named: Iterable[Any], gains: list[float], keys: list[str]) -> list[float]:
@@ -110,7 +118,7 @@ def _in_pool_order(named: Iterable[Any], gains: list[float], keys: list[str]) ->
             position = positions.get(str(key))
         if position is None:
             raise CasiError(f"returned a gain for an unknown key, {key!r}: it is not in the pool")
-        ordered[position] += gain
+        ordered[position] += float(gain)
         end = max(end, position + 1)
     return ordered[:end]
 

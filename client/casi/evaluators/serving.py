@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import ipaddress
 import queue
 import signal
@@ -101,6 +102,9 @@ class Service(pb_grpc.EvaluatorServiceServicer):
 
     def run(self) -> None:
         """Works through batches until `stop`."""
+        gc.freeze()  # and collect seldom, or each batch's lists of keys would be walked
+        gc.set_threshold(20_000)
+        sys.setswitchinterval(0.0005)  # or packing a reply could keep the plug-in waiting 5 ms
         for _ in range(self._concurrency - 1):
             threading.Thread(target=self._work, daemon=True).start()
         self._work()

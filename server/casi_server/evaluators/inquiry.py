@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import random
+import statistics
+import struct
 import time
 import uuid
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from casi.errors import BudgetError
 from casi_server.evaluators.dispatch import Dispatcher
-from casi_server.evaluators.messages import Numbers
 from casi_server.evaluators.orders import Order
 from casi_server.evaluators.questions import Question
 from casi_server.store.contract import LEASE_SECONDS, Claim, Reservation, Store, Tier
@@ -38,7 +38,7 @@ class Inquiry:
         self.found: dict[bytes, bytes] = {}
         self._open = {question.key: question for question in questions}
         self._mine: set[bytes] = set()
-        self._samples: dict[bytes, list[Numbers]] = {}
+        self._samples: dict[bytes, list[list[float]]] = {}
         self._unstored: dict[bytes, bytes] = {}
         self._order = order
         self._store = store
@@ -145,7 +145,7 @@ class Inquiry:
                 if len(samples) < self._repeats:
                     continue
                 answer = median(self._samples.pop(question.key), self._tier)
-            self._unstored[question.key] = answer.astype("<f8", copy=False).tobytes()
+            self._unstored[question.key] = struct.pack(f"<{len(answer)}d", *answer)
         self._order.answers.clear()
         if not self._unstored:
             return []
@@ -162,20 +162,11 @@ class Inquiry:
             self._open.pop(key, None)
 
 
-def median(samples: list[Numbers], tier: Tier) -> Numbers:
+def median(samples: list[list[float]], tier: Tier) -> list[float]:
     """A scorer's numbers each take their own. A pool takes the gains behind its median total."""
     if tier == "candidate":
-        return np.asarray(np.median(samples, axis=0))
-    ranked = sorted(samples, key=lambda sample: sample[0])
+        return [statistics.median(column) for column in zip(*samples, strict=True)]
+    ranked = sorted(samples)
     low, high = ranked[(len(ranked) - 1) // 2], ranked[len(ranked) // 2]
-    width = 1 if min(len(low), len(high)) == 1 else max(len(low), len(high))
-    return (padded(low[:width], width) + padded(high[:width], width)) / 2
-
-
-def padded(answer: Numbers, width: int) -> Numbers:
-    """Puts back the trailing gains of 0, which are neither sent nor stored."""
-    if len(answer) == width:
-        return answer
-    whole = np.zeros(width)
-    whole[: len(answer)] = answer
-    return whole
+    middle = [(a + b) / 2 for a, b in itertools.zip_longest(low, high, fillvalue=0.0)]
+    return middle if len(low) > 1 and len(high) > 1 else middle[:1]

@@ -16,10 +16,9 @@ from casi.wire.framing import frame
 from casi_server.evaluators.hosts import Failure
 from casi_server.evaluators.questions import Identity, Question, Source
 
-Numbers = NDArray[np.float64]
-
 ROW_BYTES = 12  # an index and a score
 _FIELD_BYTES = 5  # at most, for a tag and a length
+_CANDIDATE_BYTES = 8 + 3 * _FIELD_BYTES
 _MAX_ERROR_LENGTH = 1000
 
 
@@ -27,16 +26,28 @@ def method_of(identity: Identity) -> str:
     return "Score" if identity.provides else "Evaluate"
 
 
-def source_bytes(source: Source) -> tuple[int, NDArray[np.int64]]:
-    """The most that a source takes on the wire: its heading, and each of its candidates."""
+def heading_bytes(source: Source) -> int:
+    """The most that a source takes on the wire before any candidate."""
     heading = [source.query, *source.context, *source.context.values()]
-    sizes = np.full(len(source.keys), 8 + 3 * _FIELD_BYTES)
+    return sum(len(text.encode()) + 2 * _FIELD_BYTES for text in heading) + 64
+
+
+def candidate_bytes(source: Source) -> NDArray[np.int64]:
+    """The most that each of its candidates takes."""
+    sizes = np.full(len(source.keys), _CANDIDATE_BYTES)
     for column in (source.keys, source.texts):
         if column:
             sizes += np.fromiter(map(len, map(str.encode, column)), np.int64, len(column))
     if source.payloads:
         sizes += np.fromiter(map(len, source.payloads), np.int64, len(sizes))
-    return sum(len(text.encode()) + 2 * _FIELD_BYTES for text in heading) + 64, sizes
+    return sizes
+
+
+def table_bytes(source: Source) -> int:
+    """A looser bound on all of them, which is quicker to find."""
+    characters = len("".join(source.keys)) + sum(map(len, source.texts or ()))
+    payloads = sum(map(len, source.payloads or ()))
+    return 4 * characters + payloads + _CANDIDATE_BYTES * len(source.keys)
 
 
 def encode(questions: Sequence[Question], identity: Identity) -> bytes:
@@ -45,15 +56,15 @@ def encode(questions: Sequence[Question], identity: Identity) -> bytes:
     rows = np.concatenate([question.rows for question in questions])
     if identity.provides:
         return frame(pb.ScoreRequest.ROLLOUTS_FIELD_NUMBER, _candidates(source, rows, identity))
-    used = np.zeros(len(source.keys), bool)
-    used[rows] = True
-    renumbered = (np.cumsum(used) - 1).astype("<u4").take(rows)
+    used = np.bincount(rows, minlength=len(source.keys)) > 0
+    if not used.all():
+        rows = (np.cumsum(used) - 1).take(rows)
     scores = np.concatenate([question.rank_scores for question in questions], dtype="<f8")
     return frame(
         pb.EvaluateRequest.ROLLOUTS_FIELD_NUMBER,
         pb.Pools(sizes=[len(question.rows) for question in questions]).SerializeToString(),
         frame(pb.Pools.CANDIDATES_FIELD_NUMBER, _candidates(source, used.nonzero()[0], identity)),
-        frame(pb.Pools.ROWS_FIELD_NUMBER, renumbered.tobytes()),
+        frame(pb.Pools.ROWS_FIELD_NUMBER, rows.astype("<u4").tobytes()),
         frame(pb.Pools.RANK_SCORES_FIELD_NUMBER, scores.tobytes()),
     )
 
@@ -87,7 +98,7 @@ def parse(reply: bytes, identity: Identity) -> pb.EvaluateResponse | pb.ScoreRes
 
 def check(
     answers: Sequence[Any], questions: Sequence[Question], identity: Identity
-) -> list[Numbers | Failure]:
+) -> list[list[float] | Failure]:
     """`[total]`, `[total, leading gains...]` or `[rank_score, value]` for each question."""
     if len(answers) != len(questions):
         raise Failure(f"returned {len(answers)} answers for a batch of {len(questions)}", "invalid")
@@ -96,29 +107,30 @@ def check(
     return list(map(_pool_value, answers, questions))
 
 
-def _pool_value(answer: pb.Answer, question: Question) -> Numbers | Failure:
+def _pool_value(answer: pb.Answer, question: Question) -> list[float] | Failure:
     match answer.WhichOneof("outcome"):
         case "total":
-            return _unusable([answer.total]) or np.array([answer.total])
+            numbers = [answer.total]
+            return _unusable(numbers) or numbers
         case "gains":
             gains = answer.gains.values[:] or [0.0]
             if len(gains) > len(question.rows):
                 message = f"returned {len(gains)} gains for a pool of {len(question.rows)}"
                 return Failure(message, "invalid")
             numbers = [sum(gains), *gains]
-            return _unusable(numbers) or np.array(numbers)
+            return _unusable(numbers) or numbers
         case "error":
             return Failure(f"failed: {answer.error[:_MAX_ERROR_LENGTH]}", "error")
     return Failure("returned an answer with no total, gains or error", "invalid")
 
 
-def _scores(answer: pb.Score, provides: frozenset[str]) -> Numbers | Failure:
+def _scores(answer: pb.Score, provides: frozenset[str]) -> list[float] | Failure:
     if answer.HasField("error"):
         return Failure(f"failed: {answer.error[:_MAX_ERROR_LENGTH]}", "error")
     given = {name: getattr(answer, name) for name in provides if answer.HasField(name)}  # type: ignore[arg-type]
     if len(given) < len(provides):
         return Failure(f"returned no {min(provides - given.keys())}", "invalid")
-    numbers = np.array([given.get("rank_score", np.nan), given.get("value", np.nan)])
+    numbers = [given.get("rank_score", np.nan), given.get("value", np.nan)]
     return _unusable(list(given.values())) or numbers
 
 

@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from casi.credentials import Credentials, File
 from casi.errors import EvaluatorError, InvalidInputError
@@ -16,8 +17,7 @@ from casi_server import metrics
 from casi_server.evaluators.dispatch import Dispatcher, superseded
 from casi_server.evaluators.hosts import Host, Reason
 from casi_server.evaluators.identities import Identities
-from casi_server.evaluators.inquiry import Inquiry, padded
-from casi_server.evaluators.messages import Numbers
+from casi_server.evaluators.inquiry import Inquiry
 from casi_server.evaluators.orders import Order
 from casi_server.evaluators.questions import Identity, Question
 from casi_server.evaluators.remote import open_remote
@@ -28,7 +28,7 @@ REMOTE_PREFIX = "grpc://"
 
 # One total proves nothing of the next pool. This many, and never a gain, does.
 TOTALS_BEFORE_GIVING_UP = 16
-_TOTAL_BYTES = 8
+_NUMBER_BYTES = 8
 
 
 @asynccontextmanager
@@ -120,11 +120,11 @@ class Oracle:
         run: str,
         backend: str,
         need_gains: bool,
-    ) -> tuple[list[Numbers], int]:
+    ) -> tuple[list[NDArray[np.float64]], int]:
         """The answers in order, and the calls made for them. Questions have distinct keys.
 
-        An evaluator's answer is `[total]` or `[total, each row's gain...]`. A scorer's is
-        `[rank_score, value]`, with NaN for what it does not provide. They may be read-only.
+        An evaluator's answer is `[total]`, or with `need_gains` `[total, each row's gain...]`. A
+        scorer's is `[rank_score, value]`, with NaN for what it does not provide. Read-only.
         """
         if identity != self.identity:
             raise superseded(identity)
@@ -147,12 +147,18 @@ class Oracle:
         try:
             await inquiry.pursue(reservation, record.require_hope if need_gains else lambda: None)
         except BaseException:
-            order.stop()
             task = asyncio.create_task(inquiry.wind_up())
             self._winding_up.add(task)
             task.add_done_callback(self._winding_up.discard)
             raise
-        return [self._decode(inquiry.found[each.key], each) for each in questions], order.calls
+        finally:
+            order.stop()  # on success too: others may have answered what is still queued
+        stored = [inquiry.found[question.key] for question in questions]
+        if need_gains:
+            return list(map(_with_every_gain, stored, questions)), order.calls
+        width = 1 if self._tier == "pool" else 2
+        heads = b"".join([answer[: width * _NUMBER_BYTES] for answer in stored])
+        return list(np.frombuffer(heads, "<f8").reshape(-1, width)), order.calls
 
     async def close(self) -> None:
         """Gives calls that were paid for a moment to reach the store."""
@@ -163,11 +169,10 @@ class Oracle:
             task.cancel()
         await asyncio.wait(tasks)
 
-    def _decode(self, stored: bytes, question: Question) -> Numbers:
-        answer = np.frombuffer(stored, "<f8")
-        if self._tier == "candidate" or len(answer) == 1:
-            return answer
-        return padded(answer, 1 + len(question.rows))
+
+def _with_every_gain(stored: bytes, question: Question) -> NDArray[np.float64]:
+    """Puts back the trailing gains of 0, which are neither sent nor stored."""
+    return np.frombuffer(stored.ljust((1 + len(question.rows)) * _NUMBER_BYTES, b"\0"), "<f8")
 
 
 class _GainsRecord:
@@ -179,11 +184,11 @@ class _GainsRecord:
         self._totals = 0
 
     def note(self, answers: Sequence[bytes]) -> None:
-        self._gave_gains = self._gave_gains or any(len(each) > _TOTAL_BYTES for each in answers)
+        self._gave_gains = self._gave_gains or any(len(each) > _NUMBER_BYTES for each in answers)
 
     def require(self, answers: Sequence[bytes]) -> None:
         self.note(answers)
-        if totals := sum(len(each) == _TOTAL_BYTES for each in answers):
+        if totals := sum(len(each) == _NUMBER_BYTES for each in answers):
             self._totals += totals
             raise self._refusal()
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import bisect
+import functools
 import itertools
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 from prometheus_client import Counter
 
-from casi_server.evaluators.messages import ROW_BYTES, Numbers, source_bytes
+from casi_server.evaluators.messages import ROW_BYTES, candidate_bytes, heading_bytes, table_bytes
 from casi_server.evaluators.questions import Identity, Question
 from casi_server.store.contract import Reservation
 
@@ -32,7 +35,7 @@ class Order:
         self.identity = identity
         self.queued: deque[_Rollout] = deque()
         self.sent: set[Part] = set()
-        self.answers: list[tuple[Question, Numbers]] = []
+        self.answers: list[tuple[Question, list[float]]] = []
         self.error: Exception | None = None
         self.stopped = False
         self.changed = asyncio.Event()
@@ -49,10 +52,10 @@ class Order:
         rollout = self.queued[0]
         questions = list(itertools.islice(rollout.calls, max_calls))
         sizes = rollout.running_sizes(questions, max_bytes, shared=not self.identity.provides)
-        count = max(int(np.searchsorted(sizes, max_bytes, "right")), at_least_one)
+        count = max(bisect.bisect(sizes, max_bytes), at_least_one)
         if not count:
             return None
-        part = Part(self, [rollout.calls.popleft() for _ in range(count)], int(sizes[count - 1]))
+        part = Part(self, [rollout.calls.popleft() for _ in range(count)], sizes[count - 1])
         if not rollout.calls:
             self.queued.popleft()
         self.sent.add(part)
@@ -86,8 +89,13 @@ class Order:
 class _Rollout:
     def __init__(self, calls: list[Question]) -> None:
         self.calls = deque(calls)
-        self._heading, self._sizes = source_bytes(calls[0].source)
-        self._whole = self._heading + int(self._sizes.sum())
+        self._source = calls[0].source
+        self._heading = heading_bytes(self._source)
+        self._whole = self._heading + table_bytes(self._source)
+
+    @functools.cached_property
+    def _sizes(self) -> NDArray[np.int64]:
+        return candidate_bytes(self._source)
 
     def running_sizes(self, questions: list[Question], limit: int, *, shared: bool) -> list[int]:
         """Bounds on the bytes of the first 1, 2, ... questions, as far as `limit` or just past it.

@@ -67,12 +67,13 @@ class Remote:
         self._probed_at = -math.inf
         self._fault: CasiError | None = None
         self._slow = False
+        self._batches = 0
 
     async def refresh(self) -> None:
-        """A slow or absent evaluator delays cached groups once: they keep its last identity."""
+        """Cached groups do not wait for an evaluator that is busy or slow: it is asked aside."""
         if time.monotonic() - self._probed_at > _FRESH_SECONDS or self._probing():
             probe = self._shared_probe()
-            if not self._slow:
+            if not (self._slow or self._batches):
                 await asyncio.wait([probe], timeout=_PATIENCE_SECONDS)
                 self._slow = not probe.done()
 
@@ -82,6 +83,7 @@ class Remote:
             raise fault
 
     async def call(self, method: str, request: bytes) -> bytes:
+        self._batches += 1
         try:
             with metrics.evaluator_batch_seconds.labels(self._identities.current.name).time():
                 return await self._send(method, request, self._timeout)
@@ -89,6 +91,8 @@ class Remote:
             if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise timed_out(self._timeout) from None
             raise from_status(error) from None
+        finally:
+            self._batches -= 1
 
     async def probe(self, timeout: float) -> CasiError | None:
         """Asks who is there. Returns what went wrong, if anything did."""

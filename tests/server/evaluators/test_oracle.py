@@ -19,11 +19,11 @@ from tests.server.evaluators.bench import KEYS, PLUGINS, Tally, until
 async def test_a_pool_is_paid_for_once(bench):
     async with bench.open() as oracle:
         assert await oracle.price(bench.questions("q", 2)) == 2
-        answers, calls = await bench.ask("q", 2)
+        answers, calls = await bench.ask("q", 2, need_gains=True)
         assert [answer.tolist() for answer in answers] == [[3, 1, 2, 0], [5, 2, 3, 0]]
         assert calls == 2
         assert await oracle.price(bench.questions("q", 3)) == 1
-        assert await bench.totals("q", 3, need_gains=True) == ([3, 5, 7], 1)
+        assert await bench.totals("q", 3) == ([3, 5, 7], 1)
         assert await bench.totals("q", 3) == ([3, 5, 7], 0)
     assert bench.asked[0] == ["q", ["a", "b", "c"], [0, -1, -2]]
     assert len(bench.asked) == bench.tally.charged == 3
@@ -164,24 +164,34 @@ async def test_the_first_value_stored_wins(bench):
         assert (await late)[0][0].tolist() == [42]
 
 
+async def test_what_others_stored_meanwhile_is_not_paid_for(bench, monkeypatch):
+    monkeypatch.setattr(inquiry, "_RENEW_SECONDS", 0.02)
+    async with bench.open():
+        busy = await bench.occupy()
+        queued = bench.ask("q")
+        await asyncio.sleep(0.01)
+        await bench.store.put("pool", [bench.questions("q")[0].key], [np.array([42.0]).tobytes()])
+        assert (await queued)[1] == 0
+        await bench.open_gate()
+        await asyncio.gather(busy, bench.ask("last"))
+    assert "q" not in bench.queries
+
+
 @pytest.mark.parametrize(("repeats", "answer"), [(3, [3, 0, 3, 0]), (4, [4, 2.5, 1.5, 0])])
 async def test_repeats_take_the_median_and_each_is_a_call(bench, repeats, answer):
     async with bench.open(repeats=repeats, batch_size=5) as oracle:
         assert await oracle.price(bench.questions("noisy", 4)) == 4 * repeats
-        answers, calls = await bench.ask("noisy", 4)
+        answers, calls = await bench.ask("noisy", 4, need_gains=True)
     assert calls == len(bench.asked) == 4 * repeats
-    # A pool whose repeats span two batches may get them in either order.
     assert [each.tolist() for each in answers] == [answer] * 4
 
 
 def test_a_median_of_totals_and_gains_has_no_gains():
-    samples = [np.array([1.0]), np.array([3.0, 1, 2])]
-    assert inquiry.median(samples, "pool").tolist() == [2]
+    assert inquiry.median([[1], [3, 1, 2]], "pool") == [2]
 
 
 def test_a_scorers_numbers_take_their_own_medians():
-    samples = [np.array(pair) for pair in ([1.0, 30], [2.0, 10], [3.0, 20])]
-    assert inquiry.median(samples, "candidate").tolist() == [2, 20]
+    assert inquiry.median([[1, 30], [2, 10], [3, 20]], "candidate") == [2, 20]
 
 
 async def test_totals_are_refused_where_gains_are_needed_without_spending_on(bench):
