@@ -53,20 +53,17 @@ stubs: .venv-stubs/.ready
 
 .PHONY: dashboard test-deploy test-packaging
 
-dashboard: $(VENV)/.deploy
+dashboard: $(VENV)/.test-deploy
 	$(BIN)/python deploy/grafana/dashboard.py > deploy/grafana/casi.json
 
 # Needs Debian, root and micromamba, and no container engine.
-test-deploy: $(VENV)/.deploy .tools/deploy/.ready .tools/debian/.ready
+test-deploy: $(VENV)/.test $(VENV)/.test-deploy .tools/deploy/.ready .tools/debian/.ready
 	which buildah prometheus redis-server || ($(APT) buildah prometheus redis-server)
 	PATH="$(CURDIR)/.tools/deploy/bin:$$PATH" $(BIN)/pytest tests/deploy
 
 test-packaging: $(VENV)/.test
+	which redis-server || ($(INSTALL_REDIS))
 	$(BIN)/pytest tests/packaging
-
-$(VENV)/.deploy: $(VENV)/.test
-	$(BIN)/pip install --quiet --editable ".[test-deploy]"
-	touch $@
 
 .tools/deploy/.ready:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge \
