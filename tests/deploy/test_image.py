@@ -63,7 +63,7 @@ class Container(CasiServer):
 
     def server_process(self):
         family = psutil.Process(self.process.pid).children(recursive=True)
-        return next(each for each in family if "/opt/casi/bin/casi-server" in each.cmdline())
+        return next(each for each in family if each.cmdline()[0].startswith("/opt/casi/bin/"))
 
     def stop(self, signal_number=signal.SIGTERM):
         if self.process.poll() is None:
@@ -104,7 +104,7 @@ def test_it_serves_as_a_plain_user_behind_tls_and_a_token(image, tmp_path):
             result = client.assign(GROUP)
         assert list(result.rollouts[0].credits) == [5, 3]
         assert server.metric("casi_groups_total", status="ok") == 1
-        assert server.stop() == 0
+        assert server.stop() == 0, server.log
         assert not server.is_healthy()
 
 
