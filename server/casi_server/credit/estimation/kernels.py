@@ -66,8 +66,7 @@ class Subsets:
     def pool(self) -> Floats:
         """Dot products count the candidates that two pools share."""
         held = self._counts @ self._landscape.owner_sets > 0
-        features: Floats = held * np.sqrt(self._landscape.owned)
-        return features
+        return np.where(held, np.sqrt(self._landscape.owned), 0.0)
 
     @cached_property
     def signs(self) -> Floats:
@@ -87,13 +86,15 @@ class Subsets:
 
     def leaders(self, weights: Floats) -> Floats:
         """For each candidate, the weight of its place in the pool's own order."""
-        columns, filled = (part[:, : len(weights)] for part in self._ranking)
+        leading = self._ranking[:, : len(weights)]
+        columns, filled = leading % _MAX_RANKED, leading < 0
         features = np.zeros((len(columns), self._landscape.scores.shape[1]))
         np.put_along_axis(features, columns, filled * weights[: columns.shape[1]], axis=1)
         return features
 
     @cached_property
-    def _ranking(self) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    def _ranking(self) -> NDArray[np.int64]:
+        """Each pool's first candidates, as column - score * _MAX_RANKED: negative if present."""
         scores = self._landscape.scores
         if self._landscape.repeats_count:
             fused = self._counts @ scores
@@ -103,8 +104,7 @@ class Subsets:
                 fused[held] = np.maximum(fused[held], row)
         # Sorting numbers that carry their column is several times quicker than a stable argsort.
         tagged = np.arange(scores.shape[1]) - fused.astype(np.int64) * _MAX_RANKED
-        leading = np.sort(tagged, axis=1)[:, :_RANKED_DEPTH]
-        return leading % _MAX_RANKED, leading < 0
+        return np.sort(tagged, axis=1)[:, :_RANKED_DEPTH]
 
 
 @dataclass(frozen=True)

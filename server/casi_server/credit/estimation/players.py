@@ -22,7 +22,7 @@ class Players:
     """
 
     def __init__(self, outline: Outline) -> None:
-        self._live = outline.found.any(axis=1)
+        self._live: NDArray[np.bool_] = np.count_nonzero(outline.found, axis=1) > 0
         self.actions, self._of_copy, self.copies = np.unique(
             outline.twins[self._live], return_inverse=True, return_counts=True
         )
@@ -57,8 +57,9 @@ class Players:
     def masks(self, counts: Counts) -> Masks:
         """Return one subset for each row, such that a full row gives the set of all actions."""
         held = counts[:, self._of_copy] >= self._needed
-        masks = held @ self._copy_bits
-        return np.where(masks, masks | self._empty_bits, masks)
+        masks: Masks = held @ self._copy_bits
+        masks[masks != 0] |= self._empty_bits
+        return masks
 
     def average(self, by_copy: Floats) -> Floats:
         """Turn a row for each copy into a row for each player."""

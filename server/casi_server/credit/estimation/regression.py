@@ -62,7 +62,7 @@ def _bands(sizes: Indices, least: int) -> list[Indices]:
     start = 2
     for size in range(2, sizes.max() + 1):
         rows = np.flatnonzero((sizes >= start) & (sizes <= size))
-        later = np.count_nonzero(sizes > size)
+        later = int((sizes > size).sum())
         if later == 0 or min(len(rows), later) >= least:
             bands.append(rows)
             start = size + 1

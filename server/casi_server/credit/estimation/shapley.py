@@ -13,6 +13,7 @@ from casi_server.credit.estimation.players import Members, Players
 from casi_server.credit.estimation.quadrature import paired_counts
 from casi_server.credit.estimation.sampling import draw_pairs, spread_out
 
+# The sample lists more subsets than are paid for, because predicting one is nearly free.
 _LISTED_PER_POOL = 8
 _LISTED_RANGE = 2**12, 2**15
 
@@ -50,7 +51,7 @@ def design_shapley(outline: Outline, *, max_pools: int, rng: np.random.Generator
 def _sample(players: Players, listed: int, max_pools: int, rng: np.random.Generator) -> Members:
     if players.state_count - 1 <= min(max_pools, 2**MAX_EXACT_ACTIONS - 1):
         return np.empty((0, players.copy_count), dtype=bool)
-    return spread_out(draw_pairs(players.copy_count, listed // 2 + 1, rng), max_pools // 2)
+    return spread_out(draw_pairs(players.copy_count, (listed - 1) // 2, rng), max_pools // 2)
 
 
 def _known_pools(ledger: Ledger, masks: Masks) -> Indices:

@@ -44,26 +44,32 @@ class Surrogate:
 
     def predict(self, counts: Counts, weights: Floats) -> tuple[Floats, Floats]:
         """Return the subsets' predicted values, and the variance of `weights @ predictions`."""
+        # A dot-product kernel is summed in its features, and meets the valued subsets only once.
+        slopes = [
+            self._coefficients if kernel.compare else self._coefficients @ valued
+            for _, kernel, valued in self._terms
+        ]
+        sums = [np.zeros((len(weights), len(slope))) for slope in slopes]
         predictions = np.full(len(counts), self._level + _LEVEL_VARIANCE * self._coefficients.sum())
-        reach = _LEVEL_VARIANCE * np.outer(weights.sum(axis=1), np.ones(len(self._partners)))
         for start in range(0, len(counts), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
             subsets = Subsets(self._landscape, counts[rows])
-            for weight, kernel, valued in self._terms:
+            for (weight, kernel, valued), slope, total in zip(
+                self._terms, slopes, sums, strict=True
+            ):
                 features = kernel.features(subsets)
-                if kernel.compare:
-                    covariance = kernel.compare(features, valued)
-                    predictions[rows] += weight * (covariance @ self._coefficients)
-                    reach += weight * (weights[:, rows] @ covariance)
-                else:
-                    predictions[rows] += weight * (features @ (self._coefficients @ valued))
-                    reach += weight * (weights[:, rows] @ features @ valued.T)
+                basis = kernel.compare(features, valued) if kernel.compare else features
+                predictions[rows] += weight * (basis @ slope)
+                total += weights[:, rows] @ basis
+        reach = _LEVEL_VARIANCE * np.outer(weights.sum(axis=1), np.ones(len(self._partners)))
+        for (weight, kernel, valued), total in zip(self._terms, sums, strict=True):
+            reach += weight * (total if kernel.compare else total @ valued.T)
         return predictions, self._jackknife(reach @ self._precision)
 
     def _jackknife(self, leverage: Floats) -> Floats:
         """Sum the squared changes in the estimates when each pair in turn is left out.
 
-        Unlike the posterior variance, this holds when the kernels are wrong about the game.
+        Unlike the posterior variance, this does not assume that the kernels fit the game.
         """
         own, other = np.arange(len(self._partners)), self._partners
         diagonal = np.diag(self._precision)
@@ -78,7 +84,7 @@ class Surrogate:
 
 def _precision(parts: Floats, weights: Floats) -> Floats:
     covariance = np.tensordot(weights, parts, axes=1) + _LEVEL_VARIANCE
-    return np.linalg.inv(covariance + _JITTER * np.eye(len(covariance)))
+    return np.asarray(np.linalg.inv(covariance + _JITTER * np.eye(len(covariance))), np.float64)
 
 
 def _likeliest_weights(parts: Floats, values: Floats) -> Floats:
@@ -89,11 +95,10 @@ def _likeliest_weights(parts: Floats, values: Floats) -> Floats:
     shares = np.ones(len(parts))
     shares[-2:] = _FIRST_NOISE
     shares /= shares.sum()
-    if not values.any():
-        return shares / spreads
     for _ in range(_ROUNDS):
         precision = _precision(parts, shares / spreads)
         coefficients = precision @ values
+        # The floors are for constant values, and for a kernel that is the same for all subsets.
         explained = np.maximum(parts @ coefficients @ coefficients, _JITTER**2)
         expected = np.maximum(parts.reshape(len(parts), -1) @ precision.ravel(), _JITTER)
         freedom = shares / spreads * expected
