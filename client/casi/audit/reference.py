@@ -87,7 +87,7 @@ def _check_shape(group: Group, tables: list[Floats | None], place: str) -> None:
 def _parse(line: str, place: str) -> tuple[str, list[Floats | None]]:
     try:
         replay = msgspec.json.decode(line, type=_Replay)
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise InvalidInputError(f"{place}: {error}") from None
     tables = [rollout.subset_values for rollout in replay.rollouts]
     return str(replay.id), [None if table is None else np.array(table) for table in tables]

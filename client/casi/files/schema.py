@@ -57,7 +57,7 @@ def group_from_json(text: str) -> Group | None:
     """The fast path. None if `text` is not a group in strict JSON: `group_from_data` says why."""
     try:
         return _group(_DECODER.decode(text))
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return None
 
 
@@ -65,7 +65,7 @@ def group_from_data(data: object) -> Group:
     """The group in what `json.loads` returned, which unlike strict JSON may hold a NaN."""
     try:
         return _group(msgspec.convert(data, _Group))
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidInputError(str(error)) from None
 
 
@@ -82,7 +82,7 @@ def group_to_json(group: Group) -> bytes:
         line = msgspec.json.encode(stored, enc_hook=_plain)
         if b":null" in line:  # how msgspec writes NaN and infinity, which would read as "left out"
             line = json.dumps(msgspec.to_builtins(stored, enc_hook=_plain)).encode()
-    except (TypeError, ValueError, AttributeError) as error:
+    except (msgspec.EncodeError, TypeError, ValueError, AttributeError) as error:
         raise InvalidInputError(f"group {group.id!r:.80} cannot be written: {error}") from None
     return line
 
