@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
 from typing import Literal, TypeVar, overload
 
@@ -150,5 +151,17 @@ async def _as_async(groups: Iterable[Group]) -> AsyncIterator[Group]:
 
 
 async def _wait(window: Window[T]) -> None:
-    if not window.due:
-        await asyncio.wait([asyncio.wrap_future(window.next_outcome)], timeout=window.seconds_left)
+    if window.due:
+        return
+    loop, due = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # a cancelled group can outlive its loop
+            loop.call_soon_threadsafe(due.set)
+
+    window.next_outcome.add_done_callback(wake)
+    deadline = loop.call_later(window.seconds_left, due.set)
+    try:
+        await due.wait()
+    finally:
+        deadline.cancel()

@@ -90,6 +90,7 @@ class BaseClient:
             server.address,
             run=run,
             timeout=timeout,
+            connect_timeout=timeout,
             window=window,
             accept_changes=accept_changes,
             token=server.token,

@@ -94,11 +94,9 @@ def test_the_window_is_bounded_in_groups_and_bytes(scripted, payload_bytes, most
     scripted.answer = hold
     pulled = itertools.count()
     endless = (group(index, payload_bytes) for index in pulled)
-    with (
-        casi.Client(scripted.address, window=10, timeout=0.2) as client,
-        pytest.raises(casi.UnavailableError),
-    ):
-        next(client.stream(endless))
+    with ThreadPoolExecutor() as pool, casi.Client(scripted.address, window=10) as client:
+        pool.submit(next, client.stream(endless))
+        wait_until(lambda: len(scripted.requests) >= most)
     assert next(pulled) == most
 
 
@@ -187,8 +185,10 @@ def test_closing_fails_groups_in_flight_and_later_calls(scripted, client):
 
 
 def test_a_forgotten_client_leaves_no_threads(scripted):
+    others = set(threading.enumerate())
+
     def ours():
-        return [each for each in threading.enumerate() if each.name == f"casi {scripted.address}"]
+        return [each for each in set(threading.enumerate()) - others if each.name == "casi client"]
 
     client = casi.Client(scripted.address)
     assert not ours()
@@ -196,6 +196,17 @@ def test_a_forgotten_client_leaves_no_threads(scripted):
     assert ours()
     del client
     wait_until(lambda: not ours())
+
+
+def test_a_process_exits_quietly_in_the_middle_of_a_stream(scripted):
+    code = (
+        "import casi, itertools, sys\n"
+        "results = casi.Client(sys.argv[1]).stream(itertools.repeat(casi.Group([])))\n"
+        "next(results)"
+    )
+    command = [sys.executable, "-c", code, scripted.address]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stderr) == (0, "")
 
 
 FORKING = """

@@ -1,5 +1,6 @@
 """Shutdown, and callers that would hold up others."""
 
+import asyncio
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -68,23 +69,17 @@ def test_a_group_that_outlasts_the_grace_is_served_after_the_restart(gate):
         assert waiting.result().id == "1"
 
 
-def test_a_cancelled_group_stops_spending_calls(gate):
-    with (
-        CasiServer(*GATED, "--batch-size", 1, "--evaluator-concurrency", 2) as server,
-        casi.Client(server.address) as client,
-    ):
-        cached = workload.group(0)
-        client.assign(cached)
-
-        def source():
-            yield cached
-            yield held_at(gate, (4, 6, 10))
-            wait_until(lambda: batches_asked(gate))
-
-        next(client.stream(source()))  # and abandon it
-        client.assign(cached)  # follows the cancellation on the same stream
+async def test_a_cancelled_group_stops_spending_calls(gate):
+    with CasiServer(*GATED, "--batch-size", 1, "--evaluator-concurrency", 2) as server:
+        client = casi.AsyncClient(server.address)
+        waiting = asyncio.create_task(client.assign(held_at(gate, (4, 6, 10))))
+        await asyncio.to_thread(wait_until, lambda: batches_asked(gate))
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        wait_until(lambda: server.metric("casi_groups_in_flight") == 0)
         gate.touch()
-        client.assign(workload.group(2))  # would queue behind the cancelled group's pools
+        await client.assign(workload.group(2))  # would queue behind the cancelled group's pools
+        await client.close()
     assert 1 <= batches_asked(gate) <= 3  # two at work and one handed over, of about 250
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import copy
 import itertools
+import os
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +23,8 @@ from casi.transport.statuses import explain, explain_greeting
 from casi.v1 import credit_pb2 as pb
 from casi.v1.credit_pb2_grpc import CreditServiceStub
 from casi.wire.requests import encode_stream_request
+
+CLOSED = "the client is closed"
 
 _RESOLVE_SECONDS = 5.0
 _GREETING_SECONDS = 5.0
@@ -61,8 +66,16 @@ class Replicas:
         self._proven: set[Address] = set()  # have been connected
         self._faults: dict[Address, CasiError] = {}
         self._refusal: CasiError | None = None
+        self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._process = os.getpid()
+        atexit.register(self.close)
+        _start(self._do_chores)
         for name in self._found:
             _start(self._resolve, name)
+
+    def soon(self, chore: Callable[[], None]) -> None:
+        """For clean-up by the garbage collector, which can run while this thread holds a lock."""
+        self._chores.put(chore)
 
     def call(self, method: str, request: Any, seconds: float) -> Any:
         """Makes a unary call that is safe to repeat, on any replica."""
@@ -92,13 +105,21 @@ class Replicas:
             faults = "; ".join(f"{where}: {fault}" for where, fault in self._faults.items())
         return f"cannot reach {', '.join(map(str, self._names))} ({faults or 'no reply'})"
 
-    def close(self, why: str) -> None:
+    def close(self, why: str = CLOSED) -> None:
+        if os.getpid() != self._process:  # a forked child has the objects but not the threads
+            return
+        atexit.unregister(self.close)
         with self._changed:
             self._closed.set()
             self._refuse(CasiError(why))
             channels = list(self._channels.values())
         for channel in channels:
             channel.close()
+        self.soon(lambda: None)  # wakes that thread, to end
+
+    def _do_chores(self) -> None:
+        while not self._closed.is_set():
+            self._chores.get()()
 
     def _any_channel(self, deadline: float, turn: int) -> grpc.Channel:
         with self._changed:
@@ -232,4 +253,4 @@ class Replicas:
 
 
 def _start(work: Callable[..., None], *arguments: Address) -> None:
-    threading.Thread(target=work, args=arguments, name=f"casi {arguments[-1]}", daemon=True).start()
+    threading.Thread(target=work, args=arguments, name="casi client", daemon=True).start()

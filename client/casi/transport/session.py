@@ -14,9 +14,7 @@ from casi.credentials import Credentials
 from casi.errors import CasiError, ServerChangedError
 from casi.results import ServerInfo
 from casi.transport.addresses import Address
-from casi.transport.replicas import Replicas
-
-_CLOSED = "the client is closed"
+from casi.transport.replicas import CLOSED, Replicas
 
 _lock = threading.Lock()
 _grpc_process: int | None = None  # the one that started gRPC's threads, which a fork leaves behind
@@ -55,7 +53,7 @@ class Session:
                 self._replicas = Replicas(
                     self.addresses, self.credentials, time.monotonic() + patience
                 )
-                weakref.finalize(self, _disconnect, self._replicas)
+                weakref.finalize(self, self._replicas.soon, self._replicas.close).atexit = False
             return self._replicas
 
     def count_calls(self, calls: int) -> None:
@@ -79,7 +77,7 @@ class Session:
                 "client with accept_changes=True"
             )
 
-    def close(self, why: str = _CLOSED) -> None:
+    def close(self, why: str = CLOSED) -> None:
         self._why_closed = self._why_closed or why
         if _grpc_process == os.getpid():  # in a forked child, the lock may be held for ever
             with _lock:
@@ -89,11 +87,6 @@ class Session:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_replicas": None, "_why_closed": None}
-
-
-def _disconnect(replicas: Replicas) -> None:
-    if _grpc_process == os.getpid():
-        replicas.close(_CLOSED)
 
 
 def _facts(server: ServerInfo) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import secrets
 import time
@@ -60,7 +61,8 @@ class Window(Generic[T]):
     def __exit__(self, *_: object) -> None:
         if self._requests:
             abandoned = [request for request, _ in self._requests]
-            self._replicas.exchange.cancel(abandoned, CasiError("the group was cancelled"))
+            error = CasiError("the group was cancelled")
+            self._replicas.soon(functools.partial(self._replicas.exchange.cancel, abandoned, error))
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -85,6 +87,7 @@ class Window(Generic[T]):
         return bool(self._requests) and (self.next_outcome.done() or not self.seconds_left)
 
     def push(self, group: Group) -> None:
+        exchange = self._session.replicas().exchange  # raises after a close or a fork
         request = Request(next(self._tokens), b"")
         try:
             request.encoded = encode_request(
@@ -95,7 +98,7 @@ class Window(Generic[T]):
         self._requests.append((request, time.monotonic()))
         self._bytes += len(request.encoded)
         if request.encoded:
-            self._replicas.exchange.submit(request)
+            exchange.submit(request)
 
     def flush(self) -> None:
         """Says that no more groups are coming."""
