@@ -276,7 +276,7 @@ def compare(games: list[tuple[Rollout, Game, np.ndarray]], calls: int) -> str:
     ours = np.mean(errors.pop(""))
     best, name = min((np.mean(squares), name) for name, squares in errors.items())
     return (
-        f"{ours:.1e} | {best:.1e} {name} | {ours / best:.3f} | {np.mean(covered):.0%} | "
+        f"{ours:.1e} | {best:.1e} {name} | {ours / best:.2g} | {np.mean(covered):.0%} | "
         f"{1000 * np.median(seconds):.0f}"
     )
 
