@@ -106,6 +106,11 @@ class CompletionReader:
         return "".join(chunks), np.fromiter(map(len, chunks), np.int64, len(ids)).cumsum()
 
 
+def find_actions(text: str, find: Finder) -> list[str]:
+    """The texts of a rollout's actions, for a reward function that is given no token ids."""
+    return [span.text for span in _checked_spans(find(text), text)[:MAX_ACTIONS]]
+
+
 def _turns(length: int, mask: ArrayLike | None) -> list[slice]:
     """The unbroken runs of tokens that the policy wrote. An action cannot straddle two."""
     if mask is None:

@@ -65,8 +65,13 @@ class Shaper:
 
     def values(self, groups: Sequence[Group]) -> list[float]:
         """Every rollout's v(all), in order. A reward has nothing to fall back on, so it raises."""
-        replies = self.client.stream_values(self._with_options(groups))
-        return [value for values in replies for value in values.tolist()]
+        values: list[float] = []
+        replies = self.client.stream_values(self._with_options(groups), return_exceptions=True)
+        for group, reply in zip(groups, replies, strict=True):
+            if isinstance(reply, CasiError):
+                raise _naming(group, reply)
+            values.extend(reply.tolist())
+        return values
 
     def shape(self, groups: Sequence[Group], completions: Sequence[Completion]) -> Shaped:
         """Credits a step's groups. `completions` has one entry for each rollout, in order."""
@@ -119,10 +124,11 @@ class Shaper:
         """None stands for a group that falls back."""
         results: list[Result | None] = []
         failure = None
-        for reply in self.client.stream(groups, return_exceptions=True):
+        replies = self.client.stream(groups, return_exceptions=True)
+        for group, reply in zip(groups, replies, strict=True):
             if isinstance(reply, CasiError):
                 if not isinstance(reply, self._fall_back_on):
-                    raise reply
+                    raise _naming(group, reply)
                 failure = reply
             results.append(reply if isinstance(reply, Result) else None)
         if failure:
@@ -134,6 +140,13 @@ class Shaper:
         """Since the last step. The client counts those for `values` too, which are often all."""
         before, self._calls_reported = self._calls_reported, self.client.evaluator_calls
         return self._calls_reported - before
+
+
+def _naming(group: Group, error: CasiError) -> CasiError:
+    """The same error, saying which of the step's groups it is about."""
+    if group.id:
+        error.args = (f"group {group.id!r:.80}: {error}",)
+    return error
 
 
 def _plain_advantages(group: Group) -> list[float]:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import casi
-from casi.tokens import CompletionReader, Span, numbered_lines, tagged
+from casi.tokens import CompletionReader, Span, find_actions, numbered_lines, tagged
 from tests.small_tokenizers import END, byte_fallback, byte_level
 
 BYTE_LEVEL, BYTE_FALLBACK = byte_level(), byte_fallback()
@@ -110,6 +110,7 @@ def test_actions_past_the_limit_are_shared_text_and_counted():
     completion = read_pieces(["<search>a</search>"] * 71, mask=[1] * 60 + [0] + [1] * 10)
     assert (len(completion.actions), completion.excess_actions) == (64, 6)
     assert completion.owners.tolist() == [*range(60), -1, *range(60, 64), *[-1] * 6]
+    assert find_actions("<search>a</search>" * 70, SEARCH) == completion.actions
 
 
 def test_an_empty_completion_has_no_actions():

@@ -77,7 +77,7 @@ def test_groups_are_recorded_with_their_options_even_if_they_fail(client, tmp_pa
     record = tmp_path / "new" / "groups.jsonl"
     credit = shaper(client, options=casi.Options(beta=1, top_k=1), record=record)
     shaped = credit.shape([group(GOOD, BAD, reward=3, options=casi.Options(beta=2))], [BOTH])
-    with pytest.raises(casi.InvalidInputError):
+    with pytest.raises(casi.InvalidInputError, match=r"^group 'broken': rollout 0"):
         credit.shape([group(GOOD, BROKEN, id="broken")], [BOTH])
     first, second = read_groups(record)
     assert (first.options, first.rollouts[0].reward) == (casi.Options(beta=2, top_k=1), 3)

@@ -28,10 +28,9 @@ def value_reward(snapshot_value: list[float], **_: Any) -> list[float]:
 
 def _query(row: Row) -> str:
     """The `query` column, or else the prompt's text, which in a chat is its last message's."""
-    content = row.get("query", row.get("prompt", ""))
-    if isinstance(content, str):
-        return content
-    content = content[-1]["content"]
+    content = row["query"] if isinstance(row.get("query"), str) else row.get("prompt", "")
+    if not isinstance(content, str):
+        content = content[-1]["content"]
     if isinstance(content, str):
         return content
     return "\n".join(part["text"] for part in content if part["type"] == "text")
