@@ -3,10 +3,15 @@
     python -m benchmarks.sizing [--groups 300]
 
 Groups are 8 rollouts x 5 actions x 100 candidates. Processor time covers the evaluator's worker.
+Linux only.
 """
 
 import argparse
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import numpy as np
 import psutil
 
 import casi
@@ -42,6 +47,26 @@ def measure(flags, groups):
     return f"{1e3 * seconds:.1f} ms | {resident / 1e6:.0f} MB | {size / 1e3:.1f} kB"
 
 
+def peak_under_the_largest_groups(senders=8):
+    """Each sender's group is 64 rollouts x 8 actions x 4,096 candidates, or 60 MiB."""
+    _, (actions,) = workload((1, 8, 4096), seed=0)
+
+    def rollout(shift):
+        shifted = [
+            casi.Action("", keys, scores, np.add(values, shift)) for keys, scores, values in actions
+        ]
+        return casi.Rollout(shifted, advantage=0)
+
+    def send(sender):
+        with casi.Client(server.address) as client:
+            client.assign(casi.Group([rollout(64 * sender + index) for index in range(64)]))
+
+    with CasiServer("--backend", "pr_rerun") as server, ThreadPoolExecutor(senders) as threads:
+        list(threads.map(send, range(senders)))
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", type=int, default=300)
@@ -52,6 +77,7 @@ def main():
         for backend in ("pr_filter", "pr_rerun"):
             groups = [as_group(each, backend=backend) for each in workloads]
             print(f"| {name} | `{backend}` | {measure(flags, groups)} |", flush=True)
+    print(f"Eight 60 MiB groups at once: at most {peak_under_the_largest_groups() / 1e9:.1f} GB")
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ spec:
           resources:
             # No CPU limit: a throttled replica would hold the trainer up.
             requests: { cpu: "1", memory: 1Gi }
-            limits: { memory: 2Gi }
+            limits: { memory: 4Gi }
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
