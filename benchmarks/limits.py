@@ -8,6 +8,7 @@ Linux only. Each limit is passed twice where it can be: by one, and by as much a
 import resource
 
 import grpc
+import psutil
 
 from casi import limits
 from casi.v1 import credit_pb2 as pb
@@ -103,14 +104,21 @@ def refusal(channel, serialised):
     return error.message if error.code == pb.ERROR_CODE_INVALID else None
 
 
+def cpu_seconds(server):
+    times = psutil.Process(server.process.pid).cpu_times()
+    return times.user + times.system
+
+
 def main():
     missed = False
     with CasiServer() as server, workload.channel(server) as channel:
         cap_memory(server)
         for name, build in CASES.items():
+            before = cpu_seconds(server)
             reason, seconds = workload.timed(refusal, channel, build())
+            cpu = cpu_seconds(server) - before
             missed |= reason is None
-            print(f"{name:39}{seconds:5.2f} s  {reason or 'NOT REFUSED':.90}")
+            print(f"{name:39}{seconds:5.2f} s ({cpu:.2f} s of CPU)  {reason or 'NOT REFUSED':.80}")
         print(f"still serving: {workload.is_serving(channel)}")
     raise SystemExit(missed)
 

@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import psutil
 
 import casi
@@ -23,6 +22,7 @@ def stream(server, seeds, shape, interval, stop):
     """Counts one client's outcomes by kind."""
 
     def groups():
+        stop.wait(interval * seeds.start / seeds.step)  # so that the clients are not in step
         for seed in seeds:
             yield workload.group(seed, shape)
             if stop.wait(interval):
@@ -36,9 +36,18 @@ def stream(server, seeds, shape, interval, stop):
         )
 
 
+def sample(server):
+    """Groups in flight tell a backlog from a leak."""
+    return {
+        "server MB": workload.megabytes(server.process),
+        "clients MB": workload.megabytes(psutil.Process()),
+        "in flight": server.metric("casi_groups_in_flight"),
+    }
+
+
 def soak(server, *, seconds, rate, shape, streams=64):
-    """The outcomes by kind, and samples of the server's and the clients' megabytes."""
-    stop, memory = threading.Event(), []
+    """The outcomes by kind, and rows of what `sample` reads."""
+    stop, samples = threading.Event(), []
     with ThreadPoolExecutor(streams) as pool:
         try:
             counts = [
@@ -47,10 +56,10 @@ def soak(server, *, seconds, rate, shape, streams=64):
             ]
             for _ in range(SAMPLES):
                 time.sleep(seconds / SAMPLES)
-                memory.append([workload.megabytes(p) for p in (server.process, psutil.Process())])
+                samples.append(sample(server))
         finally:
             stop.set()
-    return sum((count.result() for count in counts), Counter()), np.array(memory)
+    return sum((count.result() for count in counts), Counter()), samples
 
 
 def main():
@@ -65,10 +74,12 @@ def main():
         RedisServer("--maxmemory", "64mb", "--maxmemory-policy", "volatile-lru") as redis,
         CasiServer("--redis-url", redis.url, *flags) as server,
     ):
-        outcomes, memory = soak(server, seconds=arguments.seconds, rate=arguments.rate, shape=shape)
+        outcomes, samples = soak(
+            server, seconds=arguments.seconds, rate=arguments.rate, shape=shape
+        )
     print(f"outcomes: {dict(outcomes)}")
-    for side, samples in zip(("server", "clients"), memory.T, strict=True):
-        print(f"{side:8}MB:", *(f"{each:.0f}" for each in samples))
+    for name in samples[0]:
+        print(f"{name:10}", *(f"{each[name]:4.0f}" for each in samples))
     raise SystemExit(set(outcomes) != {"ok"})
 
 

@@ -41,7 +41,7 @@ class Gated:
                 asked.write("batch\n")
             while not Path(gate).exists():
                 await asyncio.sleep(0.01)
-        return [dict(zip(pool.keys, pool.values, strict=True)) for pool in pools]
+        return [{key: len(key) / rank for rank, key in enumerate(p.keys, 1)} for p in pools]
 
 
 def evaluator_flags(evaluator):
