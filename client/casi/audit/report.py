@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,7 +27,9 @@ from casi.bootstrap import Interval
 from casi.client import Client
 from casi.errors import CasiError, InvalidInputError
 from casi.files import Entry
-from casi.files.trec import Collection
+
+if TYPE_CHECKING:
+    from casi.files.trec import Collection
 
 
 @dataclass(frozen=True)

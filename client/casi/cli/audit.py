@@ -6,7 +6,7 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import rich.table
@@ -24,8 +24,10 @@ from casi.cli.inputs import files_argument, read_files, total_bytes
 from casi.cli.option_flags import option_flags
 from casi.cli.terminal import console, plain_errors, printable, progress
 from casi.client import Client
-from casi.files.trec import Collection
 from casi.options import Options
+
+if TYPE_CHECKING:
+    from casi.files.trec import Collection
 
 _FILE = click.Path(exists=True, dir_okay=False)
 
@@ -76,7 +78,7 @@ def audit(
     threadpoolctl.threadpool_limits(1)  # the products are small, and the server needs a core
     options = options.over(Options(backend="pr_rerun"))
     replays = Reference.read(reference)
-    collection = Collection.read(files, qrels) if qrels else None
+    collection = _read_trec(files, qrels) if qrels else None
     outcome: Report | DryRun
     total = len(collection.topics) if collection else total_bytes(files)
     with connect(**connection) as client, progress("Auditing", total) as set_done:
@@ -98,6 +100,16 @@ def audit(
         html.write_text(render_page(outcome), encoding="utf-8")
     if outcome.errors:
         raise click.ClickException(f"groups refused and left out: {len(outcome.errors):,}")
+
+
+def _read_trec(runs: list[str], qrels: str) -> Collection:
+    try:
+        from casi.files.trec import Collection
+    except ModuleNotFoundError:
+        raise click.ClickException(
+            "TREC files need: pip install ir-measures (the trec extra)"
+        ) from None
+    return Collection.read(runs, qrels)
 
 
 def _trec_defaults(client: Client) -> Options:
