@@ -22,7 +22,7 @@ from casi.context.questions import Question, read_questions
 from casi.context.rounds import Plan, Round
 from casi.context.schedulers import SCHEDULERS
 from casi.context.settings import Decoding
-from casi.errors import CasiError, InvalidInputError
+from casi.errors import CasiError, EvaluatorError, InvalidInputError
 
 if TYPE_CHECKING:
     from casi.context.loop import Portfolio
@@ -91,8 +91,8 @@ def portfolio(
             _warn(place, error)
     if not questions:
         raise InvalidInputError(f"{file}: there is no question to answer")
-    if plot:
-        _require("plot", "matplotlib")
+    if plot and importlib.util.find_spec("matplotlib") is None:
+        raise CasiError("--plot needs matplotlib; in casi's folder, run pip install '.[plot]'")
     output = output or Path(f"{'stdin' if file == '-' else Path(file).stem}.rounds.jsonl")
     results = list(_run(*_open(output, **setup), questions, plans, quiet=as_json))
     if results:
@@ -122,7 +122,6 @@ def _open(
 ) -> tuple[Portfolio, Journal]:
     decoding = Decoding(**sampling)
     Prompt(prompt)  # a slip in it should not wait for the model to load
-    _require("llm", "torch", "transformers", "sentence_transformers")
     from casi.context import LanguageModel, Portfolio
 
     loaded = LanguageModel.load(model, revision=revision, device=device, dtype=dtype, prompt=prompt)
@@ -152,7 +151,7 @@ def _run(
                         set_done(index * each_question + sum(map(len, results.values())))
                         if not quiet and len(plans) == 1:
                             _show(len(rounds), written)
-            except CasiError as error:
+            except (InvalidInputError, EvaluatorError) as error:
                 _warn(place, error)
             else:
                 yield question, results
@@ -165,9 +164,3 @@ def _show(number: int, written: Round) -> None:
 
 def _warn(place: str, error: CasiError) -> None:
     print(printable(f"{place}: {error}"), file=sys.stderr)
-
-
-def _require(extra: str, *modules: str) -> None:
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            raise click.ClickException(f"{module} is not installed: pip install 'casi[{extra}]'")

@@ -7,7 +7,7 @@ from functools import partial
 
 from numpy.typing import ArrayLike
 
-from casi.errors import InvalidInputError
+from casi.errors import CasiError, InvalidInputError
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-mpnet-base-v2"
 
@@ -17,8 +17,10 @@ Embedder = Callable[[list[str]], ArrayLike]
 
 def load_embedder(name: str = DEFAULT_EMBEDDER, *, device: str | None = None) -> Embedder:
     """Loads a sentence-transformers model, by name or from a folder."""
-    from sentence_transformers import SentenceTransformer  # takes seconds
-
+    try:
+        from sentence_transformers import SentenceTransformer
+    except ModuleNotFoundError as error:
+        raise CasiError(f"{error}; in casi's folder, run pip install '.[llm]'") from error
     try:
         model = SentenceTransformer(name, device=device)
     except (OSError, RuntimeError, ValueError) as error:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import msgspec
 
 from casi.context.questions import Question
 from casi.context.rounds import Plan, Round
-from casi.errors import InvalidInputError
+from casi.errors import CasiError, InvalidInputError
 
 if TYPE_CHECKING:
     from casi.context.loop import Portfolio
@@ -38,10 +39,7 @@ class Journal:
         self._path = Path(path)
         self._settings = dict(settings)
         self._rounds: defaultdict[tuple[str, str, int], list[Round]] = defaultdict(list)
-        try:
-            self._load()
-        except OSError as error:
-            raise InvalidInputError(f"{path}: cannot be written: {error.strerror}") from None
+        self._load()
 
     def rounds(self, portfolio: Portfolio, question: Question, plan: Plan) -> Iterator[Round]:
         """The plan's rounds: first those on file, then new ones, each saved as it is written.
@@ -63,11 +61,19 @@ class Journal:
             yield new
 
     def _append(self, record: dict[str, Any]) -> None:
-        with self._path.open("ab") as file:
+        with self._open() as file:
             file.write(msgspec.json.encode(record) + b"\n")
 
+    @contextmanager
+    def _open(self) -> Iterator[BinaryIO]:
+        try:
+            with self._path.open("ab+") as file:
+                yield file
+        except OSError as error:
+            raise CasiError(f"{self._path}: cannot be written: {error.strerror or error}") from None
+
     def _load(self) -> None:
-        with self._path.open("ab+") as file:
+        with self._open() as file:
             file.seek(0)
             for number, line in enumerate(file, 1):
                 if not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)]):

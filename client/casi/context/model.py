@@ -8,18 +8,21 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-import torch
-from transformers import (
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    DynamicCache,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-
 from casi.context.prompts import DEFAULT_TEMPLATE, Prompt
-from casi.errors import InvalidInputError
+from casi.errors import CasiError, InvalidInputError
+
+try:
+    import torch
+    from transformers import (
+        AutoModelForCausalLM,
+        AutoTokenizer,
+        DynamicCache,
+        PreTrainedModel,
+        PreTrainedTokenizerBase,
+    )
+    from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+except ModuleNotFoundError as error:
+    raise CasiError(f"{error}; in casi's folder, run pip install '.[llm]'") from error
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _MESSAGE = "\0message\0"
@@ -99,6 +102,11 @@ class LanguageModel:
         return list(
             self.tokenizer.encode(before + text + after, add_special_tokens=False, verbose=False)
         )
+
+    @property
+    def epsilon(self) -> float:
+        """The relative rounding of the model's dtype."""
+        return float(torch.finfo(self.network.dtype).eps)
 
     @contextmanager
     def inference(self) -> Iterator[None]:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from casi.context.model import LanguageModel
@@ -39,7 +38,7 @@ class LogProbEvaluator:
             raise InvalidInputError(f"a loaded model takes no settings: {', '.join(settings)}")
         self.model = model
         # Which prefixes a batch happens to share moves a value by about this much.
-        self.tolerance = max(1e-5, torch.finfo(model.network.dtype).eps)
+        self.tolerance = max(1e-5, model.epsilon)
 
     @property
     def version(self) -> str:
@@ -99,7 +98,7 @@ class LogProbEvaluator:
             for i in cache.order(inputs):
                 answer = needed[i].answer
                 logits = cache.logits(inputs[i], last=len(answer))
-                chosen = torch.log_softmax(logits, dim=-1)[range(len(answer)), answer]
+                chosen = logits.log_softmax(dim=-1)[range(len(answer)), answer]
                 scores[needed[i]] = chosen.cpu().double().mean().item()
         return scores
 

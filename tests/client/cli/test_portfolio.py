@@ -11,8 +11,8 @@ from casi.cli import main
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ([], "torch is not installed: pip install 'casi[llm]'"),
-        (["--plot", "a.png"], "pip install 'casi[plot]'"),
+        ([], "pip install '.[llm]'"),
+        (["--plot", "a.png"], "pip install '.[plot]'"),
         (["-k", "0"], "at least 1"),
         (["--eta", "2"], "eta must be from 0 to 1"),
         (["--temperature", "nan"], "temperature must be"),

@@ -1,6 +1,6 @@
 import pytest
 
-from casi import InvalidInputError
+from casi import CasiError, InvalidInputError
 from casi.context import Passage, Plan, Question, Round
 from casi.context.journal import Journal
 
@@ -58,5 +58,5 @@ def test_some_other_file_is_left_as_it_is(tmp_path, content):
 
 
 def test_a_missing_folder_is_named(tmp_path):
-    with pytest.raises(InvalidInputError, match=r"absent.*cannot be written"):
+    with pytest.raises(CasiError, match=r"absent.*cannot be written"):
         run(tmp_path / "absent" / "out.jsonl", Plan())
