@@ -2,7 +2,7 @@
 
 Each candidate is an advert, and its `value` is its bid for a click. Use it as a plug-in:
 
-    casi assign examples/groups.jsonl --evaluator examples/auction.py:Auction
+    casi assign examples/adverts.json --evaluator examples/auction.py:Auction
 
 Or run it as a service of its own, and point the server at it:
 

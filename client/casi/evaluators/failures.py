@@ -23,7 +23,7 @@ def explain(error: BaseException) -> str:
 
 def _place(error: BaseException) -> str:
     """The last line of the user's own code that it passed through."""
-    libraries = (sys.prefix, sys.base_prefix, Path(__file__).parent)
+    libraries = (Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parent)
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         file = Path(frame.filename)
         if file.is_file() and not any(map(file.is_relative_to, libraries)):

@@ -18,6 +18,7 @@ from hypothesis import given, settings
 import casi
 from benchmarks.peer import workload
 from benchmarks.workloads import as_group
+from casi.files import read_groups
 from tests import definition, strategies
 from tests.server.evaluators.accounting import distinct_pools, for_a_users_evaluator, logged, race
 from tests.server.evaluators.bench import Bench, RemoteEvaluator
@@ -172,16 +173,14 @@ def test_ctrl_c_lets_the_plugin_finish(bench):
 
 
 def test_the_auction_example_as_a_service():
-    bids = [("x", 5.0), ("y", 3.0), ("below the reserve", 0.9)]
-    actions = [casi.Action("", [key], [0.0], [bid]) for key, bid in bids]
-    group = casi.Group([casi.Rollout(actions, 0.0)], options=casi.Options(backend="pr_rerun"))
-    command = [sys.executable, AUCTION, "--port", "0", "--reserve", "1"]
+    (group,) = read_groups(AUCTION.with_name("adverts.json"))
+    command = [sys.executable, AUCTION, "--port", "0", "--reserve", "0.4"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as auction:
         try:
             with casi.Client.local(evaluator=auction.stderr.readline().split()[-1]) as client:
                 (rollout,) = client.assign(group).rollouts
         finally:
             auction.terminate()
-    # Alone, each pays the reserve in the first slot. Together, x pays 3 and y the reserve.
-    assert rollout.value == pytest.approx(3 * 0.3 + 1 * 0.15)
-    assert rollout.credits == pytest.approx([0.525, 0.525, 0])
+    # The bids are 5 and 1 from one action, 4 and 1 from another, and one under the reserve.
+    assert rollout.value == pytest.approx(4 * 0.3 + 1 * 0.15 + 0.4 * 0.08)
+    assert rollout.credits == pytest.approx([rollout.value / 2, rollout.value / 2, 0])
