@@ -10,6 +10,7 @@ from dataclasses import asdict
 
 from benchmarks.context_models import add_model_arguments, load_model
 from casi.cli.portfolio_report import print_tables
+from casi.cli.terminal import console
 from casi.context.comparison import compare
 from casi.context.embeddings import load_embedder
 from casi.context.journal import Journal
@@ -40,7 +41,7 @@ def main() -> None:
         (question, {plan: list(journal.rounds(portfolio, question, plan)) for plan in plans})
         for _, question in itertools.islice(read_questions(arguments.file), arguments.questions)
     ]
-    print_tables(compare(plans, results))
+    print_tables(console(), compare(plans, results))
 
 
 if __name__ == "__main__":

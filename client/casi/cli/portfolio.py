@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from casi.cli import portfolio_report
-from casi.cli.terminal import plain_errors, printable, progress
+from casi.cli.terminal import console, plain_errors, printable, progress
 from casi.context.comparison import compare
 from casi.context.embeddings import DEFAULT_EMBEDDER, load_embedder
 from casi.context.journal import Journal
@@ -94,13 +94,14 @@ def portfolio(
     if plot and importlib.util.find_spec("matplotlib") is None:
         raise CasiError("--plot needs matplotlib; in casi's folder, run pip install '.[plot]'")
     output = output or Path(f"{'stdin' if file == '-' else Path(file).stem}.rounds.jsonl")
+    out = console()
     results = list(_run(*_open(output, **setup), questions, plans, quiet=as_json))
     if results:
         summaries = compare(plans, results)
         if as_json:
             print(portfolio_report.to_json(summaries))
         else:
-            portfolio_report.print_tables(summaries)
+            portfolio_report.print_tables(out, summaries)
         if plot:
             portfolio_report.plot(summaries, plot)
         click.echo(f"The rounds are in {printable(str(output))}", err=True)

@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from casi.bootstrap import Interval
-from casi.cli.terminal import console
 from casi.context.comparison import MEASURES, Summary
 from casi.context.rounds import Plan
 from casi.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _DIGITS = {"PR@T": ".3f", "ECR": ".3f"}
 
@@ -22,19 +25,23 @@ def to_json(summaries: Sequence[Summary]) -> str:
     return msgspec.json.encode(summaries).decode()
 
 
-def print_tables(summaries: Sequence[Summary]) -> None:
+def print_tables(out: Console, summaries: Sequence[Summary]) -> None:
     first, *others = summaries
     counts = ", ".join(f"{name} {first.means[name].groups:,}" for name in _defined(summaries))
     title = f"Means with 95% intervals. Questions counted: {counts}"
-    _print_table(title, _defined(summaries), {each.plan: each.means for each in summaries}, "")
+    _print_table(out, title, _defined(summaries), {each.plan: each.means for each in summaries}, "")
     if others:
         title = f"Paired differences from {_name(first.plan)}, T = {first.plan.rounds}"
         rows = {each.plan: each.differences for each in others}
-        _print_table(title, _defined(summaries), rows, "+")
+        _print_table(out, title, _defined(summaries), rows, "+")
 
 
 def _print_table(
-    title: str, names: list[str], rows: Mapping[Plan, Mapping[str, Interval]], sign: str
+    out: Console,
+    title: str,
+    names: list[str],
+    rows: Mapping[Plan, Mapping[str, Interval]],
+    sign: str,
 ) -> None:
     from rich.table import Table
 
@@ -44,7 +51,7 @@ def _print_table(
             _cell(intervals[name], sign + (".3f" if name.isupper() else ".1f")) for name in names
         )
         table.add_row(plan.scheduler, str(plan.k), str(plan.rounds), *cells)
-    console().print("", title, table, sep="\n")
+    out.print("", title, table, sep="\n")
 
 
 def _cell(interval: Interval, style: str) -> str:
