@@ -107,7 +107,7 @@ class Settings(BaseSettings):
 
     max_groups_in_flight: PositiveInt = 4096
     """Stop reading requests at this many; one stream gets a quarter."""
-    max_bytes_in_flight: Size = ByteSize(256 * 2**20)
+    max_bytes_in_flight: Size = ByteSize(128 * 2**20)
     """Stop reading requests at this size; one stream gets a quarter."""
     max_connection_age: PositiveInt = Field(300, le=2_000_000)
     """Seconds after which a connection takes no new calls, so that callers find new replicas."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from casi_server.credit.subsets import Floats, Indexes, Masks, fold_subsets
+from casi_server.credit.subsets import Floats, Indexes, Masks, fold_subsets, masks_of
 from casi_server.credit.table import RRF_UNIT, Table
 
 _COLUMN_BITS = 20  # enough for one rollout's candidates, and leaves 43 for a fused score
@@ -56,6 +56,22 @@ def rank_pools(table: Table, masks: Masks) -> Iterator[Pools]:
             ranked = ranked[..., :depth]
         ranked.sort()
         yield Pools(ranked[..., :depth], levels)
+
+
+def listed_pools(table: Table, masks: Masks) -> Iterator[tuple[Indexes, Floats, Indexes]]:
+    """One rollout's pools end to end, a few at a time: their columns, scores and sizes."""
+    if table.fusion == "none" and not table.depth:
+        # The columns are in the order of every pool already, so there is nothing to sort.
+        owners, scores = masks_of(table.found[0].T), table.scores[0].max(axis=0) + 0.0
+        step = max(_CHUNK_CELLS // len(owners), 1)
+        for start in range(0, len(masks), step):
+            present = (masks[start : start + step, None] & owners) != 0
+            columns = np.tile(np.arange(len(owners)), len(present)).compress(present.ravel())
+            yield columns, scores.take(columns), present.sum(axis=1)
+    else:
+        for pools in rank_pools(table, masks):
+            present = pools.present[0]
+            yield pools.columns[0][present], pools.scores[0][present], present.sum(axis=1)
 
 
 def _strengths(table: Table) -> tuple[NDArray[np.int64], Floats | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from casi_server.allowance import Allowance
 from casi_server.batches import Batch, pool_entries, table_work
 from casi_server.cpu import Cpu
 from casi_server.credit.plans import Plan
-from casi_server.credit.pools import rank_pools
+from casi_server.credit.pools import listed_pools, rank_pools
 from casi_server.credit.subsets import Floats, Indexes, all_actions
 from casi_server.evaluators.oracle import Oracle
 from casi_server.evaluators.questions import Question
@@ -101,16 +102,15 @@ def _rollout_questions(
         return [None] * len(masks)
     rollout = batch.rollouts[table.positions[0]]
     source, records = read_source(rollout, table.entries[0], key_digests, with_values=True)
-    records = np.pad(records, ((0, 0), (0, 8))).view(np.float64)  # with room for the fused score
+    scored = np.empty((len(records), records.shape[1] // 8 + 1))  # with room for the fused score
+    scored[:, :-1] = records.view(np.float64)
     make_key = key_maker(batch.identity, rollout, source)
     asked: list[Question | None] = []
-    for pools in rank_pools(table, masks):
-        present = pools.present[0]
-        columns, scores = pools.columns[0][present], pools.scores[0][present]
-        seen = records.take(columns, axis=0)
+    for columns, scores, sizes in listed_pools(table, masks):
+        seen = scored.take(columns, axis=0)
         seen[:, -1] = scores
         start = 0
-        for end in present.sum(axis=1).cumsum().tolist():
+        for end in itertools.accumulate(sizes.tolist()):
             pool, start = slice(start, end), end
             if pool.start == end:
                 asked.append(None)

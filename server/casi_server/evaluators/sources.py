@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from casi_server.credit.snapshot import DIGEST_BYTES, Attachments, Item, digest
@@ -55,12 +56,10 @@ def read_source(
 def key_maker(identity: Identity, rollout: Rollout, source: Source) -> Callable[[Any], bytes]:
     """Makes store keys from rows of records. Those of one query share their first 8 bytes."""
     columns = bytes(column is None for column in (source.values, source.texts, source.payloads))
-    scope = hashlib.sha256(identity.digest + rollout.scope + columns)
-    prefix = scope.digest()[:8]
+    scope = hashlib.sha256(identity.digest + rollout.scope + columns).digest()
 
+    # A group's pools are megabytes of records, on which SHA-256 would be the largest single cost.
     def key(records: Any) -> bytes:
-        state = scope.copy()
-        state.update(records)
-        return prefix + state.digest()[:DIGEST_BYTES]
+        return scope[:8] + digest(scope + xxhash.xxh3_128_digest(records))
 
     return key

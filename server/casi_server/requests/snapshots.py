@@ -29,7 +29,8 @@ class Shared(Generic[Item]):
         if not given:
             return None
         first: dict[Item, int] = {empty: -1}
-        items: list[Item] = [*given, empty]
+        items = list(given)
+        items.append(empty)
         first_equal = np.array([first.setdefault(item, i) for i, item in enumerate(items)])
         digests = b"".join(digest(it.encode() if isinstance(it, str) else it) for it in items)
         return cls(items, first_equal, np.frombuffer(digests, np.uint8).reshape(-1, DIGEST_BYTES))
