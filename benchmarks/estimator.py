@@ -192,7 +192,7 @@ def noisy_sum(rollout: Rollout, rng: np.random.Generator) -> Game:
 
 
 def pairwise(rollout: Rollout, rng: np.random.Generator) -> Game:
-    """Interactions of two actions at most, for which paired KernelSHAP is exact."""
+    """Interactions of two actions at most, which suits paired sampling."""
     effects = rng.normal(size=(len(rollout.shares),) * 2)
     return lambda members: ((members @ effects) * members).sum(axis=1)
 
