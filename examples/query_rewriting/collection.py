@@ -1,6 +1,5 @@
 """A BEIR folder, indexed with BM25, as tasks for a policy that rewrites queries."""
 
-import csv
 import json
 from collections import defaultdict
 from dataclasses import dataclass
@@ -67,9 +66,8 @@ class Collection:
     def _qrels(self):
         qrels = defaultdict(dict)
         for path in [*self.folder.glob("qrels.tsv"), *sorted(self.folder.glob("qrels/*.tsv"))]:
-            with path.open(encoding="utf-8-sig", newline="") as file:
-                for row in csv.DictReader(file, delimiter="\t"):
-                    qrels[row["query-id"]][row["corpus-id"]] = float(row["score"])
+            for query, document, grade in _judgments(path):
+                qrels[query][document] = grade
         return qrels
 
     def _task(self, label, own, grades):
@@ -111,6 +109,20 @@ def _features(scores, top, in_query):
 def _words(texts):
     stemmer = Stemmer.Stemmer("english")
     return bm25s.tokenize(list(texts), stemmer=stemmer, return_ids=False, show_progress=False)
+
+
+def _judgments(path):
+    for number, line in enumerate(path.read_text(encoding="utf-8-sig").splitlines(), 1):
+        if line.lower().split() in ([], ["query-id", "corpus-id", "score"]):
+            continue
+        try:
+            query, document, grade = map(str.strip, line.split("\t"))
+            yield query, document, int(grade)
+        except ValueError:
+            raise ValueError(
+                f"{path.name}, line {number}: expected a query's id, a document's id and a whole "
+                f"grade, separated by tabs, not {line!r:.80}"
+            ) from None
 
 
 def _json_lines(path):

@@ -5,6 +5,14 @@ import numpy as np
 from scipy import stats
 
 RESAMPLES = 2000
+HEADINGS = [
+    "Policy",
+    "Final DCG@10",
+    "Final, less broadcast's",
+    "Whole curve, less broadcast's",
+    "Steps to broadcast's final",
+    "Evaluator calls a run",
+]
 
 
 def over_seeds(values):
@@ -22,6 +30,11 @@ def paired_interval(differences):
     return np.percentile(means, [2.5, 97.5])
 
 
+def difference(differences):
+    low, high = paired_interval(differences)
+    return f"{differences.mean():+.3f} [{low:+.3f}, {high:+.3f}]"
+
+
 def steps_to_reach(curve, target, checkpoints):
     """The first checkpoint at which the mean curve is at least `target`, or None."""
     reached = np.flatnonzero(curve >= target)
@@ -30,26 +43,20 @@ def steps_to_reach(curve, target, checkpoints):
 
 def table(rewards, calls, checkpoints):
     """Markdown. `rewards` and `calls` are by method."""
-    baseline = rewards["broadcast"][:, -1]
-    target = rewards["broadcast"].mean(axis=(0, 2))[-1]
+    baseline = rewards["broadcast"]
+    target = baseline.mean(axis=(0, 2))[-1]
 
     def cells(final):
         mean, margin = over_seeds(final.mean(axis=1))
-        low, high = paired_interval(final - baseline)
-        gain = (final - baseline).mean()
-        return f"{mean:.3f} ± {margin:.3f} | {gain:+.3f} [{low:+.3f}, {high:+.3f}]"
+        return [f"{mean:.3f} ± {margin:.3f}", difference(final - baseline[:, -1])]
 
-    lines = [
-        "| Policy | Held-out DCG@10 | Against broadcast | Steps to broadcast's final reward "
-        "| Evaluator calls a run |",
-        "|---|---|---|---|---|",
-        f"| untrained | {cells(rewards['broadcast'][:, 0])} | | |",
-    ]
+    rows = [HEADINGS, ["---"] * len(HEADINGS), ["untrained", *cells(baseline[:, 0]), "", "", ""]]
     for method, runs in rewards.items():
+        curve = difference((runs - baseline)[:, 1:].mean(axis=1))
         steps = steps_to_reach(runs.mean(axis=(0, 2)), target, checkpoints)
-        reached = "not reached" if steps is None else steps
-        lines.append(f"| {method} | {cells(runs[:, -1])} | {reached} | {calls[method]:,.0f} |")
-    return "\n".join(lines)
+        reached = "not reached" if steps is None else str(steps)
+        rows.append([method, *cells(runs[:, -1]), curve, reached, f"{calls[method]:,.0f}"])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def plot(rewards, checkpoints, title, path):

@@ -57,7 +57,8 @@ def test_a_step_is_credited_and_counted(client):
     )
 
 
-def test_a_pool_valued_for_the_reward_is_paid_for_once_and_logged(tmp_path):
+@pytest.mark.parametrize(("backend", "pools"), [("pr_filter", 1), ("pr_rerun", 3)])
+def test_a_pool_valued_for_the_reward_is_paid_for_once_and_logged(tmp_path, backend, pools):
     evaluator = tmp_path / "gains.py"
     evaluator.write_text(
         "class Gains:\n"
@@ -66,11 +67,11 @@ def test_a_pool_valued_for_the_reward_is_paid_for_once_and_logged(tmp_path):
         "        return [dict(zip(pool.keys, pool.values)) for pool in pools]\n"
     )
     with CasiServer("--evaluator", f"{evaluator}:Gains") as server:
-        credit = shaper(casi.Client(server.address))
+        credit = shaper(casi.Client(server.address), options=casi.Options(backend=backend))
         assert credit.values([group(GOOD, BAD)]) == [2.0]
         steps = [credit.shape([group(GOOD, BAD)], [BOTH]) for _ in range(2)]
-        assert [step.metrics["casi/evaluator_calls"] for step in steps] == [1, 0]
-        assert server.metric("casi_evaluator_calls_total") == 1
+        assert [step.metrics["casi/evaluator_calls"] for step in steps] == [pools, 0]
+        assert server.metric("casi_evaluator_calls_total") == pools
 
 
 def test_groups_are_recorded_with_their_options_even_if_they_fail(client, tmp_path):
