@@ -1,4 +1,4 @@
-"""The most that the service accepts. Input past a limit is refused before any work is done."""
+"""The most that the service accepts. Input past a limit is refused before any call is spent."""
 
 MAX_GROUP_BYTES = 64 * 2**20
 MAX_MESSAGE_BYTES = MAX_GROUP_BYTES + 2**20  # a full group and its envelope

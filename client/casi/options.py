@@ -7,7 +7,7 @@ import difflib
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from casi.errors import InvalidInputError
 
@@ -15,6 +15,8 @@ Backend = Literal["pr_filter", "pr_rerun"]
 Method = Literal["shapley", "permutation", "singleton", "loo", "broadcast"]
 Fusion = Literal["none", "max", "rrf"]
 Discount = Literal["none", "dcg"]
+
+Defaults = TypeVar("Defaults", bound="Options")
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ class Options:
     @classmethod
     def from_mapping(cls, options: Mapping[str, Any]) -> Options:
         """Builds options from names and values, refusing a name that is not an option."""
-        for name in options.keys() - DECLARATIONS.keys():
+        if unknown := options.keys() - DECLARATIONS.keys():
+            name = min(unknown)
             likely = difflib.get_close_matches(name, DECLARATIONS, n=1) or DECLARATIONS
             raise InvalidInputError(f"unknown option {name!r:.80}; use {', '.join(likely)}")
         return cls(**options)
@@ -91,7 +94,7 @@ class Options:
         """The options that are set, by name."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
-    def over(self, defaults: Options) -> Options:
+    def over(self, defaults: Defaults) -> Defaults:
         """These options, with the unset ones taken from `defaults`."""
         return dataclasses.replace(defaults, **self.given())
 

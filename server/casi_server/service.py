@@ -11,7 +11,7 @@ import structlog
 from casi.errors import BudgetError, CasiError, EvaluatorError, InvalidInputError, UnavailableError
 from casi.v1 import credit_pb2 as pb
 from casi_server import checks, metrics, responses
-from casi_server.batches import Batch, gather, plan_batch, table_work
+from casi_server.batches import Batch, gather, plan_batch, workload_of
 from casi_server.cpu import LIGHT_WORK, Cpu
 from casi_server.credit.outcomes import credit, shape
 from casi_server.credit.plans import Plan
@@ -24,7 +24,7 @@ from casi_server.evaluators.questions import Identity
 from casi_server.evaluators.scored import Scorer
 from casi_server.requests.parsing import labels_of
 from casi_server.requests.reader import Reader, Request
-from casi_server.snapshot_cache import CachedPlans, Keep
+from casi_server.snapshot_cache import Lookup, SnapshotCache
 from casi_server.store.storage import Storage
 
 log = structlog.get_logger()
@@ -42,8 +42,8 @@ class Evaluator(Protocol):
 
     async def price(self, batch: Batch, plans: list[Plan]) -> Indexes: ...
 
-    async def evaluate(self, batch: Batch, plans: list[Plan], keep: Keep) -> Indexes:
-        """Gives `keep` the values, so that each can see to it that what was paid for is stored."""
+    async def evaluate(self, batch: Batch, lookup: Lookup) -> Indexes:
+        """Fills in what the lookup is missing."""
 
 
 class Service:
@@ -56,7 +56,7 @@ class Service:
         scorer: Oracle | None = None,
     ) -> None:
         self.ledger = storage.ledger
-        self._store = storage.store
+        self._cache = SnapshotCache(storage.store, exclusive=not (evaluator or scorer))
         self._defaults = defaults
         self._cpu = Cpu()
         self._oracle = evaluator or scorer
@@ -99,31 +99,30 @@ class Service:
         return answered
 
     async def _assign(self, batch: Batch) -> list[pb.AssignResponse]:
-        rules = batch.rules
         calls = np.zeros(len(batch.requests), np.intp)
         if self._scorer:
             batch, calls = await self._scorer.score(batch)
         plans = await self._cpu.run("plan", batch.work, lambda: plan_batch(batch))
-        cached = CachedPlans(self._store, batch, plans)
-        if missing := await cached.missing():
-            calls += await self._evaluator.evaluate(batch, missing, cached.fill)
+        async with self._cache.open(batch, plans) as lookup:
+            if lookup.missing:
+                calls += await self._evaluator.evaluate(batch, lookup)
 
         def finish() -> list[pb.AssignResponse]:
-            blocks = [credit(plan, evaluated, rules) for plan, evaluated in cached.evaluated()]
-            outcome = shape(blocks, batch.groups, batch.base_advantages, rules)
+            blocks = [credit(plan, evaluated) for plan, evaluated in lookup.evaluated()]
+            outcome = shape(blocks, batch.groups, batch.base_advantages, batch.rules)
             if batch.mode == pb.MODE_UNSPECIFIED:
                 checks.record(batch, outcome, calls)
             return responses.results(batch, self._defaults, calls, outcome)
 
-        return await self._cpu.run("credit", sum(table_work(p.table, rules) for p in plans), finish)
+        return await self._cpu.run("credit", workload_of(plans).work, finish)
 
     async def _plan(self, batch: Batch) -> list[pb.AssignResponse]:
         if self._scorer:
             calls = await self._scorer.price(batch)
         else:
             plans = await self._cpu.run("plan", batch.work, lambda: plan_batch(batch))
-            missing = await CachedPlans(self._store, batch, plans).missing()
-            calls = await self._evaluator.price(batch, missing)
+            missing = (await self._cache.peek(batch, plans)).missing
+            calls = await self._evaluator.price(batch, missing) if missing else np.zeros(1, np.intp)
         return responses.results(batch, self._defaults, calls, None)
 
     async def _identity(self) -> Identity:

@@ -154,10 +154,12 @@ def _check(settings: Settings) -> None:
             "accept that anyone can call with --insecure"
         )
     given = settings.model_fields_set
-    for name in given & {"scorer", *BUILT_IN_OPTIONS} if settings.evaluator else ():
+    if settings.evaluator and (ignored := given & {"scorer", *BUILT_IN_OPTIONS}):
         raise InvalidInputError(
-            f"{_flag(name)} is for the built-in evaluator, which --evaluator replaces"
+            f"{_flag(min(ignored))} is for the built-in evaluator, which --evaluator replaces"
         )
+    if settings.repeats > 1 and not (settings.evaluator or settings.scorer):
+        raise InvalidInputError("--repeats needs --evaluator or --scorer")
     for kind in ("evaluator", "scorer"):
         if f"{kind}_settings" in given and kind not in given:
             raise InvalidInputError(f"--{kind}-settings needs --{kind}")

@@ -1,5 +1,6 @@
 """The method's properties, through a real server."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -127,10 +128,13 @@ def test_shapley_separates_games_that_singleton_and_loo_cannot(client):
 
 @pytest.mark.parametrize("unit", [1e-290, 1e290])
 @pytest.mark.parametrize("backend", ["pr_filter", "pr_rerun"])
-def test_advantages_do_not_depend_on_the_unit_of_value(client, backend, unit):
+@pytest.mark.parametrize("method", ["shapley", "permutation"])
+def test_advantages_do_not_depend_on_the_unit_of_value(client, method, backend, unit):
     def advantages(unit):
         actions = [casi.Action("", [v], [v], [v * unit]) for v in (1, 2, 6)]
-        group = casi.Group([casi.Rollout(actions, 0)], options=casi.Options(backend))
+        group = casi.Group(
+            [casi.Rollout(actions, 0)], options=casi.Options(backend, method, top_k=2)
+        )
         return client.assign(group).rollouts[0].advantages
 
     assert advantages(unit) == close(advantages(1))
@@ -196,9 +200,27 @@ def test_neither_neighbours_nor_the_cache_change_a_bit(client, backend, fusion):
 def test_a_snapshot_is_paid_for_once(client, backend, method, calls):
     group = as_group(peer.workload((1, 5, 10), seed=77), backend=backend, method=method)
     twice = replace(group, rollouts=group.rollouts * 2)
-    assert client.plan(twice) == calls
+    assert list(client.stream_plans([twice] * 3)) == [calls] * 3
     assert client.assign(twice).evaluator_calls == calls
     assert client.plan(group) == client.assign(replace(group, query="other")).evaluator_calls == 0
+
+
+def test_streams_that_bring_a_snapshot_at_once_pay_for_it_once(server):
+    group = as_group(peer.workload((4, 15, 10), seed=78))
+
+    def calls(_):
+        with casi.Client(server.address) as client:
+            return client.assign(group).evaluator_calls
+
+    with ThreadPoolExecutor(4) as threads:
+        assert sorted(threads.map(calls, range(4))) == [0, 0, 0, 4 * (2**15 - 1)]
+
+
+@pytest.mark.parametrize("fusion", ["none", "max"])
+def test_a_huge_value_that_no_pool_keeps_does_not_hide_the_spread(client, fusion):
+    actions = [casi.Action("", ["a", "z"], [1, 1], [1, 1e13]), casi.Action("", ["b"], [2], [5])]
+    options = casi.Options("pr_rerun", fusion=fusion, top_k=1)
+    assert client.assign(casi.Group([casi.Rollout(actions, 0)], options=options)).group_std == 2
 
 
 def test_values_need_no_advantage(client):

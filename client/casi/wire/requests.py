@@ -17,7 +17,7 @@ from casi.options import Options
 from casi.v1 import credit_pb2 as pb
 from casi.wire.framing import frame
 
-_UNSENDABLE = (TypeError, ValueError, OverflowError, AttributeError, struct.error)
+_UNSENDABLE = (TypeError, ValueError, OverflowError, AttributeError, RuntimeError, struct.error)
 
 # Numbers each distinct text, or payload, of a group. The number of None is -1.
 _Numbering = dict[Any, int]
@@ -36,6 +36,8 @@ def encode_request(
             place = f"rollout {index}"
             rollouts.append(_rollout(rollout, texts, payloads))
         place = "the group's id, query, context or options"
+        if not isinstance(group.options, Options):
+            raise TypeError(f"options must be casi.Options, not {type(group.options).__name__}")
         header = pb.Group(
             id=str(group.id),
             query=group.query,
@@ -73,7 +75,7 @@ def encode_options(options: Options) -> pb.Options:
 
 
 def _rollout(rollout: Rollout, texts: _Numbering, payloads: _Numbering) -> bytes:
-    actions = rollout.actions
+    actions = list(rollout.actions)
     counts = [len(action.keys) for action in actions]
     unscored = [i for i, action in enumerate(actions) if action.rank_scores is None and counts[i]]
     header = pb.Rollout(
@@ -134,6 +136,8 @@ def _column(
 
 
 def _keys(keys: Any) -> bytes:
+    if isinstance(keys, np.ndarray) and keys.dtype.kind in "iu":
+        return b"%d\0" * len(keys) % tuple(keys.tolist())
     if hasattr(keys, "tolist"):
         keys = keys.tolist()
     try:
@@ -147,12 +151,14 @@ def _keys(keys: Any) -> bytes:
 
 
 def _doubles(column: Any) -> bytes:
-    if isinstance(column, list | tuple):
-        return struct.pack(f"<{len(column)}d", *column)
-    array = np.asarray(column)
-    if array.ndim != 1:
-        raise ValueError(f"expected one dimension, not shape {array.shape}")
-    return array.astype("<f8", casting="same_kind", copy=False).tobytes()
+    if type(column) is not list:
+        if getattr(column, "ndim", 1) != 1:
+            raise ValueError(f"expected one dimension, not shape {tuple(column.shape)}")
+        if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
+            return column.astype("<f8", copy=False).tobytes()
+        if hasattr(column, "tolist"):  # a tensor, of any type and on any device
+            column = column.tolist()
+    return struct.pack(f"<{len(column)}d", *column)
 
 
 def _indexer(numbering: _Numbering, kind: type) -> Callable[[Any], bytes]:

@@ -12,6 +12,7 @@ from casi_server.credit.games import FilterGame, Game, RerunGame
 from casi_server.credit.plans import Plan
 from casi_server.credit.rules import Rules
 from casi_server.credit.subsets import Floats, Indexes
+from casi_server.credit.top_k import largest_kept
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,9 @@ class Outcome:
     group_stds: Floats
 
 
-def credit(plan: Plan, evaluated: Floats, rules: Rules) -> Credited:
+def credit(plan: Plan, evaluated: Floats) -> Credited:
     """`evaluated` is by `plan.valued` under `pr_rerun`, and by column under `pr_filter`."""
-    table = plan.table
+    table, rules = plan.table, plan.rules
     game: Game
     if rules.options.backend == "pr_rerun":
         game = RerunGame(plan.valued, evaluated)
@@ -49,9 +50,9 @@ def credit(plan: Plan, evaluated: Floats, rules: Rules) -> Credited:
     magnitudes = game.magnitudes(plan.masks)
     if rules.built_in and isinstance(game, RerunGame):
         # Large values that cancel leave their rounding in a small subset value.
-        magnitudes = np.maximum(magnitudes, np.abs(table.values * table.leading).max(axis=1))
+        magnitudes = np.maximum(magnitudes, largest_kept(table))
     values = game.subset_values(plan.masks[-1:])[:, 0]
-    every_value = game.subset_values(plan.valued) if plan.returns_every_subset else None
+    every_value = game.subset_values(plan.valued) if rules.options.return_subset_values else None
     return Credited(table.positions, values, credits, errors, every_value, magnitudes)
 
 

@@ -15,10 +15,10 @@ from casi_server.credit.estimation import Design, Outline, design_permutation, d
 from casi_server.credit.games import Game
 from casi_server.credit.pools import rank_pools
 from casi_server.credit.rules import Rules
-from casi_server.credit.snapshot import digest
+from casi_server.credit.snapshot import Snapshot, digest
 from casi_server.credit.subsets import Floats, Masks, all_actions, every_subset, single_actions
 from casi_server.credit.table import Table
-from casi_server.credit.work import lists_every_subset
+from casi_server.credit.work import is_designed
 
 Credits = tuple[Floats, Floats | None]
 """(rollouts, actions) credits, and their standard errors unless they are exact."""
@@ -27,15 +27,21 @@ Credits = tuple[Floats, Floats | None]
 @dataclass(frozen=True)
 class Plan:
     table: Table
+    rules: Rules
     masks: Masks
     """The subsets that the credit comes from, ascending. The last is all actions."""
     credit: Callable[[Game], Credits]
-    returns_every_subset: bool
 
     @property
     def valued(self) -> Masks:
-        """The subsets that `pr_rerun` values."""
-        return every_subset(self.table.actions) if self.returns_every_subset else self.masks
+        """The subsets whose values are read: those, or all if the caller wants them."""
+        wanted = self.rules.options.return_subset_values
+        return every_subset(self.table.actions) if wanted else self.masks
+
+    @property
+    def pooled(self) -> Masks:
+        """The subsets whose pools the evaluator is given."""
+        return self.valued if self.rules.options.backend == "pr_rerun" else self.masks[-1:]
 
     def take(self, rows: Sequence[int]) -> Plan:
         return replace(self, table=self.table.take(rows))
@@ -64,37 +70,33 @@ def shapley(game: Game, actions: int) -> Floats:
 _EXACT = {"shapley": shapley, "singleton": singleton, "loo": loo, "broadcast": broadcast}
 
 
-def plan_table(table: Table, fingerprints: Sequence[bytes], rules: Rules) -> Iterator[Plan]:
+def plan_table(table: Table, snapshots: Sequence[Snapshot], rules: Rules) -> Iterator[Plan]:
     """One plan for the whole table, or one for each rollout if its subsets depend on its pools."""
-    options, actions = rules.options, table.actions
-    method = options.method if actions else "broadcast"
-    reruns = options.backend == "pr_rerun"
-    if method == "permutation" or (
-        method == "shapley" and reruns and not lists_every_subset(actions, rules)
-    ):
+    if is_designed(table.actions, rules):
         for row, position in enumerate(table.positions):
-            yield _designed(table.take([row]), fingerprints[position], rules)
-    else:
-        masks = _masks("broadcast" if method == "shapley" and not reruns else method, actions)
-        rule = _EXACT[method]
-        yield Plan(
-            table, masks, lambda game: (rule(game, actions), None), options.return_subset_values
-        )
-
-
-def check_pools(plan: Plan, rules: Rules) -> None:
-    """Refuses a plan that would give a user's evaluator more than `max_evaluations` pools."""
-    options, masks = rules.options, plan.valued
-    if options.backend == "pr_filter" or np.count_nonzero(masks) <= options.max_evaluations:
+            yield _checked(_designed(table.take([row]), snapshots[position], rules))
         return
+    actions = table.actions
+    method = rules.options.method if actions else "broadcast"
+    closed_form = method == "shapley" and rules.options.backend == "pr_filter"
+    masks, rule = _masks("broadcast" if closed_form else method, actions), _EXACT[method]
+    yield _checked(Plan(table, rules, masks, lambda game: (rule(game, actions), None)))
+
+
+def _checked(plan: Plan) -> Plan:
+    """Refuses a plan that would give a user's evaluator more than `max_evaluations` pools."""
+    options, masks = plan.rules.options, plan.pooled
+    if plan.rules.built_in or np.count_nonzero(masks) <= options.max_evaluations:
+        return plan
     for row, position in enumerate(plan.table.positions):
-        pools = len(set(_identify(plan.table.take([row]), rules, masks)) - {b""})
+        pools = len(set(_identify(plan.table.take([row]), plan.rules, masks)) - {b""})
         if pools > options.max_evaluations:
-            cause = "return_subset_values" if plan.returns_every_subset else options.method
+            cause = "return_subset_values" if options.return_subset_values else options.method
             raise InvalidInputError(
                 f"rollout {position}: {cause} needs {pools:,} distinct pools, and max_evaluations "
                 f"is {options.max_evaluations:,}; raise it"
             )
+    return plan
 
 
 @functools.lru_cache(maxsize=4 * limits.MAX_ACTIONS)
@@ -109,7 +111,7 @@ def _masks(method: Method, actions: int) -> Masks:
     return everything
 
 
-def _designed(table: Table, fingerprint: bytes, rules: Rules) -> Plan:
+def _designed(table: Table, snapshot: Snapshot, rules: Rules) -> Plan:
     options = rules.options
     scores = table.scores[0] + 0.0
     first_like: dict[bytes, int] = {}
@@ -120,17 +122,20 @@ def _designed(table: Table, fingerprint: bytes, rules: Rules) -> Plan:
         repeats_count=table.fusion == "rrf",
         identify=functools.partial(_identify, table, rules),
     )
-    # With the seed alone, all rollouts would share their orders, and so their errors.
-    rng = np.random.default_rng([options.seed % 2**64, *fingerprint])
-    if options.method == "shapley":
-        design = design_shapley(outline, max_pools=options.max_evaluations, rng=rng)
-    else:
-        max_pools = options.max_evaluations if options.backend == "pr_rerun" else None
-        design = design_permutation(
-            outline, permutations=options.permutations, max_pools=max_pools, rng=rng
-        )
-    credit = functools.partial(_credit_by_design, design)
-    return Plan(table, np.sort(design.masks), credit, options.return_subset_values)
+    # With the seed alone, all rollouts would share their orders, and so their errors. The values
+    # stay out of it, so that their unit does not matter.
+    rng = np.random.default_rng([options.seed % 2**64, *digest(snapshot.packed_keys)])
+    try:
+        if options.method == "shapley":
+            design = design_shapley(outline, max_pools=options.max_evaluations, rng=rng)
+        else:
+            max_pools = options.max_evaluations if options.backend == "pr_rerun" else None
+            design = design_permutation(
+                outline, permutations=options.permutations, max_pools=max_pools, rng=rng
+            )
+    except InvalidInputError as error:
+        raise InvalidInputError(f"rollout {snapshot.index}: {error}") from None
+    return Plan(table, rules, np.sort(design.masks), functools.partial(_credit_by_design, design))
 
 
 def _credit_by_design(design: Design, game: Game) -> Credits:

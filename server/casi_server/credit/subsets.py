@@ -49,6 +49,7 @@ def ordered_sum(terms: Floats) -> Floats:
     """Sums the last axis from left to right.
 
     `np.sum` groups its terms by the axis's length, so the padding that other rollouts bring to a
-    batch would change its rounding.
+    batch would change its rounding. Adding 0.0 keeps it from changing the sign of a zero.
     """
-    return terms.cumsum(axis=-1)[..., -1] if terms.shape[-1] else np.zeros(terms.shape[:-1])
+    total: Floats = terms.cumsum(axis=-1)[..., -1] + 0.0
+    return total

@@ -39,8 +39,6 @@ class Table:
     """(rollouts, actions, columns) -inf where not found. With "rrf", the integer share."""
     values: Floats
     """(rollouts, columns)"""
-    leading: NDArray[np.bool_]
-    """(rollouts, columns) Among the first `depth` of some single action, or tied with them."""
     entries: Indexes
     """(rollouts, columns) An entry of the snapshot that lists the candidate."""
 
@@ -61,7 +59,6 @@ class Table:
             self.widths[rows],
             self.scores[rows, :, :width],
             self.values[rows, :width],
-            self.leading[rows, :width],
             self.entries[rows, :width],
         )
 
@@ -88,13 +85,12 @@ def _table(entries: Entries, positions: Indexes, fusion: Fusion, depth: int | No
     if fusion == "rrf":
         scores = _rrf_shares(scores, counts)
 
-    leading = np.zeros(len(entries.candidates), bool)
-    leading[candidates.compress(scores >= _cutoffs(scores, counts, depth).repeat(counts))] = True
+    needed = np.zeros(len(entries.candidates), bool)
+    needed[candidates.compress(scores >= _cutoffs(scores, counts, depth).repeat(counts))] = True
     # A candidate behind `depth` others in every list that has it is behind them in every pool,
     # unless reciprocal ranks from several lists add up.
-    needed = leading
     if fusion == "rrf":
-        needed = leading | (np.bincount(candidates, minlength=len(leading)) > 1)
+        needed |= np.bincount(candidates, minlength=len(needed)) > 1
 
     columns, is_column = _columns(entries, np.flatnonzero(needed), fusion)
     column_of = np.empty(len(needed), np.intp)
@@ -109,7 +105,6 @@ def _table(entries: Entries, positions: Indexes, fusion: Fusion, depth: int | No
         is_column.sum(axis=1),
         table.reshape(*entries.counts.shape, columns.shape[1]),
         _spread(entries.values[columns[is_column]], is_column, 0.0),
-        _spread(leading[columns[is_column]], is_column, False),
         columns - entries.starts[:, None],
     )
 

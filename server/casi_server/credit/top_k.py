@@ -35,6 +35,18 @@ def column_gains(table: Table, discount: Discount) -> Floats:
     return gains
 
 
+def largest_kept(table: Table) -> Floats:
+    """(rollouts,) The largest magnitude of a value that is kept for some action alone."""
+    found = table.found
+    sizes = np.abs(table.values)[:, None] * found
+    if table.fusion != "none":
+        sizes = np.take_along_axis(sizes, np.argsort(-table.scores, kind="stable"), axis=2)
+        largest: Floats = sizes[..., : table.depth].max(axis=(1, 2), initial=0)
+    else:
+        largest = (sizes * (found.cumsum(axis=2) <= table.depth)).max(axis=(1, 2), initial=0)
+    return largest
+
+
 def _divisors(positions: int, discount: Discount) -> Floats:
     return np.log2(np.arange(2, positions + 2)) if discount == "dcg" else np.ones(positions)
 

@@ -49,9 +49,9 @@ class Inquiry:
         self._owner = uuid.uuid4().hex
         self._begun = self._claimed_at = time.monotonic()
 
-    async def pursue(self, reservation: Reservation, before_spending: Callable[[], None]) -> None:
+    async def pursue(self, reservation: Reservation) -> None:
         """Fills `found`. If it raises or is cancelled, `wind_up` must follow."""
-        self._ask(await self._claim_within_budget(reservation, before_spending))
+        self._ask(await self._claim_within_budget(reservation))
         while self._open:
             waiting_on_others = len(self._mine) < len(self._open)
             due = await self._progress(self._pause() if waiting_on_others else _RENEW_SECONDS)
@@ -77,9 +77,7 @@ class Inquiry:
                 self._claimed_at = time.monotonic()
                 await self._store.claim(self._tier, list(self._open), self._owner)
 
-    async def _claim_within_budget(
-        self, reservation: Reservation, before_spending: Callable[[], None]
-    ) -> list[Question]:
+    async def _claim_within_budget(self, reservation: Reservation) -> list[Question]:
         """Holds enough for others' pools too, since this request takes over if they are dropped.
 
         A request that cannot hold that much stands aside, with no claims, until the way is clear.
@@ -88,7 +86,6 @@ class Inquiry:
             mine = await self._claim()
             if not self._open:
                 return []
-            before_spending()
             try:
                 if await reservation.hold(len(self._open) * self._repeats):
                     return mine

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, get_args
@@ -26,8 +27,6 @@ from casi_server.store.contract import Reservation, Store, Tier
 
 REMOTE_PREFIX = "grpc://"
 
-# One total proves nothing of the next pool. This many, and never a gain, does.
-TOTALS_BEFORE_GIVING_UP = 16
 _NUMBER_BYTES = 8
 
 
@@ -94,7 +93,6 @@ class Oracle:
         self._dispatcher = Dispatcher(kind, host, identities, batch_size)
         self._dispatching = asyncio.create_task(self._dispatcher.run())
         self._winding_up: set[asyncio.Task[None]] = set()
-        self._record = _GainsRecord(self.identity)
 
     @property
     def identity(self) -> Identity:
@@ -130,9 +128,6 @@ class Oracle:
             raise superseded(identity)
         if not questions:
             return [], 0
-        if self._record.identity != identity:
-            self._record = _GainsRecord(identity)
-        record = self._record
         metric = metrics.evaluator_calls.labels(backend, identity.name, metrics.run_label(run))
         order = Order(identity, reservation, metric)
         inquiry = Inquiry(
@@ -142,10 +137,10 @@ class Oracle:
             tier=self._tier,
             dispatcher=self._dispatcher,
             repeats=self._repeats,
-            vet=record.require if need_gains else record.note,
+            vet=functools.partial(_require_gains, identity) if need_gains else lambda _: None,
         )
         try:
-            await inquiry.pursue(reservation, record.require_hope if need_gains else lambda: None)
+            await inquiry.pursue(reservation)
         except BaseException:
             task = asyncio.create_task(inquiry.wind_up())
             self._winding_up.add(task)
@@ -175,29 +170,9 @@ def _with_every_gain(stored: bytes, question: Question) -> NDArray[np.float64]:
     return np.frombuffer(stored.ljust((1 + len(question.rows)) * _NUMBER_BYTES, b"\0"), "<f8")
 
 
-class _GainsRecord:
-    """Whether an evaluator gives gains, so that pr_filter does not keep paying to be refused."""
-
-    def __init__(self, identity: Identity) -> None:
-        self.identity = identity
-        self._gave_gains = False
-        self._totals = 0
-
-    def note(self, answers: Sequence[bytes]) -> None:
-        self._gave_gains = self._gave_gains or any(len(each) > _NUMBER_BYTES for each in answers)
-
-    def require(self, answers: Sequence[bytes]) -> None:
-        self.note(answers)
-        if totals := sum(len(each) == _NUMBER_BYTES for each in answers):
-            self._totals += totals
-            raise self._refusal()
-
-    def require_hope(self) -> None:
-        if self._totals >= TOTALS_BEFORE_GIVING_UP and not self._gave_gains:
-            raise self._refusal()
-
-    def _refusal(self) -> EvaluatorError:
-        return EvaluatorError(
-            f"the evaluator {self.identity.name} returns only totals, but pr_filter needs each "
+def _require_gains(identity: Identity, answers: Sequence[bytes]) -> None:
+    if any(len(answer) == _NUMBER_BYTES for answer in answers):
+        raise EvaluatorError(
+            f"the evaluator {identity.name} returns only totals, but pr_filter needs each "
             "candidate's gain: use backend pr_rerun, or return {key: gain} for each pool"
         )

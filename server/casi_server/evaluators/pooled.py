@@ -9,20 +9,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from casi import limits
 from casi_server.allowance import Allowance
-from casi_server.batches import Batch, pool_entries, table_work
+from casi_server.batches import Batch, workload_of
 from casi_server.cpu import Cpu
 from casi_server.credit.plans import Plan
 from casi_server.credit.pools import listed_pools, rank_pools
-from casi_server.credit.subsets import Floats, Indexes, all_actions
+from casi_server.credit.subsets import Floats, Indexes
 from casi_server.evaluators.oracle import Oracle
 from casi_server.evaluators.questions import Question
 from casi_server.evaluators.sources import KeyDigests, key_maker, read_source
-from casi_server.snapshot_cache import Keep
+from casi_server.snapshot_cache import Lookup
 from casi_server.store.contract import Ledger
 
 _WORK_PER_ENTRY = 32
+_WAITING_ENTRIES = 2**23
+_SMALL_ENTRIES = 2**18
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,15 @@ class PooledEvaluator:
         self._ledger = ledger
         self._oracle = oracle
         self._cpu = cpu
-        self._entries = Allowance(limits.MAX_POOL_ENTRIES // 4)
+        # Small groups have a line of their own, so that they never wait for a large one to end.
+        self._small, self._large = Allowance(_WAITING_ENTRIES), Allowance(_WAITING_ENTRIES)
 
     async def price(self, batch: Batch, plans: list[Plan]) -> Indexes:
         async with self._inquiry(batch, plans) as inquiry:
             return np.array([await self._oracle.price(list(inquiry.questions.values()))])
 
-    async def evaluate(self, batch: Batch, plans: list[Plan], keep: Keep) -> Indexes:
-        backend = batch.rules.options.backend
+    async def evaluate(self, batch: Batch, lookup: Lookup) -> Indexes:
+        plans, backend = lookup.missing, batch.rules.options.backend
         async with (
             self._inquiry(batch, plans) as inquiry,
             self._ledger.reservation(batch.run) as reservation,
@@ -67,15 +69,16 @@ class PooledEvaluator:
             read(plan, subsets, by_key)
             for plan, subsets in zip(plans, inquiry.subsets, strict=True)
         ]
-        await keep(plans, evaluated)
+        await lookup.fill(evaluated)
         return np.array([calls])
 
     @asynccontextmanager
     async def _inquiry(self, batch: Batch, plans: list[Plan]) -> AsyncIterator[_Inquiry]:
         """Pools take far more memory than their group, so only so many wait at once."""
-        entries = sum(pool_entries(plan.table, batch.rules) for plan in plans)
-        work = _WORK_PER_ENTRY * entries + sum(table_work(p.table, batch.rules) for p in plans)
-        async with self._entries.holding(entries):
+        workload = workload_of(plans)
+        entries = workload.pool_entries
+        work = workload.work + _WORK_PER_ENTRY * entries
+        async with (self._small if entries <= _SMALL_ENTRIES else self._large).holding(entries):
             yield await self._cpu.run("pools", work, lambda: _inquire(batch, plans))
 
 
@@ -97,9 +100,7 @@ def _rollout_questions(
 ) -> list[Question | None]:
     """The question for each of one rollout's subsets, adding the new ones to `questions`."""
     table = plan.table
-    masks = plan.valued if batch.rules.options.backend == "pr_rerun" else all_actions(table.actions)
-    if not table.widths[0]:
-        return [None] * len(masks)
+    masks = plan.pooled
     rollout = batch.rollouts[table.positions[0]]
     source, records = read_source(rollout, table.entries[0], key_digests, with_values=True)
     scored = np.empty((len(records), records.shape[1] // 8 + 1))  # with room for the fused score
@@ -132,7 +133,7 @@ def _gains(
     plan: Plan, subsets: list[list[Question | None]], answers: dict[bytes, Floats]
 ) -> Floats:
     gains = np.zeros(plan.table.values.shape)
-    (pools,) = rank_pools(plan.table, all_actions(plan.table.actions))
+    (pools,) = rank_pools(plan.table, plan.pooled)
     for row, (question,) in enumerate(subsets):
         if question:
             gains[row, pools.columns[row, 0, : len(question.rows)]] = answers[question.key][1:]

@@ -9,10 +9,11 @@ import numpy as np
 
 from casi_server.batches import Batch, plan_batch
 from casi_server.cpu import Cpu
+from casi_server.credit.entries import read_entries
 from casi_server.credit.pools import rank_pools
 from casi_server.credit.snapshot import fingerprint
-from casi_server.credit.subsets import Floats, Indexes, all_actions
-from casi_server.credit.table import tabulate
+from casi_server.credit.subsets import Floats, Indexes
+from casi_server.credit.work import Workload, candidates_that_count
 from casi_server.evaluators.oracle import Oracle
 from casi_server.evaluators.questions import Question
 from casi_server.evaluators.sources import KeyDigests, key_maker, read_source
@@ -39,12 +40,12 @@ class Scorer:
         self._cpu = cpu
 
     async def price(self, batch: Batch) -> Indexes:
-        inquiry = await self._cpu.run("score", _WORK_FACTOR * batch.work, lambda: _inquire(batch))
+        inquiry = await self._inquire(batch)
         return np.array([await self._oracle.price(list(inquiry.questions.values()))])
 
     async def score(self, batch: Batch) -> tuple[Batch, Indexes]:
         """The batch with its columns filled in, and the calls that took."""
-        inquiry = await self._cpu.run("score", _WORK_FACTOR * batch.work, lambda: _inquire(batch))
+        inquiry = await self._inquire(batch)
         async with self._ledger.reservation(batch.run) as reservation:
             answers, calls = await self._oracle.ask(
                 list(inquiry.questions.values()),
@@ -59,6 +60,9 @@ class Scorer:
             "score", batch.work, lambda: list(_filled(batch, inquiry, by_place))
         )
         return Batch([replace(batch.requests[0], rollouts=rollouts)]), np.array([calls])
+
+    async def _inquire(self, batch: Batch) -> _Inquiry:
+        return await self._cpu.run("score", _WORK_FACTOR * batch.work, lambda: _inquire(batch))
 
 
 def _inquire(batch: Batch) -> _Inquiry:
@@ -76,21 +80,29 @@ def _inquire(batch: Batch) -> _Inquiry:
     return inquiry
 
 
-def _needed(batch: Batch) -> Iterator[tuple[int, Indexes]]:
+def _needed(batch: Batch) -> list[tuple[int, Indexes]]:
     """Each rollout's position, and an entry for each of its candidates that must be scored."""
-    blank = Batch([replace(batch.requests[0], rollouts=list(_filled(batch, _Inquiry({}, {}), {})))])
-    if "rank_score" in batch.identity.provides:
-        snapshots = [rollout.snapshot for rollout in blank.rollouts]
-        for table in tabulate(snapshots, batch.rules.options.fusion, None):
-            for row, position in enumerate(table.positions.tolist()):
-                yield position, table.entries[row, : table.widths[row]]
-        return
-    # The order is known already, so only what some planned pool keeps needs a value.
-    for plan in plan_batch(blank):
+    rollouts = list(_filled(batch, _Inquiry({}, {}), {}))
+    blank = Batch([replace(batch.requests[0], rollouts=rollouts)])
+    return list(_distinct(blank) if "rank_score" in batch.identity.provides else _kept(blank))
+
+
+def _distinct(batch: Batch) -> Iterator[tuple[int, Indexes]]:
+    """With the order unknown, every candidate. What would be refused once scored is refused now."""
+    workload = Workload(batch.rules)
+    for position, rollout in enumerate(batch.rollouts):
+        entries = np.unique(read_entries([rollout.snapshot], batch.rules.options.fusion).candidates)
+        actions = len(rollout.snapshot.counts)
+        workload.add(actions, candidates_that_count(actions, len(entries), batch.rules))
+        yield position, entries
+
+
+def _kept(batch: Batch) -> Iterator[tuple[int, Indexes]]:
+    """With the order known, only the candidates that some planned pool keeps."""
+    for plan in plan_batch(batch):
         table = plan.table
-        reruns = batch.rules.options.backend == "pr_rerun"
         kept = np.zeros(table.values.shape, bool)
-        for pools in rank_pools(table, plan.valued if reruns else all_actions(table.actions)):
+        for pools in rank_pools(table, plan.pooled):
             kept[np.nonzero(pools.present)[0], pools.columns[pools.present]] = True
         for row, position in enumerate(table.positions.tolist()):
             yield position, table.entries[row, kept[row]]

@@ -49,14 +49,14 @@ def read_source(
         return [attachments.items[index] for index in indexes]
 
     texts, payloads = attached(snapshot.texts), attached(snapshot.payloads)
-    source = Source(rollout.query, rollout.context, keys, values, texts, payloads)
+    source = Source(rollout.prompt.query, rollout.prompt.context, keys, values, texts, payloads)
     return source, np.concatenate(records, axis=1)
 
 
 def key_maker(identity: Identity, rollout: Rollout, source: Source) -> Callable[[Any], bytes]:
     """Makes store keys from rows of records. Those of one query share their first 8 bytes."""
     columns = bytes(column is None for column in (source.values, source.texts, source.payloads))
-    scope = hashlib.sha256(identity.digest + rollout.scope + columns).digest()
+    scope = hashlib.sha256(identity.digest + rollout.prompt.digest + columns).digest()
 
     # A group's pools are megabytes of records, on which SHA-256 would be the largest single cost.
     def key(records: Any) -> bytes:

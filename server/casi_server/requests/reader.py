@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import json
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,14 +15,13 @@ from casi.v1 import credit_pb2 as pb
 from casi.wire.responses import decode_options
 from casi_server.credit.rules import BUILT_IN_TOLERANCE, OptionsInForce, Rules
 from casi_server.credit.snapshot import (
-    DIGEST_BYTES,
     Snapshot,
-    digest,
     fingerprint,
 )
-from casi_server.credit.work import work
+from casi_server.credit.work import candidates_that_count, work
 from casi_server.evaluators.questions import Identity
 from casi_server.requests.parsing import parse_request
+from casi_server.requests.prompts import Prompt
 from casi_server.requests.snapshots import Shared, check_range, read_snapshot
 
 DEFAULT_RUN = "default"
@@ -37,9 +34,8 @@ class Rollout:
     fingerprint: bytes
     advantage: float
     reward: float | None
-    query: str
-    context: dict[str, str]
-    """Like `query`, empty unless the evaluator or scorer sees it."""
+    prompt: Prompt
+    """Empty unless the evaluator or scorer sees it."""
     scope: bytes
     """A digest of what its values depend on, besides the fingerprint and the options."""
 
@@ -76,11 +72,14 @@ class Reader:
         check_range("a group's rollouts", len(group.rollouts), 1, limits.MAX_ROLLOUTS)
         texts = Shared.of(group.texts, "")
         payloads = Shared.of(group.payloads, b"")
+        prompt = Prompt.of(group.query if self.identity.uses_query else "")
+        if self.identity.uses_context:
+            prompt = prompt.overlaid(group.context)
         rollouts = []
         for index, rollout in enumerate(group.rollouts):
             try:
                 snapshot = read_snapshot(index, rollout, texts, payloads)
-                rollouts.append(self._rollout(snapshot, rollout, group, mode))
+                rollouts.append(self._rollout(snapshot, rollout, prompt, mode))
             except InvalidInputError as error:
                 raise InvalidInputError(f"rollout {index}: {error}") from None
             self._check_columns(snapshot, rules)
@@ -98,7 +97,7 @@ class Reader:
         )
 
     def _rollout(
-        self, snapshot: Snapshot, message: pb.Rollout, group: pb.Group, mode: int
+        self, snapshot: Snapshot, message: pb.Rollout, prompt: Prompt, mode: int
     ) -> Rollout:
         advantage = message.advantage
         if not advantage and mode == pb.MODE_UNSPECIFIED and not message.HasField("advantage"):
@@ -108,11 +107,9 @@ class Reader:
         reward = message.reward if message.HasField("reward") else None
         if reward is not None and not math.isfinite(reward):
             raise InvalidInputError(f"the reward must be finite, not {reward}")
-        sees = self.identity
-        query = group.query if sees.uses_query else ""
-        context = {**group.context, **message.context} if sees.uses_context else {}
-        scope = _scope(query, context) if query or context else bytes(DIGEST_BYTES)
-        return Rollout(snapshot, fingerprint(snapshot), advantage, reward, query, context, scope)
+        if self.identity.uses_context:
+            prompt = prompt.overlaid(message.context)
+        return Rollout(snapshot, fingerprint(snapshot), advantage, reward, prompt, prompt.digest)
 
     def _check_columns(self, snapshot: Snapshot, rules: Rules) -> None:
         if not snapshot.packed_keys:
@@ -138,31 +135,28 @@ def read_run(name: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _rules(reader: Reader, given: Options, values_only: bool) -> Rules:
-    options = replace(reader.defaults, **given.given())
+    options = given.over(reader.defaults)
     if values_only:
         options = replace(options, method="broadcast", return_subset_values=False)
     if reader.built_in:
-        return Rules(options, True, options.top_k, BUILT_IN_TOLERANCE)
-    for name in given.given().keys() & BUILT_IN_OPTIONS:
+        scored = "value" in reader.identity.provides
+        tolerance = reader.identity.tolerance if scored else BUILT_IN_TOLERANCE
+        return Rules(options, True, options.top_k, tolerance)
+    if ignored := given.given().keys() & BUILT_IN_OPTIONS:
         raise InvalidInputError(
-            f"option {name} belongs to the built-in evaluator, and {reader.identity.label} would "
-            "ignore it; leave it out"
+            f"option {min(ignored)} belongs to the built-in evaluator, and "
+            f"{reader.identity.label} would ignore it; leave it out"
         )
     return Rules(options, False, reader.identity.depth, reader.identity.tolerance)
 
 
-def _scope(query: str, context: Mapping[str, str]) -> bytes:
-    return digest(json.dumps([query, context], sort_keys=True).encode())
-
-
 def _expected_work(rollouts: list[Rollout], rules: Rules) -> int:
     """Refuses sizes past a limit. The work is a guess, until `plan_batch` has the tables."""
-    cut = rules.depth if rules.options.fusion != "rrf" else None
     entries = returned = total = 0
     for rollout in rollouts:
         actions, listed = len(rollout.snapshot.counts), sum(rollout.snapshot.counts)
         entries += listed
-        total += work(actions, listed, min(listed, actions * cut) if cut else listed, rules)
+        total += work(actions, listed, candidates_that_count(actions, listed, rules), rules)
         if rules.options.return_subset_values:
             place = f"rollout {rollout.snapshot.index}: with return_subset_values, the actions"
             check_range(place, actions, 0, limits.MAX_EXACT_ACTIONS)

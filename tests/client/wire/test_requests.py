@@ -41,7 +41,8 @@ def test_columns_arrive_as_the_proto_declares_them():
     ],
 )
 @pytest.mark.parametrize(
-    "numbers", [(1, 2), np.array([2, 0, 1], "f4")[::-2], np.array([1, 2], ">i2")]
+    "numbers",
+    [(1, 2), np.array([2, 0, 1], "f4")[::-2], np.array([1, 2], ">i2"), np.array([1, 2], object)],
 )
 def test_lists_and_arrays_encode_alike(keys, numbers):
     expected = encode(casi.Action("", ["7", "-10"], [1.0, 2.0], [1.0, 2.0]))

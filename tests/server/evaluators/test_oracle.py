@@ -8,7 +8,6 @@ import pytest
 
 from casi import BudgetError, EvaluatorError, UnavailableError
 from casi_server.evaluators import inquiry
-from casi_server.evaluators.oracle import TOTALS_BEFORE_GIVING_UP
 from casi_server.evaluators.supervisor import Supervisor
 from casi_server.store import memory
 from casi_server.store.contract import Claim
@@ -194,14 +193,13 @@ def test_a_scorers_numbers_take_their_own_medians():
     assert inquiry.median([[1, 30], [2, 10], [3, 20]], "candidate") == [2, 20]
 
 
-async def test_totals_are_refused_where_gains_are_needed_without_spending_on(bench):
+async def test_totals_are_refused_where_gains_are_needed_and_harm_no_other_pool(bench):
     async with bench.open():
         for i in range(40):
             with pytest.raises(EvaluatorError, match=r"only totals.*pr_rerun"):
                 await bench.ask(f"total {i // 2}", 2, need_gains=True)
-        assert len(bench.asked) <= TOTALS_BEFORE_GIVING_UP
+        assert len(bench.asked) == 40  # each is paid for once
         assert await bench.totals("total 0", 3) == ([3, 5, 7], 1)
-        await bench.ask("gains")
         assert await bench.totals("more gains", need_gains=True) == ([3], 1)
 
 
