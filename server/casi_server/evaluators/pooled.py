@@ -23,7 +23,7 @@ from casi_server.store.contract import Ledger
 
 _WORK_PER_ENTRY = 32
 _WAITING_ENTRIES = 2**23
-_SMALL_ENTRIES = 2**18
+_SMALL_ENTRIES = 2**21
 
 
 @dataclass(frozen=True)
