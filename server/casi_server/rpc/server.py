@@ -22,6 +22,9 @@ from casi_server.settings import Settings
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or two servers would share a port, and split its connections
     ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
+    # Left to size its own windows, gRPC buffers tens of megabytes for each stream that must wait.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 2**21),
     ("grpc.http2.min_ping_interval_without_data_ms", 2000),
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_permit_without_calls", 1),
