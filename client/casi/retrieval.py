@@ -24,6 +24,7 @@ from casi.errors import CasiError, InvalidInputError
 from casi.groups import Action
 
 _FAISS_PADDING = -1
+_LOOP_LOCK = threading.Lock()
 
 Labels = Mapping[Any, float | None]
 """Candidates' values, by key. A candidate with no label is worth 0."""
@@ -67,7 +68,9 @@ class Retriever:
         try:
             found = self.retrieve(text)
             if inspect.iscoroutine(found):
-                found = asyncio.run_coroutine_threadsafe(found, _event_loop(os.getpid())).result()
+                with _LOOP_LOCK:  # the cache alone would let two threads each make a loop
+                    loop = _event_loop(os.getpid())
+                found = asyncio.run_coroutine_threadsafe(found, loop).result()
         except Exception as error:
             raise CasiError(f"the retriever failed on {text!r:.80}: {error!r:.200}") from error
         try:
