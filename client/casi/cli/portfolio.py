@@ -159,8 +159,8 @@ def _run(
 
 
 def _show(number: int, written: Round) -> None:
-    used = f"used {', '.join(written.used) or 'none'} of {len(written.offered)} passages"
-    print(printable(f"  {number}. {written.answer} ({used})"), flush=True)
+    used = ", ".join(written.used) or "none"
+    print(printable(f"  {number}. {written.answer} (passages used: {used})"), flush=True)
 
 
 def _warn(place: str, error: CasiError) -> None:
