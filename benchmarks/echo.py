@@ -1,4 +1,4 @@
-"""The floor under casi's time: the same bytes, batched alike, through a server that does nothing."""
+"""The floor under casi's time: the same bytes, batched alike, through an idle server."""
 
 import asyncio
 import subprocess

@@ -12,9 +12,11 @@ import contextlib
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -22,9 +24,11 @@ import psutil
 import casi
 from benchmarks import echo, peer, rrf_peer
 from benchmarks.workloads import as_arrays, as_group, ragged, read_workloads, with_integer_keys
-from tests.servers import CasiServer, RedisServer
+from casi.files import group_to_json
+from tests.servers import CasiServer, RedisServer, free_port
 
 STANDARD = peer.SHAPES["standard"]
+PLUG_INS = Path(__file__).with_name("timed_plugins.py")
 
 
 def stream(address, groups):
@@ -44,6 +48,21 @@ def async_stream(address, groups):
     return asyncio.run(run())
 
 
+def plug_in(name):
+    return lambda: contextlib.nullcontext(f"{PLUG_INS}:{name}")
+
+
+@contextlib.contextmanager
+def remote():
+    port = free_port()
+    code = f"from casi.evaluators import serve; serve({f'{PLUG_INS}:Totals'!r}, port={port})"
+    with subprocess.Popen([sys.executable, "-c", code]) as process:
+        try:
+            yield f"grpc://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
 @dataclass
 class Case:
     shape: tuple[int, int, int] = STANDARD
@@ -54,6 +73,8 @@ class Case:
     send: Callable = stream
     warm: bool = False
     redis: bool = True
+    evaluator: Callable = contextlib.nullcontext
+    """A context that gives the server's --evaluator."""
     baseline: Callable = peer.assign
     checked: bool = True
     """Whether the baseline computes the same advantages, and so can check ours."""
@@ -79,6 +100,9 @@ CASES = {
     "10x-rollouts": Case((80, 5, 100), 60),
     "10x-candidates": Case((8, 5, 1000), 60),
     "odd": Case((5, 7, 37), 600, spread=2),
+    "plug-in": Case(count=150, evaluator=plug_in("Totals")),
+    "plug-in-depth": Case(count=150, evaluator=plug_in("GainsAtDepth")),
+    "remote": Case(count=150, evaluator=remote),
 }
 
 
@@ -87,8 +111,10 @@ def time_case(case, workloads, rounds):
     inputs = [case.convert(workload) for workload in workloads]
     ours, theirs, peak = [], [], 0
     for _ in range(rounds):
-        with cold_server(case.redis) as server:
-            stream(server.address, (as_group(each, seed=1, top_k=9) for each in inputs[:20]))
+        with case.evaluator() as evaluator, cold_server(case.redis, evaluator) as server:
+            stream(
+                server.address, (as_group(peer.workload(STANDARD, 10**6 + n)) for n in range(20))
+            )
             for _ in range(2 if case.warm else 1):
                 groups = (as_group(each, **case.options) for each in inputs)
                 results, seconds = case.send(server.address, groups)
@@ -113,9 +139,11 @@ def time_baseline(case, workloads, results):
 
 
 @contextlib.contextmanager
-def cold_server(on_redis=True):
-    with RedisServer() as redis, CasiServer(*["--redis-url", redis.url] * on_redis) as server:
-        yield server
+def cold_server(on_redis=True, evaluator=None):
+    with RedisServer() as redis:
+        flags = ["--redis-url", redis.url] * on_redis + ["--evaluator", evaluator] * bool(evaluator)
+        with CasiServer(*flags) as server:
+            yield server
 
 
 def report_latency():
@@ -141,7 +169,26 @@ def report_import():
     print(f"import casi: {statistics.median(seconds):.2f} s")
 
 
-REPORTS = {"latency": report_latency, "echo": report_echo, "import": report_import}
+def report_command():
+    """`casi assign --json`, start-up and its private server included."""
+    for count in (1, 100, 1000):
+        with tempfile.NamedTemporaryFile() as file:
+            for seed in range(count):
+                file.write(group_to_json(as_group(peer.workload(STANDARD, seed))) + b"\n")
+            file.flush()
+            command = [Path(sys.executable).with_name("casi"), "assign", "--json", file.name]
+            start = time.perf_counter()
+            subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+            seconds, megabytes = time.perf_counter() - start, file.tell() / 1e6
+        print(f"casi assign of {count} standard groups ({megabytes:.1f} MB): {seconds:.2f} s")
+
+
+REPORTS = {
+    "command": report_command,
+    "latency": report_latency,
+    "echo": report_echo,
+    "import": report_import,
+}
 
 
 def report_case(name, case, workloads, rounds):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+import ipaddress
 import os
 import re
 import ssl
@@ -91,6 +92,14 @@ def carries_token(metadata: Iterable[Any] | None, token: str) -> bool:
         name == "authorization" and hmac.compare_digest(value.encode(errors="replace"), expected)
         for name, value in metadata or ()
     )
+
+
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach a server that listens on `host`."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _check_files(cert: File | None, key: File | None, ca: File | None) -> None:

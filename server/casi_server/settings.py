@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,7 +18,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
-from casi.credentials import check_token
+from casi.credentials import check_token, is_loopback
 from casi.errors import InvalidInputError
 from casi.options import DECLARATIONS
 from casi_server.credit.rules import OptionsInForce
@@ -148,7 +147,7 @@ def _check(settings: Settings) -> None:
     if settings.token:
         check_token(settings.token.get_secret_value())
     guarded = settings.token or settings.tls_client_ca or settings.insecure
-    if not (guarded or _is_loopback(settings.host)):
+    if not (guarded or is_loopback(settings.host)):
         raise InvalidInputError(
             f"--host {settings.host} is open to the network: give --token or --tls-client-ca, or "
             "accept that anyone can call with --insecure"
@@ -163,13 +162,6 @@ def _check(settings: Settings) -> None:
     for kind in ("evaluator", "scorer"):
         if f"{kind}_settings" in given and kind not in given:
             raise InvalidInputError(f"--{kind}-settings needs --{kind}")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _flag(name: object) -> str:

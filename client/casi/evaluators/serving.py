@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import ipaddress
 import queue
 import signal
 import sys
@@ -15,7 +14,7 @@ from typing import Any
 import grpc
 
 from casi import limits
-from casi.credentials import File, carries_token, check_token, server_credentials
+from casi.credentials import File, carries_token, check_token, is_loopback, server_credentials
 from casi.errors import CasiError
 from casi.evaluators import messages
 from casi.evaluators.failures import explain
@@ -51,7 +50,7 @@ def serve(
     """
     if concurrency < 1:
         raise CasiError(f"concurrency must be at least 1, not {concurrency}")
-    if not (token or tls_client_ca or insecure or _is_loopback(host)):
+    if not (token or tls_client_ca or insecure or is_loopback(host)):
         raise CasiError(f"listening on {host} needs a token, tls_client_ca or insecure=True")
     if token is not None:
         check_token(token)
@@ -161,10 +160,3 @@ class Service(pb_grpc.EvaluatorServiceServicer):
     def _authorise(self, context: Any) -> None:
         if self._token and not carries_token(context.invocation_metadata(), self._token):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
