@@ -9,6 +9,7 @@ and Redis. Each round times both sides, and the figures are the medians over the
 import argparse
 import asyncio
 import contextlib
+import gc
 import statistics
 import subprocess
 import sys
@@ -109,12 +110,11 @@ CASES = {
 def time_case(case, workloads, rounds):
     """Seconds a group for casi and for the baseline, and the server's peak memory."""
     inputs = [case.convert(workload) for workload in workloads]
+    gc.freeze()  # or both sides would pay for collections that walk all of the inputs
     ours, theirs, peak = [], [], 0
     for _ in range(rounds):
         with case.evaluator() as evaluator, cold_server(case.redis, evaluator) as server:
-            stream(
-                server.address, (as_group(peer.workload(STANDARD, 10**6 + n)) for n in range(20))
-            )
+            stream(server.address, (unlike(each, case.options) for each in inputs[:150]))
             for _ in range(2 if case.warm else 1):
                 groups = (as_group(each, **case.options) for each in inputs)
                 results, seconds = case.send(server.address, groups)
@@ -122,6 +122,15 @@ def time_case(case, workloads, rounds):
         ours.append(seconds / len(inputs))
         theirs.append(time_baseline(case, workloads, results))
     return statistics.median(ours), statistics.median(theirs), peak
+
+
+def unlike(workload, options):
+    """A group that warms the new server's process, and shares no cache entry with the timed ones."""
+    advantages, rollouts = workload
+    idle = ([], [], [])
+    group = as_group((advantages, [[*actions[1:], idle] for actions in rollouts]), **options)
+    group.query = "warm-up"
+    return group
 
 
 def time_baseline(case, workloads, results):
@@ -204,7 +213,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="CASE", help=", ".join([*CASES, *REPORTS]))
     parser.add_argument("--groups", help="a file of groups to time under rrf and dcg as well")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     for name in arguments.names or [*CASES, *REPORTS]:
         if name in REPORTS:

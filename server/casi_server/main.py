@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import gc
 import os
 import signal
 import sys
@@ -13,7 +12,6 @@ from typing import Literal
 
 import prometheus_client
 import structlog
-import threadpoolctl
 import uvloop
 from pydantic import SecretStr
 
@@ -25,6 +23,7 @@ from casi_server.service import Service
 from casi_server.settings import Settings, read_settings
 from casi_server.store.contract import Store
 from casi_server.store.storage import open_storage
+from casi_server.tuning import tune_process
 
 log = structlog.get_logger()
 
@@ -58,7 +57,7 @@ async def serve(settings: Settings) -> None:
         metrics_port = _serve_metrics(settings) if settings.metrics else None
         stop = _stop_requests(settings)
         async with listen(service, settings) as port:
-            _tune_interpreter()
+            tune_process()
             logs.announce(
                 "listening",
                 host=settings.host,
@@ -121,13 +120,6 @@ def _stop_requests(settings: Settings) -> asyncio.Event:
     if settings.stop_on_stdin_close:
         threading.Thread(target=wait_for_end_of_input, daemon=True).start()
     return stop
-
-
-def _tune_interpreter() -> None:
-    gc.freeze()  # or every full collection would walk all the modules
-    gc.set_threshold(20_000)
-    sys.setswitchinterval(0.001)  # heavy work in a thread hands back to the event loop sooner
-    threadpoolctl.threadpool_limits(1)  # the matrices are small, and BLAS's idle threads spin
 
 
 def _reveal(secret: SecretStr | None) -> str | None:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+
+import numpy as np
 
 from casi.errors import CasiError
 from casi.options import Options
 from casi.v1 import credit_pb2 as pb
+from casi.wire.framing import frame_header
 from casi.wire.requests import encode_options
 from casi.wire.responses import encode_error
 from casi_server.batches import Batch
-from casi_server.credit.outcomes import Outcome
-from casi_server.credit.subsets import Indexes
+from casi_server.credit.outcomes import Credited, Outcome
+from casi_server.credit.subsets import Floats, Indexes
 from casi_server.requests.reader import BUILT_IN_OPTIONS
 
 
@@ -45,28 +47,38 @@ def results(
     if outcome:
         for message, std in zip(messages, outcome.group_stds.tolist(), strict=True):
             message.group_std = std
-        for group, fields in zip(batch.groups.tolist(), _rollouts(batch, outcome), strict=True):
-            messages[group].rollouts.add(**fields)
+        rollouts = [messages[group].rollouts.add() for group in batch.groups.tolist()]
+        for block, advantages in zip(outcome.blocks, outcome.advantages, strict=True):
+            _fill(rollouts, batch, block, advantages)
     return responses
 
 
-def _rollouts(batch: Batch, outcome: Outcome) -> list[dict[str, Any]]:
-    """The fields of each `RolloutResult`."""
-    rollouts: list[dict[str, Any]] = [
-        {"fingerprint": rollout.fingerprint.hex(), "base_advantage": rollout.advantage}
-        for rollout in batch.rollouts
-    ]
-    assigns = batch.mode == pb.MODE_UNSPECIFIED
-    for block, advantages in zip(outcome.blocks, outcome.advantages, strict=True):
-        own = [rollouts[position] for position in block.positions.tolist()]
-        columns = {"value": block.values, "subset_values": block.subset_values}
-        if assigns:
-            columns |= {"credits": block.credits, "advantages": advantages}
-            columns["standard_errors"] = block.standard_errors
-        for fields in own:
-            fields["exact"] = block.standard_errors is None
-        for name, column in columns.items():
-            if column is not None:
-                for fields, entry in zip(own, column.tolist(), strict=True):
-                    fields[name] = entry
-    return rollouts
+def _fill(
+    messages: list[pb.RolloutResult], batch: Batch, block: Credited, advantages: Floats
+) -> None:
+    """Writes a block's rollouts."""
+    columns = {pb.RolloutResult.SUBSET_VALUES_FIELD_NUMBER: block.subset_values}
+    if batch.mode == pb.MODE_UNSPECIFIED:
+        columns[pb.RolloutResult.ADVANTAGES_FIELD_NUMBER] = advantages
+        columns[pb.RolloutResult.CREDITS_FIELD_NUMBER] = block.credits
+        columns[pb.RolloutResult.STANDARD_ERRORS_FIELD_NUMBER] = block.standard_errors
+    framed = _framed_rows(columns, len(advantages))
+    for position, value, row in zip(
+        block.positions.tolist(), block.values.tolist(), framed, strict=True
+    ):
+        message, rollout = messages[position], batch.rollouts[position]
+        message.MergeFromString(row)
+        message.value = value
+        message.exact = block.standard_errors is None
+        message.base_advantage = rollout.advantage
+        message.fingerprint = rollout.fingerprint.hex()
+
+
+def _framed_rows(columns: dict[int, Floats | None], count: int) -> list[bytes]:
+    """For each row, its packed field from each column, by field number."""
+    parts = [np.empty((count, 0), np.uint8)]
+    for number, rows in columns.items():
+        if rows is not None:
+            header = np.frombuffer(frame_header(number, 8 * rows.shape[1]), np.uint8)
+            parts += [np.tile(header, (count, 1)), rows.astype("<f8", order="C").view(np.uint8)]
+    return [row.tobytes() for row in np.concatenate(parts, axis=1)]

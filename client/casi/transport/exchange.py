@@ -24,7 +24,7 @@ from casi.wire.responses import decode_error
 MESSAGE_GROUPS = 32
 MESSAGE_BYTES = 2 * 2**20
 # How long a stream's group may wait for others to share its message, if the replica is busy.
-_LINGER_SECONDS = 0.01
+_LINGER_SECONDS = 0.015
 
 
 @dataclass(eq=False, slots=True)

@@ -6,6 +6,7 @@ merge by concatenation. Framing whole columns avoids the runtime's loop over the
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
@@ -15,13 +16,18 @@ _FIXED_SIZES = {1: 8, 5: 4}
 
 
 def frame(field_number: int, *parts: bytes) -> bytes:
-    """The encoding of one field, numbered below 16, whose content is `parts` joined."""
+    """The encoding of one field whose content is `parts` joined."""
+    return b"".join((frame_header(field_number, sum(map(len, parts))), *parts))
+
+
+@functools.lru_cache(maxsize=1024)
+def frame_header(field_number: int, size: int) -> bytes:
+    """What goes before `size` bytes of content, in a field numbered below 16."""
     header = [field_number << 3 | _FRAMED]
-    size = sum(map(len, parts))
     while size >= 0x80:
         header.append(size & 0x7F | 0x80)
         size >>= 7
-    return b"".join((bytes((*header, size)), *parts))
+    return bytes((*header, size))
 
 
 def frames(message: memoryview) -> Iterator[tuple[int, memoryview]]:

@@ -15,9 +15,10 @@ from casi.errors import InvalidInputError
 from casi.groups import Action, Group, Rollout
 from casi.options import Options
 from casi.v1 import credit_pb2 as pb
-from casi.wire.framing import frame
+from casi.wire.framing import frame, frame_header
 
 _UNSENDABLE = (TypeError, ValueError, OverflowError, AttributeError, RuntimeError, struct.error)
+_STRINGS = (str, bytes)
 
 # Numbers each distinct text, or payload, of a group. The number of None is -1.
 _Numbering = dict[Any, int]
@@ -60,9 +61,10 @@ def encode_request(
 
 def encode_stream_request(requests: Iterable[bytes], cancelled_tokens: Iterable[str] = ()) -> bytes:
     """A serialised `AssignStreamRequest`, from serialised requests."""
-    frames = [frame(pb.AssignStreamRequest.REQUESTS_FIELD_NUMBER, each) for each in requests]
-    frames.append(pb.AssignStreamRequest(cancelled_tokens=cancelled_tokens).SerializeToString())
-    return b"".join(frames)
+    parts = [pb.AssignStreamRequest(cancelled_tokens=cancelled_tokens).SerializeToString()]
+    for request in requests:
+        parts += frame_header(pb.AssignStreamRequest.REQUESTS_FIELD_NUMBER, len(request)), request
+    return b"".join(parts)
 
 
 @functools.lru_cache(maxsize=256)
@@ -120,7 +122,7 @@ def _column(
                 if count:
                     lacking.append(index)
                     parts.append((filler or b"") * count)
-            elif isinstance(column, str | bytes):
+            elif isinstance(column, _STRINGS):
                 raise TypeError("expected a list or an array, not one string")
             elif len(column) != count:
                 raise ValueError(f"{len(column)} entries for {count} keys")
@@ -158,7 +160,12 @@ def _doubles(column: Any) -> bytes:
             return column.astype("<f8", copy=False).tobytes()
         if hasattr(column, "tolist"):  # a tensor, of any type and on any device
             column = column.tolist()
-    return struct.pack(f"<{len(column)}d", *column)
+    return _doubles_packer(len(column))(*column)
+
+
+@functools.lru_cache(maxsize=1024)
+def _doubles_packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"<{count}d").pack
 
 
 def _indexer(numbering: _Numbering, kind: type) -> Callable[[Any], bytes]:

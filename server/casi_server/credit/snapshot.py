@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from casi_server.credit.subsets import Floats
@@ -63,7 +64,7 @@ def digest(data: bytes) -> bytes:
 
 
 def fingerprint(snapshot: Snapshot) -> bytes:
-    """128 bits of SHA-256 over the encoding that docs/method.md gives."""
+    """XXH3-128 of the encoding that docs/method.md gives."""
     columns = (
         snapshot.scores,
         snapshot.values,
@@ -82,4 +83,4 @@ def fingerprint(snapshot: Snapshot) -> bytes:
     header = struct.pack(
         f"<6sBQI{actions}I", b"casi/1", present, unscored, actions, *snapshot.counts
     )
-    return digest(b"".join([header, *parts]))
+    return xxhash.xxh3_128_digest(b"".join([header, *parts]))

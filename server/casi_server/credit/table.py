@@ -17,7 +17,7 @@ from casi_server.credit.subsets import Floats, Indexes
 
 RRF_UNIT = 2**40
 _RRF_OFFSET = 60
-_BLOCK_ENTRIES = 2**17  # so that a block's columns stay in the processor's cache
+_BLOCK_ENTRIES = 2**18  # bounds the memory of a block's columns
 
 
 @dataclass(frozen=True)

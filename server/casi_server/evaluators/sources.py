@@ -58,7 +58,6 @@ def key_maker(identity: Identity, rollout: Rollout, source: Source) -> Callable[
     columns = bytes(column is None for column in (source.values, source.texts, source.payloads))
     scope = hashlib.sha256(identity.digest + rollout.prompt.digest + columns).digest()
 
-    # A group's pools are megabytes of records, on which SHA-256 would be the largest single cost.
     def key(records: Any) -> bytes:
         return scope[:8] + digest(scope + xxhash.xxh3_128_digest(records))
 

@@ -152,15 +152,12 @@ def _rules(reader: Reader, given: Options, values_only: bool) -> Rules:
 
 def _expected_work(rollouts: list[Rollout], rules: Rules) -> int:
     """Refuses sizes past a limit. The work is a guess, until `plan_batch` has the tables."""
-    entries = returned = total = 0
-    for rollout in rollouts:
-        actions, listed = len(rollout.snapshot.counts), sum(rollout.snapshot.counts)
-        entries += listed
-        total += work(actions, listed, candidates_that_count(actions, listed, rules), rules)
-        if rules.options.return_subset_values:
-            place = f"rollout {rollout.snapshot.index}: with return_subset_values, the actions"
-            check_range(place, actions, 0, limits.MAX_EXACT_ACTIONS)
-            returned += 2**actions
+    actions = [len(rollout.snapshot.counts) for rollout in rollouts]
+    entries = sum([sum(rollout.snapshot.counts) for rollout in rollouts])
     check_range("a group's candidates", entries, 0, limits.MAX_GROUP_CANDIDATES)
-    check_range("a group's returned subset values", returned, 0, limits.MAX_RETURNED_SUBSETS)
-    return total
+    most, listed = max(actions), entries // len(rollouts)
+    if rules.options.return_subset_values:
+        check_range("with return_subset_values, the actions", most, 0, limits.MAX_EXACT_ACTIONS)
+        returned = sum(1 << count for count in actions)
+        check_range("a group's returned subset values", returned, 0, limits.MAX_RETURNED_SUBSETS)
+    return len(rollouts) * work(most, listed, candidates_that_count(most, listed, rules), rules)

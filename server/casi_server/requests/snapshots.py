@@ -39,10 +39,10 @@ class Shared(Generic[Item]):
 def read_snapshot(
     index: int, message: pb.Rollout, texts: Shared[str] | None, payloads: Shared[bytes] | None
 ) -> Snapshot:
-    check_range("a rollout's actions", len(message.candidate_counts), 0, limits.MAX_ACTIONS)
     counts = message.candidate_counts[:]
     total = sum(counts)
-    if total > limits.MAX_CANDIDATES:
+    if len(counts) > limits.MAX_ACTIONS or total > limits.MAX_CANDIDATES:
+        check_range("a rollout's actions", len(counts), 0, limits.MAX_ACTIONS)
         check_range("an action's candidates", max(counts), 0, limits.MAX_CANDIDATES)
     action_keys = message.action_keys
     if len(action_keys) not in (0, len(counts)):

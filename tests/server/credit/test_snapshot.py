@@ -3,6 +3,7 @@ import struct
 from dataclasses import replace
 
 import pytest
+import xxhash
 
 import casi
 
@@ -32,7 +33,7 @@ def test_the_fingerprint_is_the_documented_digest(fingerprint):
             *(hashlib.sha256(text).digest()[:16] for text in (b"alpha", b"", b"seven")),
         ]
     )
-    assert fingerprint(ACTIONS) == hashlib.sha256(encoding).hexdigest()[:32]
+    assert fingerprint(ACTIONS) == xxhash.xxh3_128_hexdigest(encoding)
 
 
 def test_the_group_and_the_labels_are_no_part_of_it(fingerprint):
