@@ -11,6 +11,7 @@ from casi_server.credit.subsets import Floats, Indexes
 from casi_server.credit.work import subsets_needed
 
 _REWARD_TOLERANCE = 1e-6  # trainers keep rewards in float32
+_TINY = np.finfo(float).tiny
 
 
 def record(batch: Batch, outcome: Outcome, calls: Indexes) -> None:
@@ -32,14 +33,14 @@ def record(batch: Batch, outcome: Outcome, calls: Indexes) -> None:
         gaps = np.abs(rewards[rows] - block.values)
         mismatches += int((gaps > _REWARD_TOLERANCE * block.magnitudes).sum())
 
-    firsts = np.flatnonzero(np.diff(batch.groups, prepend=-1))
+    firsts = batch.groups.searchsorted(np.arange(len(calls)))
     histograms = [metrics.projection_error.labels(kind) for kind in metrics.PROJECTION_KINDS]
     if options.method in ("shapley", "permutation"):
         histograms.append(metrics.efficiency_error)
     for histogram, worst in zip(histograms, np.maximum.reduceat(errors, firsts).T, strict=False):
         for error in worst.tolist():
             histogram.observe(error)
-    saved = (np.add.reduceat(needed, firsts) - calls).clip(min=0).sum()
+    saved = np.maximum(np.add.reduceat(needed, firsts) - calls, 0).sum()
     metrics.calls_saved.labels(options.backend, batch.identity.name, run).inc(float(saved))
     metrics.offsets.labels(run).inc(offsets)
     metrics.offsets_at_bound.labels(run).inc(at_bound)
@@ -51,8 +52,8 @@ def record(batch: Batch, outcome: Outcome, calls: Indexes) -> None:
 def _errors(block: Credited, z: Floats, advantages: Floats, base: Floats, kappa: float) -> Floats:
     """Each rollout's errors: one for each of `metrics.PROJECTION_KINDS`, and then efficiency."""
     zero_sum = np.abs(z.sum(axis=1))
-    bound = (np.abs(z).max(axis=1) - kappa).clip(min=0)
-    mean = np.abs(advantages.mean(axis=1) - base) / np.abs(advantages).max(axis=1).clip(min=1)
-    gap = np.abs(block.credits.sum(axis=1) - block.values)
-    efficiency = gap / block.magnitudes.clip(min=np.finfo(float).tiny)
-    return np.stack([zero_sum, bound, mean, efficiency], axis=1)
+    bound = np.abs(z).max(axis=1, initial=kappa) - kappa
+    drift = np.abs(advantages.sum(axis=1) / z.shape[1] - base)
+    mean = drift / np.abs(advantages).max(axis=1, initial=1)
+    efficiency = np.abs(block.credits.sum(axis=1) - block.values) / (block.magnitudes + _TINY)
+    return np.array([zero_sum, bound, mean, efficiency]).T

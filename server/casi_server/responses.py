@@ -80,5 +80,6 @@ def _framed_rows(columns: dict[int, Floats | None], count: int) -> list[bytes]:
     for number, rows in columns.items():
         if rows is not None:
             header = np.frombuffer(frame_header(number, 8 * rows.shape[1]), np.uint8)
-            parts += [np.tile(header, (count, 1)), rows.astype("<f8", order="C").view(np.uint8)]
+            parts.append(header[None].repeat(count, axis=0))
+            parts.append(rows.astype("<f8", order="C").view(np.uint8))
     return [row.tobytes() for row in np.concatenate(parts, axis=1)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -87,8 +88,9 @@ def _disagreements(attachments: Attachments[Any], candidates: Indexes) -> list[i
 
 
 def _check_key_counts(snapshots: Sequence[Snapshot], sizes: Indexes, offsets: Indexes) -> None:
-    boundaries = np.cumsum([0, *(len(snapshot.packed_keys) for snapshot in snapshots)])
-    found = np.diff(np.searchsorted(offsets, boundaries))
+    lengths = [len(snapshot.packed_keys) for snapshot in snapshots]
+    before = offsets.searchsorted(list(itertools.accumulate(lengths, initial=0)))
+    found = before[1:] - before[:-1]
     for rollout in _first(found != sizes):
         raise InvalidInputError(
             f"rollout {snapshots[rollout].index}: {found[rollout]} keys for {sizes[rollout]} "

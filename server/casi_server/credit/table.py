@@ -50,7 +50,7 @@ class Table:
     def found(self) -> NDArray[np.bool_]:
         return self.scores > -np.inf
 
-    def take(self, rows: Sequence[int]) -> Table:
+    def take(self, rows: Sequence[int] | slice) -> Table:
         width = max(self.widths[rows].max(), 1)
         return Table(
             self.fusion,
@@ -61,6 +61,11 @@ class Table:
             self.values[rows, :width],
             self.entries[rows, :width],
         )
+
+
+def rrf_share(rank: int | Indexes) -> int | Indexes:
+    """2**40 // (60 + rank): in integers, so that the order of addition cannot break a tie."""
+    return RRF_UNIT // (_RRF_OFFSET + rank)
 
 
 def tabulate(snapshots: Sequence[Snapshot], fusion: Fusion, depth: int | None) -> Iterator[Table]:
@@ -123,12 +128,11 @@ def _without_repeats(entries: Entries) -> tuple[Indexes, Indexes, Floats]:
 
 
 def _rrf_shares(scores: Floats, counts: Indexes) -> Floats:
-    """2**40 // (60 + rank), where rank starts at 1 and goes by score, then by list order."""
+    """Rank starts at 1, and goes by score, then by list order."""
     filled = _filled(counts)
     order = np.argsort(_spread(-scores, filled, np.inf), axis=1, kind="stable")
     shares = np.empty(filled.shape)
-    by_rank = RRF_UNIT // (_RRF_OFFSET + np.arange(1, filled.shape[1] + 1))
-    np.put_along_axis(shares, order, by_rank, axis=1)
+    np.put_along_axis(shares, order, rrf_share(np.arange(1, filled.shape[1] + 1)), axis=1)
     return shares[filled]
 
 
@@ -150,7 +154,7 @@ def _columns(
     by_key = entries.words.take(rows, axis=0).byteswap().transpose(2, 0, 1)[::-1]
     by_score = -entries.scores.take(rows) if fusion == "none" else 0.0
     order = np.lexsort((*by_key, np.where(filled, by_score, np.inf)))
-    return np.take_along_axis(rows, order, axis=1), filled
+    return rows[np.arange(len(rows))[:, None], order], filled
 
 
 def _filled(lengths: Indexes) -> NDArray[np.bool_]:

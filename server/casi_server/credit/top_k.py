@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from casi.options import Discount
 from casi_server.credit.pools import Pools, rank_pools
 from casi_server.credit.subsets import Floats, Masks, all_actions, fold_subsets, ordered_sum
-from casi_server.credit.table import Table
+from casi_server.credit.table import Table, rrf_share
 
 _WORD_BITS = 63
+# Rollouts are valued a few at a time, so that the arrays stay in the processor's cache.
 _CHUNK_SUBSETS = 2**14
+_CHUNK_CELLS = 2**16
 
 
 def subset_values(table: Table, masks: Masks, discount: Discount) -> Floats:
@@ -23,8 +25,10 @@ def subset_values(table: Table, masks: Masks, discount: Discount) -> Floats:
     is_every_subset = len(masks) == 2**table.actions
     if is_every_subset and table.fusion == "none" and top_k and top_k <= _WORD_BITS:
         return _every_subset_value(table, top_k, discount)
-    chunks = [ordered_sum(_gains(table, pools, discount)) for pools in rank_pools(table, masks)]
-    return np.concatenate(chunks, axis=1)
+    rollouts, width = table.values.shape
+    step = max(_CHUNK_CELLS // (len(masks) * width), 1)
+    parts = (table.take(slice(start, start + step)) for start in range(0, rollouts, step))
+    return np.concatenate([_ranked_values(part, masks, discount) for part in parts])
 
 
 def column_gains(table: Table, discount: Discount) -> Floats:
@@ -38,12 +42,13 @@ def column_gains(table: Table, discount: Discount) -> Floats:
 def largest_kept(table: Table) -> Floats:
     """(rollouts,) The largest magnitude of a value that is kept for some action alone."""
     found = table.found
-    sizes = np.abs(table.values)[:, None] * found
-    if table.fusion != "none":
-        sizes = np.take_along_axis(sizes, np.argsort(-table.scores, kind="stable"), axis=2)
-        largest: Floats = sizes[..., : table.depth].max(axis=(1, 2), initial=0)
+    if table.fusion == "none":
+        kept = found & (found.cumsum(axis=2) <= table.depth)
+    elif table.fusion == "rrf":
+        kept = table.scores >= rrf_share(table.depth or found.shape[2])
     else:
-        largest = (sizes * (found.cumsum(axis=2) <= table.depth)).max(axis=(1, 2), initial=0)
+        kept = found & (np.argsort(-table.scores, kind="stable").argsort() < table.depth)
+    largest: Floats = (np.abs(table.values) * kept.any(axis=1)).max(axis=1)
     return largest
 
 
@@ -57,6 +62,11 @@ def _gains(table: Table, pools: Pools, discount: Discount) -> Floats:
     gains *= pools.present
     gains /= _divisors(gains.shape[-1], discount)
     return gains
+
+
+def _ranked_values(table: Table, masks: Masks, discount: Discount) -> Floats:
+    chunks = [ordered_sum(_gains(table, pools, discount)) for pools in rank_pools(table, masks)]
+    return np.concatenate(chunks, axis=1)
 
 
 def _every_subset_value(table: Table, top_k: int, discount: Discount) -> Floats:

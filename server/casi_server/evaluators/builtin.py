@@ -82,4 +82,4 @@ def _calls(plan: Plan) -> list[int]:
 
 
 def _distinct_nonzero(masks: Masks) -> int:
-    return int(np.count_nonzero(np.diff(np.sort(masks), prepend=np.uint64(0))))
+    return len(set(masks.tolist()) - {0})

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
 
 from casi_server.credit.snapshot import DIGEST_BYTES, Attachments, Item, digest
 from casi_server.credit.subsets import Indexes
@@ -59,6 +59,6 @@ def key_maker(identity: Identity, rollout: Rollout, source: Source) -> Callable[
     scope = hashlib.sha256(identity.digest + rollout.prompt.digest + columns).digest()
 
     def key(records: Any) -> bytes:
-        return scope[:8] + digest(scope + xxhash.xxh3_128_digest(records))
+        return scope[:8] + xxh3_128_digest(scope + xxh3_128_digest(records))
 
     return key
