@@ -88,7 +88,8 @@ class Site:
         self.prometheus.catch_up()
         self.replicas[1].stop(signal.SIGKILL)
         self.replicas[1].start()
-        self.send("steady")
+        for _ in range(3):  # a reset shows only if each counter is scraped below its old value
+            self.send("steady")
         self.prometheus.catch_up()
 
         end = time.time() + PACE_SECONDS + 4

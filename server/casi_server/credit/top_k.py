@@ -42,12 +42,13 @@ def column_gains(table: Table, discount: Discount) -> Floats:
 def largest_kept(table: Table) -> Floats:
     """(rollouts,) The largest magnitude of a value that is kept for some action alone."""
     found = table.found
+    top_k = table.depth or found.shape[2]
     if table.fusion == "none":
-        kept = found & (found.cumsum(axis=2) <= table.depth)
+        kept = found & (found.cumsum(axis=2) <= top_k)
     elif table.fusion == "rrf":
-        kept = table.scores >= rrf_share(table.depth or found.shape[2])
+        kept = table.scores >= rrf_share(top_k)
     else:
-        kept = found & (np.argsort(-table.scores, kind="stable").argsort() < table.depth)
+        kept = found & (np.argsort(-table.scores, kind="stable").argsort() < top_k)
     largest: Floats = (np.abs(table.values) * kept.any(axis=1)).max(axis=1)
     return largest
 

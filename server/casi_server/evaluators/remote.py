@@ -6,7 +6,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import grpc
 
@@ -20,6 +20,7 @@ from casi_server.evaluators.identities import Identities
 START_SECONDS = 10.0  # an evaluator that starts beside the server has this long to listen
 _FRESH_SECONDS = 0.05
 _PATIENCE_SECONDS = 0.25
+_RECONNECT_SECONDS = 0.2  # longer than the back-off below, with its jitter
 _OPTIONS = {
     **CHANNEL_OPTIONS,
     "grpc.lb_policy_name": "round_robin",
@@ -97,6 +98,9 @@ class Remote:
     async def probe(self, timeout: float) -> CasiError | None:
         """Asks who is there. Returns what went wrong, if anything did."""
         self._probed_at = time.monotonic()
+        if self._fault is None:  # one that was just restarted, perhaps anew, is a reconnection away
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._channel.channel_ready(), _RECONNECT_SECONDS)
         try:
             reply = await self._send("Identify", b"", timeout)
             self._identities.adopt(pb.IdentifyResponse.FromString(reply).declaration)

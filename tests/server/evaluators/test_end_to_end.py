@@ -119,9 +119,8 @@ def test_a_cached_group_notices_a_remotes_new_version(bench):
         evaluator.stop()
         evaluator.settings["version"] = "2"
         evaluator.start()
-        time.sleep(0.1)
-        with pytest.raises(casi.ServerChangedError):
-            wary.assign(one_action("q"))
+        with pytest.raises(casi.ServerChangedError):  # a slow reply may reach only a later group
+            wait_until(lambda: wary.assign(one_action("q")).evaluator_calls, seconds=5)
         with casi.Client(server.address) as client:
             assert client.assign(one_action("q")).evaluator.startswith("Scripted@2")
     assert len({batch["pid"] for batch in bench.batches}) == len(bench.asked) == 2
