@@ -20,9 +20,9 @@ import time
 from pathlib import Path
 
 import psutil
-from peer import workload
 
 import casi
+from benchmarks.peer import workload
 from casi.files import group_to_json
 
 

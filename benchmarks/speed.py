@@ -125,7 +125,7 @@ def time_case(case, workloads, rounds):
 
 
 def unlike(workload, options):
-    """A group that warms the new server's process, and shares no cache entry with the timed ones."""
+    """A group that warms a new server's process, and shares no cache entry with the timed ones."""
     advantages, rollouts = workload
     idle = ([], [], [])
     group = as_group((advantages, [[*actions[1:], idle] for actions in rollouts]), **options)

@@ -13,4 +13,4 @@ MAX_EXACT_ACTIONS = 16  # for anything that lists every subset
 MAX_RETURNED_SUBSETS = 2**22  # in one result
 MAX_WORK = 2**33  # about subsets times candidates, over a group: docs/api.md has the formula
 MAX_POOL_ENTRIES = 2**26  # subsets times candidates, over a group, for a user's evaluator
-MAX_TABLE_CELLS = 2**25  # actions times the candidates that can count, over a group
+MAX_TABLE_CELLS = 2**24  # actions times the candidates that can count, over a group
