@@ -8,6 +8,7 @@ import torch
 import casi
 from benchmarks.context_probe import captum_leave_one_out
 from casi.context import LanguageModel, LogProbEvaluator
+from casi.evaluators.loading import load
 from tests.llm import tiny
 from tests.llm.tiny import ANSWER, PASSAGES, QUESTION
 from tests.servers import CasiServer
@@ -100,6 +101,11 @@ def test_half_precision_stays_near(folder, device, dtype):
     assert half.evaluate(pools) == pytest.approx(
         LogProbEvaluator(folder, device=device).evaluate(pools), abs=0.1
     )
+
+
+def test_only_a_cpu_asks_for_small_batches(folder, device):
+    declared = load(f"logprob:{folder}", {"device": device}).declaration
+    assert declared.max_batch_size == {"cpu": 32, "cuda": 0}[device]
 
 
 def test_through_the_service(folder):

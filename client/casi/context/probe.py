@@ -39,6 +39,8 @@ class LogProbEvaluator:
         self.model = model
         # Which prefixes a batch happens to share moves a value by about this much.
         self.tolerance = max(1e-5, model.epsilon)
+        # On a CPU a pool takes seconds, and a full batch would outlast the server's time-out.
+        self.max_batch_size = 32 if model.network.device.type == "cpu" else None
 
     @property
     def version(self) -> str:

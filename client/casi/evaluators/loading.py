@@ -133,10 +133,13 @@ def _declare(instance: object, kind: Kind, name: str) -> pb.Declaration:
             raise CasiError(f"`{attribute}` must be {expected}, not {value!r}")
         return value
 
+    def limit(attribute: str) -> int:
+        most = declared(attribute, numbers.Integral | None, "a whole number")
+        if most is not None and not 1 <= most < 2**32:
+            raise CasiError(f"`{attribute}` must be at least 1 and below 2**32, not {most}")
+        return int(most or 0)
+
     version = declared("version", str | int, "a string that changes whenever the answers do")
-    depth = declared("depth", numbers.Integral | None, "a whole number")
-    if depth is not None and not 1 <= depth < 2**32:
-        raise CasiError(f"`depth` must be at least 1 and below 2**32, not {depth}")
     tolerance = declared("tolerance", numbers.Real | None, "a number")
     provides = set()
     if kind == "scorer":
@@ -148,12 +151,13 @@ def _declare(instance: object, kind: Kind, name: str) -> pb.Declaration:
     return pb.Declaration(
         name=declared("name", str, "a string", name),
         version=str(version),
-        depth=int(depth or 0),
+        depth=limit("depth"),
         tolerance=None if tolerance is None else float(tolerance),
         ignores_query=not declared("uses_query", bool, "True or False", True),
         ignores_context=not declared("uses_context", bool, "True or False", True),
         provides_rank_score="rank_score" in provides,
         provides_value="value" in provides,
+        max_batch_size=limit("max_batch_size"),
     )
 
 

@@ -14,7 +14,8 @@ ScoreAnswer = float | tuple[float, float] | Mapping[str, float] | Exception
 class Evaluator(Protocol):
     """A frozen downstream system.
 
-    It may also declare `name`, `depth`, `tolerance`, `uses_query` and `uses_context`.
+    It may also declare `name`, `depth`, `tolerance`, `uses_query`, `uses_context` and
+    `max_batch_size`.
     """
 
     @property
@@ -28,7 +29,7 @@ class Evaluator(Protocol):
 class Scorer(Protocol):
     """A model of single candidates, which feeds the built-in evaluator.
 
-    It may also declare `name`, `tolerance`, `uses_query` and `uses_context`.
+    It may also declare `name`, `tolerance`, `uses_query`, `uses_context` and `max_batch_size`.
     """
 
     @property

@@ -14,8 +14,8 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class Declaration(google.protobuf.message.Message):
-    """Who is answering. Every field is part of every cache key, and the address is not: whatever can
-    change an answer must change this message.
+    """Who is answering. Every field but the last is part of every cache key, and the address is not:
+    whatever can change an answer must change one of them.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -29,6 +29,7 @@ class Declaration(google.protobuf.message.Message):
     IGNORES_CONTEXT_FIELD_NUMBER: builtins.int
     PROVIDES_RANK_SCORE_FIELD_NUMBER: builtins.int
     PROVIDES_VALUE_FIELD_NUMBER: builtins.int
+    MAX_BATCH_SIZE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Required."""
     version: builtins.str
@@ -45,6 +46,8 @@ class Declaration(google.protobuf.message.Message):
     provides_rank_score: builtins.bool
     """A scorer sets one or both. An evaluator sets neither."""
     provides_value: builtins.bool
+    max_batch_size: builtins.int
+    """The most pools or candidates in a request, if below the server's --batch-size. 0 means no limit."""
     def __init__(
         self,
         *,
@@ -57,9 +60,10 @@ class Declaration(google.protobuf.message.Message):
         ignores_context: builtins.bool = ...,
         provides_rank_score: builtins.bool = ...,
         provides_value: builtins.bool = ...,
+        max_batch_size: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_tolerance", b"_tolerance", "tolerance", b"tolerance"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_tolerance", b"_tolerance", "depth", b"depth", "ignores_context", b"ignores_context", "ignores_query", b"ignores_query", "name", b"name", "provides_rank_score", b"provides_rank_score", "provides_value", b"provides_value", "revision", b"revision", "tolerance", b"tolerance", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_tolerance", b"_tolerance", "depth", b"depth", "ignores_context", b"ignores_context", "ignores_query", b"ignores_query", "max_batch_size", b"max_batch_size", "name", b"name", "provides_rank_score", b"provides_rank_score", "provides_value", b"provides_value", "revision", b"revision", "tolerance", b"tolerance", "version", b"version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_tolerance", b"_tolerance"]) -> typing.Literal["tolerance"] | None: ...
 
 global___Declaration = Declaration

@@ -91,13 +91,14 @@ class Dispatcher:
 
     def _fill(self) -> _Batch:
         parts: list[Part] = []
-        calls, size = self._batch_size, self._host.max_batch_bytes
+        most = min(self._batch_size, self._identities.current.max_batch_size or self._batch_size)
+        calls, size = most, self._host.max_batch_bytes
         while self._turns and calls:
             order = next(iter(self._turns))
             if order.stopped:
                 del self._turns[order]
                 continue
-            if len(order.queued[0].calls) > calls <= (1 - _FULL_ENOUGH) * self._batch_size:
+            if len(order.queued[0].calls) > calls <= (1 - _FULL_ENOUGH) * most:
                 break
             part = order.take(calls, size, at_least_one=not parts)
             if part is None:

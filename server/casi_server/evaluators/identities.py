@@ -63,4 +63,5 @@ def identify(kind: Kind, declared: pb.Declaration, repeats: int) -> Identity:
         uses_query=not declared.ignores_query,
         uses_context=not declared.ignores_context,
         provides=frozenset(provides),
+        max_batch_size=declared.max_batch_size or None,
     )

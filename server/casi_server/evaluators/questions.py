@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,3 +50,5 @@ class Identity:
     uses_query: bool
     uses_context: bool
     provides: frozenset[str]
+    max_batch_size: int | None = field(default=None, compare=False)
+    """Changes no answer, so it does not make this another identity."""

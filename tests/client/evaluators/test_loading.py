@@ -111,6 +111,7 @@ def test_what_cannot_be_loaded_is_explained(fresh, spec, settings, kind, message
         {"version": None},
         {"depth": 0},
         {"depth": 2.5},
+        {"max_batch_size": 0},
         {"tolerance": "small"},
         {"uses_query": "no"},
         {"provides": ["rank_scores"]},

@@ -7,7 +7,7 @@ from casi_server.evaluators.identities import identify
 PLAIN = {"name": "auction", "version": "1"}
 
 
-def test_everything_declared_changes_the_label_and_the_digest():
+def test_all_that_can_change_an_answer_changes_the_label_and_the_digest():
     changes = {
         "name": "other",
         "version": "2",
@@ -19,13 +19,18 @@ def test_everything_declared_changes_the_label_and_the_digest():
         "provides_rank_score": True,
         "provides_value": True,
     }
-    assert set(changes) == set(Declaration.DESCRIPTOR.fields_by_name)
+    assert {*changes, "max_batch_size"} == set(Declaration.DESCRIPTOR.fields_by_name)
     identities = [identify("evaluator", Declaration(**PLAIN), repeats) for repeats in (1, 3)]
     for field, value in changes.items():
         kind = "scorer" if field.startswith("provides") else "evaluator"
         identities.append(identify(kind, Declaration(**PLAIN | {field: value}), 1))
     assert len({each.digest for each in identities}) == len(identities)
     assert len({each.label for each in identities}) == len(identities)
+
+
+def test_the_batch_size_keeps_the_identity_and_so_the_cache():
+    limited = identify("evaluator", Declaration(**PLAIN, max_batch_size=8), 1)
+    assert limited == identify("evaluator", Declaration(**PLAIN), 1)
 
 
 def test_defaults_and_digest_are_pinned():

@@ -48,6 +48,13 @@ async def test_batches_are_bounded_filled_and_fair(bench):
     assert [f"small {i}" for i in range(3) for _ in range(3)] in batches[:3]
 
 
+@pytest.mark.parametrize(("declared", "sizes"), [(4, [4, 4, 2]), (9, [6, 4])])
+async def test_an_evaluator_can_lower_the_batch_size_but_not_raise_it(bench, declared, sizes):
+    async with bench.open(batch_size=6, declare={"max_batch_size": declared}):
+        await bench.ask("q", 10)
+    assert sorted(len(batch["asked"]) for batch in bench.batches) == sorted(sizes)
+
+
 async def test_batches_are_bounded_in_bytes(bench, monkeypatch):
     monkeypatch.setattr(Supervisor, "max_batch_bytes", 13_000)
     async with bench.open():
