@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -71,10 +72,9 @@ _EXACT = {"shapley": shapley, "singleton": singleton, "loo": loo, "broadcast": b
 
 
 def plan_table(table: Table, snapshots: Sequence[Snapshot], rules: Rules) -> Iterator[Plan]:
-    """One plan for the whole table, or one for each rollout if its subsets depend on its pools."""
+    """One plan for the whole table, unless each rollout's subsets depend on its pools."""
     if is_designed(table.actions, rules):
-        for row, position in enumerate(table.positions):
-            yield _checked(_designed(table.take([row]), snapshots[position], rules))
+        yield from map(_checked, _designed(table, snapshots, rules))
         return
     actions = table.actions
     method = rules.options.method if actions else "broadcast"
@@ -111,7 +111,19 @@ def _masks(method: Method, actions: int) -> Masks:
     return everything
 
 
-def _designed(table: Table, snapshot: Snapshot, rules: Rules) -> Plan:
+def _designed(table: Table, snapshots: Sequence[Snapshot], rules: Rules) -> Iterator[Plan]:
+    """Rollouts whose designs value the same subsets share a plan."""
+    alike: dict[tuple[bytes, bool], dict[int, Design]] = defaultdict(dict)
+    for row, position in enumerate(table.positions.tolist()):
+        design = _design(table.take(slice(row, row + 1)), snapshots[position], rules)
+        alike[np.sort(design.masks).tobytes(), design.exact][row] = design
+    for (packed, _), designs in alike.items():
+        masks = np.frombuffer(packed, np.uint64)
+        credit = functools.partial(_credit_by_designs, list(designs.values()), masks)
+        yield Plan(table.take(list(designs)), rules, masks, credit)
+
+
+def _design(table: Table, snapshot: Snapshot, rules: Rules) -> Design:
     options = rules.options
     scores = table.scores[0] + 0.0
     first_like: dict[bytes, int] = {}
@@ -127,20 +139,22 @@ def _designed(table: Table, snapshot: Snapshot, rules: Rules) -> Plan:
     rng = np.random.default_rng([options.seed % 2**64, *digest(snapshot.packed_keys)])
     try:
         if options.method == "shapley":
-            design = design_shapley(outline, max_pools=options.max_evaluations, rng=rng)
-        else:
-            max_pools = options.max_evaluations if options.backend == "pr_rerun" else None
-            design = design_permutation(
-                outline, permutations=options.permutations, max_pools=max_pools, rng=rng
-            )
+            return design_shapley(outline, max_pools=options.max_evaluations, rng=rng)
+        max_pools = options.max_evaluations if options.backend == "pr_rerun" else None
+        return design_permutation(
+            outline, permutations=options.permutations, max_pools=max_pools, rng=rng
+        )
     except InvalidInputError as error:
         raise InvalidInputError(f"rollout {snapshot.index}: {error}") from None
-    return Plan(table, rules, np.sort(design.masks), functools.partial(_credit_by_design, design))
 
 
-def _credit_by_design(design: Design, game: Game) -> Credits:
-    credits, errors = design.credit(game.subset_values(design.masks)[0])
-    return credits[None], None if design.exact else errors[None]
+def _credit_by_designs(designs: list[Design], masks: Masks, game: Game) -> Credits:
+    by_rollout = [
+        design.credit(values.take(masks.searchsorted(design.masks)))
+        for design, values in zip(designs, game.subset_values(masks), strict=True)
+    ]
+    credits, errors = map(np.array, zip(*by_rollout, strict=True))
+    return credits, None if designs[0].exact else errors
 
 
 def _identify(table: Table, rules: Rules, masks: Masks) -> list[bytes]:

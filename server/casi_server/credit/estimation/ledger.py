@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from casi_server.credit.estimation.design import Indices, Masks, Outline
@@ -58,4 +60,5 @@ class Ledger:
 
     def look_up(self, masks: Masks) -> Indices:
         """Number each subset's pool. One that was never entered counts as unpaid."""
-        return np.array([self._by_mask.get(mask, UNPAID) for mask in masks.tolist()], dtype=np.intp)
+        pools = map(self._by_mask.get, masks.tolist(), itertools.repeat(UNPAID))
+        return np.fromiter(pools, np.intp, len(masks))

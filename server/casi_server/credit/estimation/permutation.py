@@ -23,7 +23,7 @@ def design_permutation(
     most_subsets = min(players.state_count, permutations * players.copy_count + 1)
     if max_pools is None or max_pools >= most_subsets - 1:
         # The limit cannot bind, so there is no need to find out which subsets share a pool.
-        outline = replace(outline, identify=lambda masks: [mask.tobytes() for mask in masks])
+        outline = replace(outline, identify=lambda masks: masks.view("V8").tolist())
         max_pools = most_subsets
     ledger = Ledger(outline, math.inf)
     places, prefixes = _draw_orders(players, ledger, permutations, max_pools, rng)
