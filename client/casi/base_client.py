@@ -20,7 +20,7 @@ from casi.wire.responses import decode_budget, decode_options
 Self = TypeVar("Self", bound="BaseClient")
 
 TIMEOUT = 600.0
-WINDOW = 128
+WINDOW = 256
 _CONTROL_SECONDS = 30.0  # these calls wait for no evaluator
 
 

@@ -22,7 +22,7 @@ from casi.wire.responses import decode_error
 
 # The server computes a message as one batch, at a fixed cost of about a millisecond.
 MESSAGE_GROUPS = 32
-MESSAGE_BYTES = 2 * 2**20
+MESSAGE_BYTES = 4_000_000  # with its framing, within the 4 MiB that gRPC allows by default
 # How long a stream's group may wait for others to share its message, if the replica is busy.
 _LINGER_SECONDS = 0.015
 
