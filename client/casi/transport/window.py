@@ -1,4 +1,4 @@
-"""One caller's groups in flight, in order. It never blocks: each client waits in its own way."""
+"""One caller's groups in flight, in order. Each client waits for their answers in its own way."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from casi.wire.responses import decode_options, decode_result
 T = TypeVar("T")
 
 WINDOW_BYTES = 32 * 2**20
+_TURN_SECONDS = 0.0015
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Window(Generic[T]):
         self._requests: deque[tuple[Request, float]] = deque()  # each with the time it was pushed
         self._bytes = 0
         self._last_answer = 0.0
+        self._turn_ends = time.monotonic() + _TURN_SECONDS
 
     def __enter__(self) -> Window[T]:
         return self
@@ -99,6 +101,7 @@ class Window(Generic[T]):
         self._bytes += len(request.encoded)
         if request.encoded:
             exchange.submit(request)
+            self._share_interpreter()
 
     def flush(self) -> None:
         """Says that no more groups are coming."""
@@ -126,6 +129,16 @@ class Window(Generic[T]):
         # This is no one group's failure, so it is always raised.
         self._session.check(ServerInfo(decode_options(outcome.defaults), outcome.evaluator))
         return self._question.decode(outcome)
+
+    def _share_interpreter(self) -> None:
+        """gRPC's threads need the GIL several times for a message, and would wait 5 ms each time.
+
+        If another busy thread takes the pause, the next turn is as long, so that we keep half.
+        """
+        if (paused := time.monotonic()) >= self._turn_ends:
+            time.sleep(1e-6)
+            resumed = time.monotonic()
+            self._turn_ends = resumed + max(_TURN_SECONDS, resumed - paused)
 
     def _timed_out(self, request: Request) -> UnavailableError:
         cause = self._replicas.outage() or request.setback or "a slow evaluator needs more time"
