@@ -92,3 +92,24 @@ def test_a_folder_that_is_not_beir_is_refused(tmp_path):
     finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 2
     assert "is not a BEIR folder" in finished.stderr
+
+
+def test_a_null_title_adds_no_word_and_accents_match_in_either_form(example, beir):
+    document = {"_id": "d0", "title": None, "text": "cafe\u0301 topic0"}
+    (beir / "corpus.jsonl").write_text(json.dumps(document))
+    words = example("collection").Collection(beir).index.vocab_dict
+    assert set(words) - {""} == {"caf\u00e9", "topic0"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"_id": 1, "text": "a"}\n\n{"_id": 2}', "queries.jsonl, line 3: .*missing.*text"),
+        ("```json", "queries.jsonl, line 1: JSON is malformed"),
+        ("\n", "queries.jsonl is empty"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(example, beir, content, message):
+    (beir / "queries.jsonl").write_text(content)
+    with pytest.raises(ValueError, match=message):
+        example("collection").Collection(beir).tasks(5)

@@ -1,11 +1,12 @@
 """A BEIR folder, indexed with BM25, as tasks for a policy that rewrites queries."""
 
-import json
+import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import bm25s
+import msgspec
 import numpy as np
 import Stemmer
 
@@ -42,25 +43,33 @@ class Task:
         return hits
 
 
+class _Record(msgspec.Struct):
+    """A document or a query."""
+
+    id: str | int = msgspec.field(name="_id")
+    text: str
+    title: str | None = None
+
+
 class Collection:
     def __init__(self, folder):
         self.folder = Path(folder)
-        corpus = _json_lines(self.folder / "corpus.jsonl")
-        self._ids = np.array([str(document["_id"]) for document in corpus])
-        self._texts = _words(f"{each.get('title', '')} {each['text']}" for each in corpus)
+        corpus = _records(self.folder / "corpus.jsonl")
+        self._ids = np.array([str(document.id) for document in corpus])
+        self._texts = _words(f"{each.title or ''} {each.text}" for each in corpus)
         self.index = bm25s.BM25()
         self.index.index(self._texts, show_progress=False)
 
     def tasks(self, most):
         """Up to `most` of the queries that have a relevant document, in a fixed random order."""
         qrels = self._qrels()
-        queries = _json_lines(self.folder / "queries.jsonl")
-        queries = [q for q in queries if any(grade > 0 for grade in qrels[str(q["_id"])].values())]
+        queries = _records(self.folder / "queries.jsonl")
+        queries = [q for q in queries if any(grade > 0 for grade in qrels[str(q.id)].values())]
         queries = [queries[i] for i in np.random.default_rng(0).permutation(len(queries))[:most]]
         tasks = []
-        for query, words in zip(queries, _words(q["text"] for q in queries), strict=True):
+        for query, words in zip(queries, _words(q.text for q in queries), strict=True):
             if known := [word for word in dict.fromkeys(words) if word in self.index.vocab_dict]:
-                tasks.append(self._task(str(query["_id"]), known, qrels[str(query["_id"])]))
+                tasks.append(self._task(str(query.id), known, qrels[str(query.id)]))
         return tasks
 
     def _qrels(self):
@@ -108,7 +117,8 @@ def _features(scores, top, in_query):
 
 def _words(texts):
     stemmer = Stemmer.Stemmer("english")
-    return bm25s.tokenize(list(texts), stemmer=stemmer, return_ids=False, show_progress=False)
+    composed = [unicodedata.normalize("NFC", text) for text in texts]
+    return bm25s.tokenize(composed, stemmer=stemmer, return_ids=False, show_progress=False)
 
 
 def _judgments(path):
@@ -125,6 +135,15 @@ def _judgments(path):
             ) from None
 
 
-def _json_lines(path):
+def _records(path):
+    records = []
     with path.open(encoding="utf-8-sig") as file:
-        return [json.loads(line) for line in file if line.strip()]
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    records.append(msgspec.json.decode(line, type=_Record))
+            except msgspec.DecodeError as error:
+                raise ValueError(f"{path.name}, line {number}: {error}") from None
+    if not records:
+        raise ValueError(f"{path.name} is empty")
+    return records

@@ -79,8 +79,8 @@ def main():
         parser.error("--seeds must be at least 2, and --tuning-seeds at least 1")
     try:
         tasks = Collection(arguments.folder).tasks(arguments.queries)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"{arguments.folder} is not a BEIR folder: {error!r}")
+    except (OSError, ValueError) as error:
+        parser.error(f"{arguments.folder} is not a BEIR folder: {error}")
     if len(tasks) < 6:
         parser.error(f"{arguments.folder} has {len(tasks)} judged queries; at least 6 are needed")
     with casi.Client(arguments.server) if arguments.server else casi.Client.local() as client:
