@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -167,6 +168,20 @@ def report_latency():
     print(f"one cold assign of the standard group: median {median:.2f} ms, p99 {worst:.2f} ms")
 
 
+def report_streams():
+    """Each stream has a thread, a connection and 200 standard groups of its own."""
+    shares = [[peer.workload(STANDARD, 200 * i + j) for j in range(200)] for i in range(10)]
+    gc.freeze()
+    for count in (1, 10):
+        with cold_server() as server, ThreadPoolExecutor(count) as threads:
+            sources = [map(as_group, share) for share in shares[:count]]
+            start = time.perf_counter()
+            list(threads.map(stream, [server.address] * count, sources))
+            seconds = time.perf_counter() - start
+            megabytes = psutil.Process(server.process.pid).memory_info().rss / 1e6
+        print(f"{count} streams at once: {seconds:.2f} s, server {megabytes:.0f} MB")
+
+
 def report_echo():
     seconds = echo.seconds_a_group(as_group(peer.workload(STANDARD, 0)))
     print(f"a bare gRPC stream of the standard group's bytes: {1e3 * seconds:.3f} ms a group")
@@ -195,6 +210,7 @@ def report_command():
 REPORTS = {
     "command": report_command,
     "latency": report_latency,
+    "streams": report_streams,
     "echo": report_echo,
     "import": report_import,
 }
