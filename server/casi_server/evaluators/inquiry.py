@@ -17,7 +17,7 @@ from casi_server.evaluators.orders import Order
 from casi_server.evaluators.questions import Question
 from casi_server.store.contract import LEASE_SECONDS, Claim, Reservation, Store, Tier
 
-_RENEW_SECONDS = LEASE_SECONDS / 4
+_RENEW_SECONDS = LEASE_SECONDS / 3
 _POLL_SECONDS = (0.002, 0.25)  # within these, a quarter of the time waited so far
 
 

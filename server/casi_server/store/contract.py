@@ -12,7 +12,7 @@ from casi.results import Budget
 Tier = Literal["snapshot", "pool", "candidate"]
 
 # How long a claim on an entry outlives its holder, who renews it by calling `claim` again.
-LEASE_SECONDS = 3.0
+LEASE_SECONDS = 1.5
 
 
 class Claim(Enum):
