@@ -14,8 +14,8 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class Declaration(google.protobuf.message.Message):
-    """Who is answering. Every field but the last is part of every cache key, and the address is not:
-    whatever can change an answer must change one of them.
+    """Who is answering. Every field but max_batch_size is part of every cache key, and the address is
+    not: whatever can change an answer must change one of them.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
