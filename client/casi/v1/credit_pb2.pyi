@@ -81,11 +81,16 @@ class AssignRequest(google.protobuf.message.Message):
     RUN_FIELD_NUMBER: builtins.int
     MODE_FIELD_NUMBER: builtins.int
     GROUP_FIELD_NUMBER: builtins.int
+    STREAM_FIELD_NUMBER: builtins.int
     token: builtins.str
     """Chosen by the client and copied to the response. Unique among a stream's open requests."""
     run: builtins.str
     """The training job, for budgets and metrics. Unset means "default"."""
     mode: global___Mode.ValueType
+    stream: builtins.str
+    """Requests with the same label get a user's evaluator in the order that they arrive, and
+    different labels take turns at it. Unset, a request belongs with the others of its RPC.
+    """
     @property
     def group(self) -> global___Group: ...
     def __init__(
@@ -95,9 +100,10 @@ class AssignRequest(google.protobuf.message.Message):
         run: builtins.str = ...,
         mode: global___Mode.ValueType = ...,
         group: global___Group | None = ...,
+        stream: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["group", b"group"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["group", b"group", "mode", b"mode", "run", b"run", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["group", b"group", "mode", b"mode", "run", b"run", "stream", b"stream", "token", b"token"]) -> None: ...
 
 global___AssignRequest = AssignRequest
 

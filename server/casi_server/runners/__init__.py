@@ -1,0 +1,1 @@
+"""The places where a user's evaluator or scorer runs."""
