@@ -41,6 +41,7 @@ class BaseClient:
         tls_ca: File | None = None,
         tls_cert: File | None = None,
         tls_key: File | None = None,
+        insecure: bool = False,
     ) -> None:
         """Connects on first use.
 
@@ -57,19 +58,29 @@ class BaseClient:
             tls_ca: A PEM file of the authorities to trust instead.
             tls_cert: This client's certificate, for mutual TLS.
             tls_key: That certificate's key.
+            insecure: Send the token to another machine even without TLS.
         """
         addresses = [address] if isinstance(address, str) else list(address)
         if not addresses:
             raise InvalidInputError("a client needs at least one address")
         self._session = Session(
             tuple(map(Address.parse, addresses)),
-            Credentials(token=token, tls=tls, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key),
+            Credentials(
+                token=token,
+                tls=tls,
+                tls_ca=tls_ca,
+                tls_cert=tls_cert,
+                tls_key=tls_key,
+                insecure=insecure,
+            ),
             _run_name(run),
             _positive("timeout", timeout),
             _positive("connect_timeout", connect_timeout),
             math.ceil(_positive("window", window)),
             accept_changes,
         )
+        for each in addresses:
+            self._session.credentials.check_destination(each)
 
     @classmethod
     def local(

@@ -25,7 +25,8 @@ class Credentials:
     """How a caller checks a server and proves itself. The files are PEM.
 
     Any of the files turns TLS on. `tls` alone trusts the public authorities. The files are read
-    for each new channel, so a renewed certificate needs no restart.
+    for each new channel, so a renewed certificate needs no restart. Without TLS, a token is sent
+    only to this machine, unless `insecure` is set.
     """
 
     token: str | None = field(default=None, repr=False)
@@ -33,6 +34,7 @@ class Credentials:
     tls_ca: File | None = None
     tls_cert: File | None = None
     tls_key: File | None = None
+    insecure: bool = False
 
     def __post_init__(self) -> None:
         if self.token is not None:
@@ -48,15 +50,26 @@ class Credentials:
         """Pass this with every call. gRPC's own call credentials would not work without TLS."""
         return () if self.token is None else (("authorization", f"Bearer {self.token}"),)
 
-    def channel(self, target: str, options: ChannelOptions = ()) -> grpc.Channel:
-        if self.uses_tls:
-            return grpc.secure_channel(target, self._for_channel(), options)
-        return grpc.insecure_channel(target, options)
+    def check_destination(self, address: str) -> None:
+        """Refuses a HOST:PORT that the token would cross a network to reach, unencrypted."""
+        host = address.rpartition(":")[0]
+        if self.metadata and not (self.uses_tls or self.insecure or is_loopback(host)):
+            raise InvalidInputError(
+                f"the token would travel to {address} unencrypted. Use TLS, or accept that with "
+                "insecure=True (the casi command: --insecure; casi-server: --evaluator-insecure)"
+            )
 
-    def aio_channel(self, target: str, options: ChannelOptions = ()) -> grpc.aio.Channel:
+    def channel(self, address: str, options: ChannelOptions = ()) -> grpc.Channel:
         if self.uses_tls:
-            return grpc.aio.secure_channel(target, self._for_channel(), options)
-        return grpc.aio.insecure_channel(target, options)
+            return grpc.secure_channel(address, self._for_channel(), options)
+        self.check_destination(address)
+        return grpc.insecure_channel(address, options)
+
+    def aio_channel(self, address: str, options: ChannelOptions = ()) -> grpc.aio.Channel:
+        if self.uses_tls:
+            return grpc.aio.secure_channel(address, self._for_channel(), options)
+        self.check_destination(address)
+        return grpc.aio.insecure_channel(address, options)
 
     def _for_channel(self) -> grpc.ChannelCredentials:
         files = (self.tls_ca, self.tls_key, self.tls_cert)
@@ -94,12 +107,17 @@ def carries_token(metadata: Iterable[Any] | None, token: str) -> bool:
     )
 
 
+def is_exposed(host: str, *, tls_cert: File | None, token: object, client_ca: File | None) -> bool:
+    """Whether other machines could call a server on `host`, or read what is sent to it."""
+    return not (is_loopback(host) or (tls_cert and (token or client_ca)))
+
+
 def is_loopback(host: str) -> bool:
-    """Whether only this machine can reach a server that listens on `host`."""
+    """Whether traffic to `host` stays on this machine."""
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
-        return host == "localhost"
+        return host.lower() == "localhost"
 
 
 def _check_files(cert: File | None, key: File | None, ca: File | None) -> None:

@@ -90,6 +90,7 @@ async def _open_oracle(
             tls_ca=settings.evaluator_tls_ca,
             tls_cert=settings.evaluator_tls_cert,
             tls_key=settings.evaluator_tls_key,
+            insecure=settings.evaluator_insecure,
         )
     )
 

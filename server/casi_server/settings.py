@@ -18,7 +18,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
-from casi.credentials import check_token, is_loopback
+from casi.credentials import check_token, is_exposed
 from casi.errors import InvalidInputError
 from casi.options import DECLARATIONS
 from casi_server.credit.rules import OptionsInForce
@@ -64,7 +64,7 @@ class Settings(BaseSettings):
     tls_client_ca: Path | None = None
     """Require client certificates signed by this authority."""
     insecure: bool = False
-    """Allow listening beyond loopback with neither a token nor mutual TLS."""
+    """Allow listening beyond loopback without TLS, or with no check on callers."""
 
     redis_url: SecretStr | None = None
     """Keep values and budgets in this Redis. Without it, values are kept in this process."""
@@ -103,6 +103,8 @@ class Settings(BaseSettings):
     """The client certificate to show it."""
     evaluator_tls_key: Path | None = None
     """That certificate's private key."""
+    evaluator_insecure: bool = False
+    """Allow sending it the token without TLS, beyond loopback."""
 
     max_groups_in_flight: PositiveInt = 4096
     """Stop reading requests at this many; one stream gets a quarter."""
@@ -146,12 +148,7 @@ def _check(settings: Settings) -> None:
     _ = settings.defaults
     if settings.token:
         check_token(settings.token.get_secret_value())
-    guarded = settings.token or settings.tls_client_ca or settings.insecure
-    if not (guarded or is_loopback(settings.host)):
-        raise InvalidInputError(
-            f"--host {settings.host} is open to the network: give --token or --tls-client-ca, or "
-            "accept that anyone can call with --insecure"
-        )
+    _check_exposure(settings)
     given = settings.model_fields_set
     if settings.evaluator and (ignored := given & {"scorer", *BUILT_IN_OPTIONS}):
         raise InvalidInputError(
@@ -162,6 +159,17 @@ def _check(settings: Settings) -> None:
     for kind in ("evaluator", "scorer"):
         if f"{kind}_settings" in given and kind not in given:
             raise InvalidInputError(f"--{kind}-settings needs --{kind}")
+
+
+def _check_exposure(settings: Settings) -> None:
+    host, cert, client_ca = settings.host, settings.tls_cert, settings.tls_client_ca
+    exposed = is_exposed(host, tls_cert=cert, token=settings.token, client_ca=client_ca)
+    if exposed and not settings.insecure:
+        raise InvalidInputError(
+            f"--host {host} is open to the network, so it needs TLS (--tls-cert and --tls-key, "
+            "which `casi certificates` makes) with --token or --tls-client-ca. To go without, "
+            "give --insecure"
+        )
 
 
 def _flag(name: object) -> str:

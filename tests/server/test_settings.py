@@ -14,6 +14,7 @@ from casi_server.settings import read_settings
         (["--top-k", "0"], "top_k"),
         (["--backend", "rerank"], "pr_filter, pr_rerun"),
         (["--host", "0.0.0.0"], "--insecure"),
+        (["--host", "0.0.0.0", "--token", "t"], "needs TLS"),
         (["--host", "::", "--tls-cert", "c", "--tls-key", "k"], "--insecure"),
         (["--evaluator", "m:E", "--top-k", "5"], "--top-k is for the built-in"),
         (["--evaluator", "m:E", "--scorer", "m:S"], "--scorer is for the built-in"),
@@ -26,7 +27,14 @@ def test_bad_flags_are_named(arguments, words):
         read_settings(arguments)
 
 
-@pytest.mark.parametrize("guard", [["--insecure"], ["--token", "t"], ["--tls-client-ca", "ca"]])
+@pytest.mark.parametrize(
+    "guard",
+    [
+        ["--insecure"],
+        ["--tls-cert", "c", "--token", "t"],
+        ["--tls-cert", "c", "--tls-client-ca", "ca"],
+    ],
+)
 def test_a_guard_allows_any_host(guard):
     assert read_settings(["--host", "0.0.0.0", *guard]).host == "0.0.0.0"
 

@@ -44,6 +44,7 @@ address_options = _together(
     click.option("--tls-ca", type=_FILE, help="Use TLS, trusting this authority."),
     click.option("--tls-cert", type=_FILE, help="The certificate for mutual TLS."),
     click.option("--tls-key", type=_FILE, help="That certificate's key."),
+    click.option("--insecure", is_flag=True, help="Send the token even without TLS."),
 )
 
 server_options = _together(
@@ -70,6 +71,7 @@ def connect(
     tls_ca: str | None = None,
     tls_cert: str | None = None,
     tls_key: str | None = None,
+    insecure: bool = False,
     **server_flags: Any,
 ) -> Client:
     """A client of `server`, or without one, of a private server that has `server_flags`."""
@@ -78,6 +80,7 @@ def connect(
         "tls_ca": tls_ca,
         "tls_cert": tls_cert,
         "tls_key": tls_key,
+        "insecure": insecure,
     }
     if server:
         _refuse_any(server_flags, "sets up a private server, so it cannot go with --server")

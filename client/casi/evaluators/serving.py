@@ -14,7 +14,7 @@ from typing import Any
 import grpc
 
 from casi import limits
-from casi.credentials import File, carries_token, check_token, is_loopback, server_credentials
+from casi.credentials import File, carries_token, check_token, is_exposed, server_credentials
 from casi.errors import CasiError
 from casi.evaluators import messages
 from casi.evaluators.failures import explain
@@ -50,8 +50,11 @@ def serve(
     """
     if concurrency < 1:
         raise CasiError(f"concurrency must be at least 1, not {concurrency}")
-    if not (token or tls_client_ca or insecure or is_loopback(host)):
-        raise CasiError(f"listening on {host} needs a token, tls_client_ca or insecure=True")
+    if is_exposed(host, tls_cert=tls_cert, token=token, client_ca=tls_client_ca) and not insecure:
+        raise CasiError(
+            f"listening on {host} needs TLS (tls_cert and tls_key) with a token or tls_client_ca. "
+            "To go without, pass insecure=True"
+        )
     if token is not None:
         check_token(token)
     credentials = server_credentials(tls_cert, tls_key, tls_client_ca)

@@ -178,8 +178,7 @@ class Replicas:
     def _connect(self, name: Address, address: Address) -> None:
         """Serves one connection, and raises what ended it."""
         options = (*_CHANNEL_OPTIONS, ("grpc.default_authority", str(name)))  # for TLS
-        target = f"{'ipv6' if ':' in address.host else 'ipv4'}:{address}"
-        with self._credentials.channel(target, options) as channel:
+        with self._credentials.channel(str(address), options) as channel:
             with self._changed:
                 if self._closed.is_set():
                     return

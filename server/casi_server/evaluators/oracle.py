@@ -46,10 +46,11 @@ async def open_oracle(
     tls_ca: File | None = None,
     tls_cert: File | None = None,
     tls_key: File | None = None,
+    insecure: bool = False,
 ) -> AsyncIterator[Oracle]:
     """Starts or reaches the evaluator. Raises a `CasiError` if it cannot."""
     credentials = Credentials(
-        token=token, tls=tls, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key
+        token=token, tls=tls, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key, insecure=insecure
     )
     identities = Identities(kind, repeats)
     opening: AbstractAsyncContextManager[Host]
