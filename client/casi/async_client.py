@@ -91,9 +91,21 @@ class AsyncClient(BaseClient):
         """The server's default options and its evaluator."""
         return await asyncio.to_thread(self._describe)
 
-    async def set_budget(self, total: int, run: str | None = None) -> Budget:
+    async def set_budget(self, total: float, run: str | None = None) -> Budget:
         """Sets a run's total of calls, by default this client's. Spent calls stay spent."""
         return await asyncio.to_thread(self._set_budget, total, run)
+
+    async def add_budget(self, calls: float, run: str | None = None) -> Budget:
+        """Raises a run's total by `calls`, by default this client's."""
+        return await asyncio.to_thread(self._add_budget, calls, run)
+
+    async def delete_budget(self, run: str | None = None) -> Budget:
+        """Forgets a run's total and its spending, by default this client's."""
+        return await asyncio.to_thread(self._delete_budget, run)
+
+    async def list_budgets(self) -> list[Budget]:
+        """The budgets of the runs that have their own total, or have spent from the default."""
+        return await asyncio.to_thread(self._list_budgets)
 
     async def budget(self, run: str | None = None) -> Budget:
         """A run's budget, by default this client's."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
+import uuid
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from casi import limits
+from casi.budgets import read_calls
 from casi.credentials import Credentials, File
 from casi.errors import InvalidInputError
 from casi.local import LocalServer
@@ -133,15 +135,23 @@ class BaseClient:
         reply = self._call("Describe", pb.DescribeRequest())
         return ServerInfo(decode_options(reply.defaults), reply.evaluator)
 
-    def _set_budget(self, total: int, run: str | None) -> Budget:
-        if (
-            isinstance(total, bool)
-            or not isinstance(total, numbers.Integral)
-            or not 0 <= total < 2**63
-        ):
-            raise InvalidInputError(f"a budget is a whole number of calls, not {total!r:.80}")
-        request = pb.SetBudgetRequest(run=self._named(run), total=int(total))
+    def _set_budget(self, total: float, run: str | None) -> Budget:
+        request = pb.SetBudgetRequest(run=self._named(run), total=read_calls(total))
         return decode_budget(self._call("SetBudget", request).budget)
+
+    def _add_budget(self, calls: float, run: str | None) -> Budget:
+        # Every retry carries this id, so the calls are added once.
+        request = pb.AddBudgetRequest(
+            run=self._named(run), calls=read_calls(calls), request_id=uuid.uuid4().hex
+        )
+        return decode_budget(self._call("AddBudget", request).budget)
+
+    def _delete_budget(self, run: str | None) -> Budget:
+        request = pb.DeleteBudgetRequest(run=self._named(run))
+        return decode_budget(self._call("DeleteBudget", request).budget)
+
+    def _list_budgets(self) -> list[Budget]:
+        return list(map(decode_budget, self._call("ListBudgets", pb.ListBudgetsRequest()).budgets))
 
     def _budget(self, run: str | None) -> Budget:
         return decode_budget(

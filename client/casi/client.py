@@ -95,9 +95,21 @@ class Client(BaseClient):
         """The server's default options and its evaluator."""
         return self._describe()
 
-    def set_budget(self, total: int, run: str | None = None) -> Budget:
+    def set_budget(self, total: float, run: str | None = None) -> Budget:
         """Sets a run's total of calls, by default this client's. Spent calls stay spent."""
         return self._set_budget(total, run)
+
+    def add_budget(self, calls: float, run: str | None = None) -> Budget:
+        """Raises a run's total by `calls`, by default this client's."""
+        return self._add_budget(calls, run)
+
+    def delete_budget(self, run: str | None = None) -> Budget:
+        """Forgets a run's total and its spending, by default this client's."""
+        return self._delete_budget(run)
+
+    def list_budgets(self) -> list[Budget]:
+        """The budgets of the runs that have their own total, or have spent from the default."""
+        return self._list_budgets()
 
     def budget(self, run: str | None = None) -> Budget:
         """A run's budget, by default this client's."""

@@ -20,7 +20,14 @@ from casi.errors import CasiError
 _FLAGS = ["--host=127.0.0.1", "--port=0", "--no-metrics", "--stop-on-stdin-close"]
 # Passed as variables, because other users can read a command line. The rest are passed as flags,
 # because the server refuses an unknown flag but cannot refuse an unknown variable.
-_SECRET = {"token", "redis_url", "evaluator_token", "evaluator_settings", "scorer_settings"}
+_SECRET = {
+    "token",
+    "budget_token",
+    "redis_url",
+    "evaluator_token",
+    "evaluator_settings",
+    "scorer_settings",
+}
 _STOP_SECONDS = 5
 _USAGE = ("usage:", " " * 16)  # the list of all flags, which would bury the one that is wrong
 _LINES_KEPT = 20

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    BeforeValidator,
     ByteSize,
     Field,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     SecretStr,
@@ -18,6 +18,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
+from casi.budgets import read_calls
 from casi.credentials import check_token, is_exposed
 from casi.errors import InvalidInputError
 from casi.options import DECLARATIONS
@@ -74,8 +75,10 @@ class Settings(BaseSettings):
     """Seconds that a cached value lives."""
     cache_bytes: Size = ByteSize(64 * 2**20)
     """The size of the in-process store, such as 512MiB."""
-    budget: NonNegativeInt | None = Field(None, le=2**53)
-    """Each run's default allowance of evaluator calls. Needs Redis."""
+    budget: Annotated[int, BeforeValidator(read_calls)] | None = None
+    """Each run's default allowance of evaluator calls, such as 1e6. Needs Redis."""
+    budget_token: SecretStr | None = None
+    """A second bearer token. If it is set, only callers that send it can change budgets."""
 
     evaluator: str | None = None
     """Your evaluator: module:name, file.py:name, an entry point, or grpc://host:port."""
@@ -146,8 +149,10 @@ def read_settings(arguments: Sequence[str]) -> Settings:
 
 def _check(settings: Settings) -> None:
     _ = settings.defaults
-    if settings.token:
-        check_token(settings.token.get_secret_value())
+    for token in filter(None, (settings.token, settings.budget_token)):
+        check_token(token.get_secret_value())
+    if settings.budget_token and settings.budget_token == settings.token:
+        raise InvalidInputError("--budget-token must differ from --token, which trainers have")
     _check_exposure(settings)
     given = settings.model_fields_set
     if settings.evaluator and (ignored := given & {"scorer", *BUILT_IN_OPTIONS}):

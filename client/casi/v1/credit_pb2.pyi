@@ -632,6 +632,81 @@ class SetBudgetResponse(google.protobuf.message.Message):
 global___SetBudgetResponse = SetBudgetResponse
 
 @typing.final
+class AddBudgetRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    CALLS_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    calls: builtins.int
+    request_id: builtins.str
+    """Chosen by the client. For a day, another request with this run and id adds nothing, so a
+    request whose response was lost can be sent again. Unset, every request adds.
+    """
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        calls: builtins.int = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "request_id", b"request_id", "run", b"run"]) -> None: ...
+
+global___AddBudgetRequest = AddBudgetRequest
+
+@typing.final
+class AddBudgetResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BUDGET_FIELD_NUMBER: builtins.int
+    @property
+    def budget(self) -> global___Budget: ...
+    def __init__(
+        self,
+        *,
+        budget: global___Budget | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["budget", b"budget"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["budget", b"budget"]) -> None: ...
+
+global___AddBudgetResponse = AddBudgetResponse
+
+@typing.final
+class DeleteBudgetRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["run", b"run"]) -> None: ...
+
+global___DeleteBudgetRequest = DeleteBudgetRequest
+
+@typing.final
+class DeleteBudgetResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BUDGET_FIELD_NUMBER: builtins.int
+    @property
+    def budget(self) -> global___Budget:
+        """What the run has now: the server's default, or no total."""
+
+    def __init__(
+        self,
+        *,
+        budget: global___Budget | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["budget", b"budget"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["budget", b"budget"]) -> None: ...
+
+global___DeleteBudgetResponse = DeleteBudgetResponse
+
+@typing.final
 class GetBudgetRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -662,3 +737,31 @@ class GetBudgetResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["budget", b"budget"]) -> None: ...
 
 global___GetBudgetResponse = GetBudgetResponse
+
+@typing.final
+class ListBudgetsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListBudgetsRequest = ListBudgetsRequest
+
+@typing.final
+class ListBudgetsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BUDGETS_FIELD_NUMBER: builtins.int
+    @property
+    def budgets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Budget]:
+        """In order of run."""
+
+    def __init__(
+        self,
+        *,
+        budgets: collections.abc.Iterable[global___Budget] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["budgets", b"budgets"]) -> None: ...
+
+global___ListBudgetsResponse = ListBudgetsResponse

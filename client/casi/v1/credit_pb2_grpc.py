@@ -58,10 +58,25 @@ class CreditServiceStub(object):
                 request_serializer=casi_dot_v1_dot_credit__pb2.SetBudgetRequest.SerializeToString,
                 response_deserializer=casi_dot_v1_dot_credit__pb2.SetBudgetResponse.FromString,
                 _registered_method=True)
+        self.AddBudget = channel.unary_unary(
+                '/casi.v1.CreditService/AddBudget',
+                request_serializer=casi_dot_v1_dot_credit__pb2.AddBudgetRequest.SerializeToString,
+                response_deserializer=casi_dot_v1_dot_credit__pb2.AddBudgetResponse.FromString,
+                _registered_method=True)
+        self.DeleteBudget = channel.unary_unary(
+                '/casi.v1.CreditService/DeleteBudget',
+                request_serializer=casi_dot_v1_dot_credit__pb2.DeleteBudgetRequest.SerializeToString,
+                response_deserializer=casi_dot_v1_dot_credit__pb2.DeleteBudgetResponse.FromString,
+                _registered_method=True)
         self.GetBudget = channel.unary_unary(
                 '/casi.v1.CreditService/GetBudget',
                 request_serializer=casi_dot_v1_dot_credit__pb2.GetBudgetRequest.SerializeToString,
                 response_deserializer=casi_dot_v1_dot_credit__pb2.GetBudgetResponse.FromString,
+                _registered_method=True)
+        self.ListBudgets = channel.unary_unary(
+                '/casi.v1.CreditService/ListBudgets',
+                request_serializer=casi_dot_v1_dot_credit__pb2.ListBudgetsRequest.SerializeToString,
+                response_deserializer=casi_dot_v1_dot_credit__pb2.ListBudgetsResponse.FromString,
                 _registered_method=True)
 
 
@@ -98,13 +113,38 @@ class CreditServiceServicer(object):
     def SetBudget(self, request, context):
         """Sets a run's total allowance of evaluator calls. Calls already charged stay charged.
         FAILED_PRECONDITION: the server has no Redis that can keep it. UNAVAILABLE: Redis is down.
+        PERMISSION_DENIED: the server has a budget token, and the call's bearer token is not it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddBudget(self, request, context):
+        """Raises a run's total. Fails as SetBudget does, and with FAILED_PRECONDITION if the run has no
+        budget or the total would pass 2^53.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteBudget(self, request, context):
+        """Forgets a run's total and what it has spent, so that it starts again as a new run would.
+        Deleting a budget that does not exist succeeds. Fails as SetBudget does.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetBudget(self, request, context):
-        """Reads a run's budget. Fails as SetBudget does.
+        """Reads a run's budget. UNAVAILABLE: Redis is down.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListBudgets(self, request, context):
+        """Lists the runs that have a total of their own, or have spent from the server's default.
+        UNAVAILABLE: Redis is down.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -133,10 +173,25 @@ def add_CreditServiceServicer_to_server(servicer, server):
                     request_deserializer=casi_dot_v1_dot_credit__pb2.SetBudgetRequest.FromString,
                     response_serializer=casi_dot_v1_dot_credit__pb2.SetBudgetResponse.SerializeToString,
             ),
+            'AddBudget': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddBudget,
+                    request_deserializer=casi_dot_v1_dot_credit__pb2.AddBudgetRequest.FromString,
+                    response_serializer=casi_dot_v1_dot_credit__pb2.AddBudgetResponse.SerializeToString,
+            ),
+            'DeleteBudget': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteBudget,
+                    request_deserializer=casi_dot_v1_dot_credit__pb2.DeleteBudgetRequest.FromString,
+                    response_serializer=casi_dot_v1_dot_credit__pb2.DeleteBudgetResponse.SerializeToString,
+            ),
             'GetBudget': grpc.unary_unary_rpc_method_handler(
                     servicer.GetBudget,
                     request_deserializer=casi_dot_v1_dot_credit__pb2.GetBudgetRequest.FromString,
                     response_serializer=casi_dot_v1_dot_credit__pb2.GetBudgetResponse.SerializeToString,
+            ),
+            'ListBudgets': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListBudgets,
+                    request_deserializer=casi_dot_v1_dot_credit__pb2.ListBudgetsRequest.FromString,
+                    response_serializer=casi_dot_v1_dot_credit__pb2.ListBudgetsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -262,6 +317,60 @@ class CreditService(object):
             _registered_method=True)
 
     @staticmethod
+    def AddBudget(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/casi.v1.CreditService/AddBudget',
+            casi_dot_v1_dot_credit__pb2.AddBudgetRequest.SerializeToString,
+            casi_dot_v1_dot_credit__pb2.AddBudgetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteBudget(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/casi.v1.CreditService/DeleteBudget',
+            casi_dot_v1_dot_credit__pb2.DeleteBudgetRequest.SerializeToString,
+            casi_dot_v1_dot_credit__pb2.DeleteBudgetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def GetBudget(request,
             target,
             options=(),
@@ -278,6 +387,33 @@ class CreditService(object):
             '/casi.v1.CreditService/GetBudget',
             casi_dot_v1_dot_credit__pb2.GetBudgetRequest.SerializeToString,
             casi_dot_v1_dot_credit__pb2.GetBudgetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListBudgets(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/casi.v1.CreditService/ListBudgets',
+            casi_dot_v1_dot_credit__pb2.ListBudgetsRequest.SerializeToString,
+            casi_dot_v1_dot_credit__pb2.ListBudgetsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -11,11 +11,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from casi import limits
-from casi.credentials import carries_token, server_credentials
+from casi.credentials import server_credentials
 from casi.errors import CasiError
 from casi_server import metrics
 from casi_server.rpc.capacity import Capacity
 from casi_server.rpc.servicer import SERVICE_NAME, Servicer
+from casi_server.rpc.tokens import TokenCheck
 from casi_server.service import Service
 from casi_server.settings import Settings
 
@@ -32,26 +33,6 @@ _OPTIONS = [
 ]
 
 
-class _TokenCheck(grpc.aio.ServerInterceptor):
-    """Refuses a call without the token before any of its messages is read. Health needs none."""
-
-    def __init__(self, token: str) -> None:
-        self._token = token
-
-    async def intercept_service(
-        self,
-        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
-        handler_call_details: grpc.HandlerCallDetails,
-    ) -> Any:
-        is_health = handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/")
-        if is_health or carries_token(handler_call_details.invocation_metadata, self._token):
-            return await continuation(handler_call_details)
-        return grpc.stream_stream_rpc_method_handler(self._refuse)
-
-    async def _refuse(self, _: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-        await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the bearer token is missing or wrong")
-
-
 @asynccontextmanager
 async def listen(service: Service, settings: Settings) -> AsyncIterator[int]:
     """Serves on the port that it yields. Leaving finishes what was accepted, within the grace."""
@@ -64,7 +45,7 @@ async def listen(service: Service, settings: Settings) -> AsyncIterator[int]:
 
     server = grpc.aio.server(
         handlers=[grpc.method_handlers_generic_handler(SERVICE_NAME, servicer.handlers())],
-        interceptors=[_TokenCheck(settings.token.get_secret_value())] if settings.token else [],
+        interceptors=[TokenCheck(settings.token, settings.budget_token)],
         options=[*_OPTIONS, ("grpc.max_connection_age_ms", 1000 * settings.max_connection_age)],
     )
     health_pb2_grpc.add_HealthServicer_to_server(status, server)

@@ -73,4 +73,13 @@ class Ledger(Protocol):
 
     async def set_total(self, run: str, total: int) -> Budget: ...
 
+    async def add(self, run: str, calls: int, request_id: str) -> Budget:
+        """Raises the run's total, once for each `request_id`."""
+
+    async def delete(self, run: str) -> Budget:
+        """Forgets the run's total and its spending."""
+
     async def budget(self, run: str) -> Budget: ...
+
+    async def budgets(self) -> list[Budget]:
+        """Those of the runs that have their own total or have spent, in order of name."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import AbstractAsyncContextManager, nullcontext
 
-from casi.errors import InvalidInputError
+from casi.errors import CasiError
 from casi.results import Budget
 from casi_server.store.contract import Reservation
 
@@ -28,7 +28,16 @@ class UnmeteredLedger:
         return nullcontext(_Unlimited())
 
     async def set_total(self, run: str, total: int) -> Budget:
-        raise InvalidInputError(NEEDS_REDIS)
+        raise CasiError(NEEDS_REDIS)
+
+    async def add(self, run: str, calls: int, request_id: str) -> Budget:
+        raise CasiError(NEEDS_REDIS)
+
+    async def delete(self, run: str) -> Budget:
+        raise CasiError(NEEDS_REDIS)
 
     async def budget(self, run: str) -> Budget:
         return Budget(run, None, 0, 0)
+
+    async def budgets(self) -> list[Budget]:
+        return []

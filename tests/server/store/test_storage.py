@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from casi.errors import InvalidInputError
+from casi.errors import CasiError
 from casi.results import Budget
 from tests.server.store.harness import replica
 
@@ -19,9 +19,9 @@ async def test_without_redis_no_run_is_metered():
 
 async def test_budgets_need_redis():
     async with replica(None) as storage:
-        with pytest.raises(InvalidInputError, match="--redis-url"):
+        with pytest.raises(CasiError, match="--redis-url"):
             await storage.ledger.set_total("run", 5)
-    with pytest.raises(InvalidInputError, match="--redis-url"):
+    with pytest.raises(CasiError, match="--redis-url"):
         async with replica(None, default_budget=0):
             pass
 

@@ -8,17 +8,19 @@ from __future__ import annotations
 import asyncio
 import math
 import time
+import uuid
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import structlog
 
-from casi.errors import InvalidInputError
+from casi.budgets import MAX_CALLS
+from casi.errors import CasiError
 from casi.results import Budget
 from casi_server import metrics
 from casi_server.store.redis.gauges import BudgetGauges
-from casi_server.store.redis.keys import BUDGET_KEYS, CHANGES, RECORDS
+from casi_server.store.redis.keys import BUDGET_KEYS, CHANGES, RECEIPTS, RECORDS
 from casi_server.store.redis.link import Argument, Link, RedisFault, Script
 from casi_server.store.redis.records import Record
 
@@ -34,7 +36,7 @@ _SETTLE, _CHANGES, _POLICY = map(Script.read, ("settle", "changes", "policy"))
 
 @dataclass(frozen=True)
 class Statement:
-    """A budget after a step, and the calls that the step's reservation has charged and holds."""
+    """A budget after a step, and the calls that the step's receipt has charged and holds."""
 
     budget: Budget
     charged: int
@@ -67,7 +69,7 @@ class Budgets:
         return time.monotonic() - self._read_at < TRUST_SECONDS and not self.has_budget(run)
 
     async def settle(self, run: str, step: Sequence[Argument] = ()) -> Statement:
-        """Reads a run's budget, after taking a reservation's step if there is one."""
+        """Reads a run's budget, after taking one of the steps that settle.lua knows, if given."""
         known = self._known.get(run)
         statement, restored = await self._settle(run, known, step)
         if restored:
@@ -76,19 +78,47 @@ class Budgets:
             log.warning("restored a budget that redis had lost", run=run, total=total, spent=spent)
         return statement
 
-    async def set_total(self, run: str, total: int) -> Budget:
-        await self.refuse_eviction()
-        # With its time fixed beforehand, a command that arrives late cannot undo a newer total.
-        now_ms = (await self.settle(run)).now_ms
-        known = self._known.get(run, Record())
-        await self._settle(run, replace(known, total=total, set_at=max(now_ms, known.set_at + 1)))
+    async def replace_total(self, run: str, total: int | None) -> Budget:
+        """A total of None deletes the budget."""
+        while True:
+            # With its time fixed beforehand, a command that arrives late cannot undo a newer total.
+            now_ms = (await self.settle(run)).now_ms
+            known = self._known.get(run, Record())
+            wanted = known.merge(Record(total, set_at=max(now_ms, known.set_at + 1)))
+            statement, _ = await self._settle(run, wanted)
+            if self._known[run].total == total:  # or else another change came in between
+                return statement.budget
+
+    async def wait_for_replicas(self) -> None:
+        """Until none can still trust that a run has no budget."""
         await asyncio.sleep(TRUST_SECONDS)
-        return (await self.settle(run)).budget
+
+    async def add(self, run: str, calls: int, request_id: str) -> Budget:
+        slot = uuid.uuid5(uuid.NAMESPACE_OID, f"{run}\n{request_id}").hex
+        statement = await self.settle(run, ("add", slot, calls, MAX_CALLS))
+        if statement.budget.total is None:
+            raise CasiError(f"run {run!r} has no budget to add to: give it one with `set`")
+        if statement.charged != calls:
+            raise CasiError(
+                f"cannot add {calls} calls to run {run!r}: its total would pass 2**53, or the "
+                "request's id has been used for another number of calls"
+            )
+        return statement.budget
+
+    async def read_all(self) -> list[Budget]:
+        await self._compare_all()
+        reserved = await self._scan(RECEIPTS, "reserved:*")
+        budgets = (
+            self._budget(run, record, int(reserved.get(f"reserved:{run}", 0)))
+            for run, record in sorted(self._known.items())
+            if record.total is not None or record.spent
+        )
+        return [budget for budget in budgets if budget.total is not None]
 
     async def refuse_eviction(self) -> None:
         policy = (await self._link.run(_POLICY, [RECORDS])).decode()
         if policy.startswith("allkeys"):
-            raise InvalidInputError(
+            raise CasiError(
                 f"Redis's maxmemory-policy is {policy}, which can evict budgets: "
                 "set it to volatile-lru, which evicts only cached values"
             )
@@ -120,7 +150,7 @@ class Budgets:
             if self._known:
                 try:
                     await self.refuse_eviction()
-                except InvalidInputError as refusal:
+                except CasiError as refusal:
                     log.error("budgets are at risk", error=str(refusal))
                 except RedisFault:
                     pass
@@ -128,16 +158,21 @@ class Budgets:
 
     async def _compare_all(self) -> None:
         """Learns every budget in Redis, and restores those of which it knows less than we do."""
-        stored: dict[str, Record | None] = {}
-        cursor = 0
-        while True:
-            cursor, page = await self._link.command("HSCAN", RECORDS, cursor, "COUNT", _PAGE)
-            stored |= {_name(run): self._learn(_name(run), text) for run, text in page.items()}
-            if cursor == 0:
-                break
+        stored = {run: self._learn(run, text) for run, text in (await self._scan(RECORDS)).items()}
         self._unreadable &= stored.keys()
         for run in [run for run, known in self._known.items() if stored.get(run) != known]:
             await self.settle(run)
+
+    async def _scan(self, key: str, pattern: str = "*") -> dict[str, bytes]:
+        fields: dict[str, bytes] = {}
+        cursor = 0
+        while True:
+            cursor, page = await self._link.command(
+                "HSCAN", key, cursor, "MATCH", pattern, "COUNT", _PAGE
+            )
+            fields |= {_name(field): value for field, value in page.items()}
+            if cursor == 0:
+                return fields
 
     async def _settle(
         self, run: str, known: Record | None, step: Sequence[Argument] = ()
@@ -155,7 +190,10 @@ class Budgets:
         if record is not None:
             self._unreadable.discard(run)
             self._known[run] = known = self._known.get(run, record).merge(record)
-            self._gauges.show(self._budget(run, known))
+            if known.deleted and not known.spent:
+                self._gauges.hide(run)
+            else:
+                self._gauges.show(self._budget(run, known))
         elif run not in self._known:
             self._unreadable.add(run)
         return record

@@ -18,6 +18,7 @@ class BudgetGauges:
 
     def show(self, budget: Budget) -> None:
         if budget.total is None:
+            self.hide(budget.run)
             return
         self._runs[budget.run] = None
         self._runs.move_to_end(budget.run)
@@ -25,6 +26,10 @@ class BudgetGauges:
         for gauge, calls in zip(_GAUGES, figures, strict=True):
             gauge.labels(budget.run).set(calls)
         if len(self._runs) > metrics.MAX_RUN_LABELS:
-            idlest, _ = self._runs.popitem(last=False)
+            self.hide(next(iter(self._runs)))
+
+    def hide(self, run: str) -> None:
+        if run in self._runs:
+            del self._runs[run]
             for gauge in _GAUGES:
-                gauge.remove(idlest)
+                gauge.remove(run)

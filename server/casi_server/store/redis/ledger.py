@@ -6,8 +6,8 @@ import asyncio
 import itertools
 import time
 import uuid
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from casi.errors import BudgetError, UnavailableError
 from casi.results import Budget
@@ -81,14 +81,16 @@ class RedisReservation:
         except RedisFault as fault:
             unknown = self._costly and not self._budgets.ever_read
             if unknown or self._budgets.has_budget(self._run):
-                raise _unreachable(self._run, fault) from fault
+                raise UnavailableError(
+                    f"cannot reach the budget of run {self._run!r} in Redis ({fault})"
+                ) from fault
             return None
         return None if statement.budget.total is None else statement
 
     async def _step(self, charged: int, held: int) -> Statement:
         was_in_doubt, self._in_doubt = self._in_doubt, True
         counts = (self._charged, charged, held, round(HOLD_SECONDS * 1000))
-        step = (self.slot, self._first_step, next(_steps), *counts)
+        step = ("step", self.slot, self._first_step, next(_steps), *counts)
         try:
             statement = await self._budgets.settle(self._run, step)
         except RedisFault as fault:
@@ -105,7 +107,7 @@ class RedisReservation:
     def _too_few(self, needed: int, left: int) -> BudgetError:
         return BudgetError(
             f"run {self._run!r} needs {needed} evaluator calls and has {left} left: "
-            "raise its total with `casi budget set`",
+            "raise its total with `casi budget add`",
             needed,
             left,
         )
@@ -134,16 +136,27 @@ class RedisLedger:
             await self._tend(reservation)
 
     async def set_total(self, run: str, total: int) -> Budget:
-        try:
-            return await self._budgets.set_total(run, total)
-        except RedisFault as fault:
-            raise _unreachable(run, fault) from fault
+        with _reaching_redis():
+            await self._budgets.refuse_eviction()
+            await self._budgets.replace_total(run, total)
+            await self._budgets.wait_for_replicas()
+            return (await self._budgets.settle(run)).budget
+
+    async def add(self, run: str, calls: int, request_id: str) -> Budget:
+        with _reaching_redis():
+            return await self._budgets.add(run, calls, request_id)
+
+    async def delete(self, run: str) -> Budget:
+        with _reaching_redis():
+            return await self._budgets.replace_total(run, None)
 
     async def budget(self, run: str) -> Budget:
-        try:
+        with _reaching_redis():
             return (await self._budgets.settle(run)).budget
-        except RedisFault as fault:
-            raise _unreachable(run, fault) from fault
+
+    async def budgets(self) -> list[Budget]:
+        with _reaching_redis():
+            return await self._budgets.read_all()
 
     async def tend_forever(self) -> None:
         while True:
@@ -158,8 +171,12 @@ class RedisLedger:
             self._free_slots.append(reservation.slot)
 
 
-def _unreachable(run: str, fault: RedisFault) -> UnavailableError:
-    return UnavailableError(f"cannot reach the budget of run {run!r} in Redis ({fault})")
+@contextmanager
+def _reaching_redis() -> Iterator[None]:
+    try:
+        yield
+    except RedisFault as fault:
+        raise UnavailableError(f"cannot reach the budgets in Redis ({fault})") from fault
 
 
 @asynccontextmanager

@@ -18,7 +18,7 @@ class Record:
     """When `total` was set, in milliseconds by Redis's clock."""
     charged: int = 0
     refunded: int = 0
-    """Charges whose reply was lost, so that the calls were never made."""
+    """Charges for calls that were never made, and those from before a deletion."""
 
     @classmethod
     def parse(cls, text: bytes) -> Record | None:
@@ -35,7 +35,14 @@ class Record:
     def spent(self) -> int:
         return self.charged - self.refunded
 
+    @property
+    def deleted(self) -> bool:
+        """A deleted budget keeps its record, so that no older copy can bring it back."""
+        return self.total is None and self.set_at > 0
+
     def merge(self, other: Record) -> Record:
-        newer = self if self.set_at > other.set_at else other
-        charged, refunded = max(self.charged, other.charged), max(self.refunded, other.refunded)
+        older, newer = (other, self) if self.set_at > other.set_at else (self, other)
+        forgiven = older.charged if newer.deleted and newer.set_at > older.set_at else 0
+        charged = max(self.charged, other.charged)
+        refunded = max(self.refunded, other.refunded, forgiven)
         return Record(newer.total, newer.set_at, charged, refunded)

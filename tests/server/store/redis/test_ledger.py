@@ -7,7 +7,7 @@ import pytest
 from prometheus_client import REGISTRY
 from structlog.testing import capture_logs
 
-from casi.errors import BudgetError, InvalidInputError, UnavailableError
+from casi.errors import BudgetError, CasiError, UnavailableError
 from casi.results import Budget
 from casi_server import metrics
 from casi_server.store.redis import budgets
@@ -326,9 +326,9 @@ async def test_eviction_of_the_cache_spares_budgets(one, redis_server):
 
 async def test_a_policy_that_evicts_budgets_is_refused(one, redis_server):
     redis_server.client.config_set("maxmemory-policy", "allkeys-lfu")
-    with pytest.raises(InvalidInputError, match=r"allkeys-lfu.*volatile-lru"):
+    with pytest.raises(CasiError, match=r"allkeys-lfu.*volatile-lru"):
         await one.ledger.set_total(RUN, 10)
-    with pytest.raises(InvalidInputError, match="volatile-lru"):
+    with pytest.raises(CasiError, match="volatile-lru"):
         async with replica(redis_server.url, default_budget=5):
             pass
 

@@ -1,8 +1,9 @@
--- Reads a run's budget, puts back what Redis has lost of it, and moves one reservation to the
--- counts asked for if the budget allows. docs/budgets.md describes the keys.
+-- Reads a run's budget, and puts back what Redis has lost of it. With ARGV[4] it also takes a step:
+-- 'step' moves one reservation to the counts asked for if the budget allows, and 'add' raises the
+-- total. docs/internals.md describes the keys.
 --
 -- Returns the time, the run's record, its calls reserved, whether the caller's record was ahead of
--- ours, and the reservation's calls charged and held.
+-- ours, and the calls charged (or added) and held on the step's receipt.
 
 local budgets, changes, receipts, deadlines = unpack(KEYS)
 local run, known_text, default_total = ARGV[1], ARGV[2], tonumber(ARGV[3])
@@ -46,15 +47,19 @@ local function write_receipt(slot, r, lasts_ms)
   redis.call('ZADD', deadlines, digits(now_ms + lasts_ms), slot)
 end
 
--- A hold that was not renewed is freed. Its receipt stays for a day, to recognise late commands.
+-- The receipt stays for a day, to recognise late commands.
+local function free_hold(slot, receipt)
+  reserve(receipt.run, -receipt.held)
+  receipt.held = 0
+  write_receipt(slot, receipt, DAY_MS)
+end
+
 local function expire_receipts()
   local due = redis.call('ZRANGEBYSCORE', deadlines, '-inf', digits(now_ms), 'LIMIT', 0, 1000)
   for _, slot in ipairs(due) do
     local receipt = read_receipt(slot)
     if receipt.held > 0 then
-      reserve(receipt.run, -receipt.held)
-      receipt.held = 0
-      write_receipt(slot, receipt, DAY_MS)
+      free_hold(slot, receipt)
     else
       redis.call('HDEL', receipts, 'slot:' .. slot)
       redis.call('ZREM', deadlines, slot)
@@ -66,18 +71,22 @@ local function reserved()
   return tonumber(redis.call('HGET', receipts, 'reserved:' .. run) or 0)
 end
 
--- Every field of a record only grows, so the larger is the newer.
+-- Every field of a record only grows, so the larger is the newer. Deleting a budget sets its total
+-- to '-', and forgives what was charged before. records.py merges in the same way.
 local function merge(record, known)
-  if known.set_at > record.set_at then record.total, record.set_at = known.total, known.set_at end
+  local older, newer = known, record
+  if known.set_at > record.set_at then older, newer = record, known end
+  local forgiven = newer.total == '-' and newer.set_at > older.set_at and older.charged or 0
+  record.total, record.set_at = newer.total, newer.set_at
   record.charged = math.max(record.charged, known.charged)
-  record.refunded = math.max(record.refunded, known.refunded)
+  record.refunded = math.max(record.refunded, known.refunded, forgiven)
 end
 
 -- Steps are numbered in the order sent, and state counts, not increments: a step that comes twice
 -- or late changes nothing.
 local function take_step(record, total)
-  local slot, first_step, step = ARGV[4], ARGV[5] + 0, ARGV[6] + 0
-  local acknowledged, charged, held, hold_ms = ARGV[7] + 0, ARGV[8] + 0, ARGV[9] + 0, ARGV[10] + 0
+  local slot, first_step, step = ARGV[5], ARGV[6] + 0, ARGV[7] + 0
+  local acknowledged, charged, held, hold_ms = ARGV[8] + 0, ARGV[9] + 0, ARGV[10] + 0, ARGV[11] + 0
   local receipt = read_receipt(slot)
   if step <= receipt.step then return receipt end
   reserve(receipt.run, -receipt.held)
@@ -89,11 +98,29 @@ local function take_step(record, total)
   local extra = charged - receipt.charged
   if extra <= left and extra + held <= available then
     record.charged = record.charged + math.max(extra, 0)
-    record.refunded = record.refunded + math.max(-extra, 0)
+    record.refunded = math.min(record.refunded + math.max(-extra, 0), record.charged)
     receipt.charged, receipt.held = charged, held
   end
   reserve(run, receipt.held)
   write_receipt(slot, receipt, receipt.held > 0 and hold_ms or DAY_MS)
+  return receipt
+end
+
+-- What a reservation held when its budget was deleted must not weigh on the run's next budget.
+local function drop_hold(slot)
+  local receipt = read_receipt(slot)
+  if receipt.held > 0 and ARGV[7] + 0 > receipt.step then free_hold(slot, receipt) end
+end
+
+-- The receipt makes a repeated request change nothing.
+local function add(record, total)
+  local slot, calls, most = ARGV[5], ARGV[6] + 0, ARGV[7] + 0
+  local receipt = read_receipt(slot)
+  if receipt.step > 0 then return receipt end
+  if calls > most - total then return nil end
+  record.total, record.set_at = digits(total + calls), math.max(now_ms, record.set_at + 1)
+  receipt = {step = 1, charged = calls, held = 0, run = run}
+  write_receipt(slot, receipt, DAY_MS)
   return receipt
 end
 
@@ -118,7 +145,9 @@ if known then merge(record, known) end
 local was_behind = known and format_record(record) ~= stored_text
 
 local total = tonumber(record.total) or default_total
-local receipt = total and ARGV[4] and take_step(record, total) or {charged = 0, held = 0}
+local step = ({step = take_step, add = add})[ARGV[4] or '']
+if step == take_step and not total then drop_hold(ARGV[5]) end
+local receipt = total and step and step(record, total) or {charged = 0, held = 0}
 local text = format_record(record)
 local exists = stored or known or receipt.step
 if exists and text ~= stored_text then save(text) end

@@ -1,0 +1,73 @@
+"""The methods of `CreditService` that read and change budgets."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from typing import Any
+
+import grpc
+
+from casi.budgets import read_calls
+from casi.errors import CasiError, InvalidInputError, UnavailableError
+from casi.v1 import credit_pb2 as pb
+from casi_server.requests.reader import read_run
+from casi_server.store.contract import Ledger
+
+CHANGING_METHODS = ("SetBudget", "AddBudget", "DeleteBudget")
+
+
+class BudgetServicer:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def handlers(self) -> dict[str, grpc.RpcMethodHandler[Any, Any]]:
+        return {
+            "SetBudget": _handler(self.set, pb.SetBudgetRequest),
+            "AddBudget": _handler(self.add, pb.AddBudgetRequest),
+            "DeleteBudget": _handler(self.delete, pb.DeleteBudgetRequest),
+            "GetBudget": _handler(self.get, pb.GetBudgetRequest),
+            "ListBudgets": _handler(self.list, pb.ListBudgetsRequest),
+        }
+
+    async def set(self, request: pb.SetBudgetRequest) -> pb.SetBudgetResponse:
+        if not request.HasField("total"):
+            raise InvalidInputError("a budget needs a total")
+        budget = await self._ledger.set_total(read_run(request.run), read_calls(request.total))
+        return pb.SetBudgetResponse(budget=asdict(budget))
+
+    async def add(self, request: pb.AddBudgetRequest) -> pb.AddBudgetResponse:
+        request_id = request.request_id or uuid.uuid4().hex
+        budget = await self._ledger.add(
+            read_run(request.run), read_calls(request.calls), request_id
+        )
+        return pb.AddBudgetResponse(budget=asdict(budget))
+
+    async def delete(self, request: pb.DeleteBudgetRequest) -> pb.DeleteBudgetResponse:
+        budget = await self._ledger.delete(read_run(request.run))
+        return pb.DeleteBudgetResponse(budget=asdict(budget))
+
+    async def get(self, request: pb.GetBudgetRequest) -> pb.GetBudgetResponse:
+        budget = await self._ledger.budget(read_run(request.run))
+        return pb.GetBudgetResponse(budget=asdict(budget))
+
+    async def list(self, request: pb.ListBudgetsRequest) -> pb.ListBudgetsResponse:
+        return pb.ListBudgetsResponse(budgets=map(asdict, await self._ledger.budgets()))
+
+
+def _handler(
+    method: Callable[[Any], Awaitable[Any]], request_type: Any
+) -> grpc.RpcMethodHandler[Any, Any]:
+    async def respond(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> bytes:
+        try:
+            response: bytes = (await method(request)).SerializeToString()
+        except InvalidInputError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except UnavailableError as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        except CasiError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        return response
+
+    return grpc.unary_unary_rpc_method_handler(respond, request_type.FromString)
