@@ -21,7 +21,7 @@ from casi.results import Budget
 from casi_server import metrics
 from casi_server.store.redis.gauges import BudgetGauges
 from casi_server.store.redis.keys import BUDGET_KEYS, CHANGES, RECEIPTS, RECORDS
-from casi_server.store.redis.link import Argument, Link, RedisFault, Script
+from casi_server.store.redis.link import Argument, Link, RedisFault
 from casi_server.store.redis.records import Record
 
 log = structlog.get_logger()
@@ -31,7 +31,6 @@ REFRESH_SECONDS = 0.2
 TRUST_SECONDS = 0.5
 POLICY_SECONDS = 60.0
 _PAGE = 1000
-_SETTLE, _CHANGES, _POLICY = map(Script.read, ("settle", "changes", "policy"))
 
 
 @dataclass(frozen=True)
@@ -116,7 +115,7 @@ class Budgets:
         return [budget for budget in budgets if budget.total is not None]
 
     async def refuse_eviction(self) -> None:
-        policy = (await self._link.run(_POLICY, [RECORDS])).decode()
+        policy = (await self._link.run("policy", [RECORDS])).decode()
         if policy.startswith("allkeys"):
             raise CasiError(
                 f"Redis's maxmemory-policy is {policy}, which can evict budgets: "
@@ -126,7 +125,7 @@ class Budgets:
     async def refresh(self) -> None:
         started = time.monotonic()
         mark, count, changed = await self._link.run(
-            _CHANGES, [RECORDS, CHANGES], [self._mark, _PAGE]
+            "changes", [RECORDS, CHANGES], [self._mark, _PAGE]
         )
         changed = [(_name(run), text) for run, text in reversed(changed)]
         for run, text in changed:
@@ -179,7 +178,7 @@ class Budgets:
     ) -> tuple[Statement, bool]:
         default = "" if self._default_total is None else self._default_total
         now_ms, text, reserved, was_behind, charged, held = await self._link.run(
-            _SETTLE, BUDGET_KEYS, [run, str(known or ""), default, *step]
+            "settle", BUDGET_KEYS, [run, str(known or ""), default, *step]
         )
         record = self._learn(run, text) if text else None
         budget = self._budget(run, record or Record(), reserved)

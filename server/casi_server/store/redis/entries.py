@@ -12,7 +12,7 @@ from typing import Any
 from xxhash import xxh3_64_digest
 
 from casi_server.store.contract import LEASE_SECONDS
-from casi_server.store.redis.link import Link, Script
+from casi_server.store.redis.link import Link
 
 # Redis serves nobody else during a command, and Lua cannot unpack 8,000 values.
 MAX_COMMAND_KEYS = 512
@@ -20,7 +20,6 @@ MAX_COMMAND_BYTES = 2**20
 
 _CHECKSUM_BYTES = 8
 _LEASE = b"lease:"
-_FILL, _DISCARD = Script.read("fill"), Script.read("discard")
 
 
 class Found(Enum):
@@ -81,7 +80,7 @@ class Entries:
         self, names: Sequence[bytes], terms: list[Any], entries: Sequence[bytes], mend: bool = True
     ) -> list[bytes | Found]:
         replies = await self._in_parts(
-            lambda part, new: self._link.run(_FILL, part, [*terms, *new]), names, entries
+            lambda part, new: self._link.run("fill", part, [*terms, *new]), names, entries
         )
         found = _interpret(names, replies)
         if mend and Found.GARBAGE in found:
@@ -96,7 +95,7 @@ class Entries:
         return found
 
     async def _discard(self, names: Sequence[bytes], entries: Sequence[bytes]) -> None:
-        await self._in_parts(lambda part, old: self._link.run(_DISCARD, part, old), names, entries)
+        await self._in_parts(lambda part, old: self._link.run("discard", part, old), names, entries)
 
     async def _in_parts(
         self, send: _Send, names: Sequence[bytes], entries: Sequence[bytes] = ()

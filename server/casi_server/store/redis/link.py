@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
 import structlog
 from cachetools import TTLCache
 from redis import exceptions
-from redis.asyncio import Redis, RedisCluster
+from redis.asyncio import RedisCluster
 
 from casi.errors import InvalidInputError
 from casi_server import metrics
 from casi_server.store.redis.keys import PROBES
-from casi_server.store.redis.urls import open_client, without_secrets
+from casi_server.store.redis.urls import as_cluster, open_client, without_secrets
 
 log = structlog.get_logger()
 
@@ -28,14 +26,20 @@ _CONNECT_TIMEOUTS = 4  # connecting takes several round trips, and may pass over
 _TICKS = 20
 _LOG_SECONDS = 60
 
+_SCRIPTS = {
+    file.name.removesuffix(".lua"): file.read_bytes()
+    for file in (files(__package__) / "scripts").iterdir()
+}
+
 Argument = bytes | str | int
 
+_CLUSTER_REPLIES = (exceptions.AskError, exceptions.ClusterCrossSlotError)  # AskError covers MOVED
 # The first that matches names a failure.
 _REASONS: dict[str, type[BaseException] | tuple[type[Exception], ...]] = {
     "full": exceptions.OutOfMemoryError,
     "timeout": (exceptions.TimeoutError, asyncio.TimeoutError),
     "denied": (exceptions.AuthenticationError, exceptions.NoPermissionError),
-    "failover": (exceptions.ReadOnlyError, exceptions.ClusterError),
+    "failover": (exceptions.ReadOnlyError, exceptions.ClusterError, *_CLUSTER_REPLIES),
     "refused": exceptions.ResponseError,
     "connection": BaseException,
 }
@@ -55,27 +59,13 @@ class RedisFault(Exception):
         return self.reason not in ("down", *_ANSWERS)
 
 
-@dataclass(frozen=True)
-class Script:
-    source: bytes
-    digest: str
-
-    @classmethod
-    def read(cls, name: str) -> Script:
-        source = (files(__package__) / "scripts" / f"{name}.lua").read_bytes()
-        return cls(source, hashlib.sha1(source, usedforsecurity=False).hexdigest())
-
-
-_PROBE = Script.read("probe")
-
-
 class Link:
     """Runs commands while Redis is up. While it is down they fail at once, and a probe runs."""
 
-    def __init__(self, client: Redis | RedisCluster, address: str, timeout: float) -> None:
-        self.address = address
-        self.clustered = isinstance(client, RedisCluster)
-        self._client = client
+    def __init__(self, url: str, timeout: float, clients: AsyncExitStack) -> None:
+        self.clustered = False  # whether a command's keys must share a slot
+        self._url = url
+        self._clients = clients
         self._timeout = timeout
         self._connections = asyncio.Semaphore(MAX_CONNECTIONS)
         self._down = asyncio.Event()
@@ -85,19 +75,24 @@ class Link:
         self._up_gauge = metrics.redis_up.labels("redis")
         for reason in _REASONS:
             metrics.redis_errors.labels(reason)
+        self._open(url)
+        self.address = without_secrets(url)
 
     async def command(self, *words: Argument) -> Any:
-        return await self._call(lambda: self._execute(*words))
+        return await self._call(lambda: self._client.execute_command(*words))
 
     async def run(
-        self, script: Script, keys: Sequence[Argument], arguments: Sequence[Argument] = ()
+        self, script: str, keys: Sequence[Argument], arguments: Sequence[Argument] = ()
     ) -> Any:
-        return await self._call(lambda: self._evaluate(script, len(keys), *keys, *arguments))
+        """Runs the file of that name in scripts/."""
+        return await self._call(lambda: self._scripts[script](keys, arguments))
 
     async def connect(self) -> None:
-        """A Redis that is away may come back, but one that refuses our login is a mistake."""
+        """A Redis that is away may come back, but one that refuses our URL is a mistake."""
         try:
             await self._probe()
+        except InvalidInputError:
+            raise
         except Exception as error:
             fault = self._record(error)
             if fault.reason == "denied":
@@ -132,22 +127,38 @@ class Link:
                     self._trip(fault)
                 raise fault from error
 
-    async def _execute(self, *words: Argument) -> Any:
-        return await self._client.execute_command(*words)
-
-    async def _evaluate(self, script: Script, *words: Argument) -> Any:
-        try:
-            return await self._execute("EVALSHA", script.digest, *words)
-        except exceptions.NoScriptError:
-            return await self._execute("EVAL", script.source, *words)
+    def _open(self, url: str) -> None:
+        self._client = open_client(url, self._timeout, self._clients)
+        self._scripts = {name: self._client.register_script(lua) for name, lua in _SCRIPTS.items()}
 
     async def _probe(self) -> None:
         # New connections find a primary that has moved.
         await _patiently(self._client.aclose(), self._timeout)
+        try:
+            await self._probe_slots()
+        except exceptions.ResponseError as error:
+            is_moved = isinstance(error, exceptions.MovedError)
+            if not (is_moved or "SELECT is not allowed in cluster mode" in str(error)):
+                raise
+            # Managed services give out plain URLs for clusters.
+            self._open(as_cluster(self._url))
+            log.info("redis is a cluster", redis=self.address)
+            await self._probe_slots()
+
+    async def _probe_slots(self) -> None:
+        self.clustered = isinstance(self._client, RedisCluster) or not await self._mixes_slots()
         for key in PROBES if self.clustered else PROBES[:1]:
-            await _patiently(self._evaluate(_PROBE, 1, key), _CONNECT_TIMEOUTS * self._timeout)
+            await _patiently(self._scripts["probe"]([key]), _CONNECT_TIMEOUTS * self._timeout)
             # A Redis that is only just in time would be up and down by turns.
-            await _patiently(self._evaluate(_PROBE, 1, key), self._timeout / 2)
+            await _patiently(self._scripts["probe"]([key]), self._timeout / 2)
+
+    async def _mixes_slots(self) -> bool:
+        """A cluster refuses to, even where one node or one proxy serves all of its slots."""
+        try:
+            await _patiently(self._scripts["probe"](PROBES), _CONNECT_TIMEOUTS * self._timeout)
+        except exceptions.ResponseError:  # any other cause will fail the probes that follow
+            return False
+        return True
 
     def _record(self, error: BaseException) -> RedisFault:
         if isinstance(error, exceptions.RedisClusterException) and error.__cause__:
@@ -196,7 +207,7 @@ async def in_background(*loops: Coroutine[Any, Any, None]) -> AsyncIterator[None
 @asynccontextmanager
 async def open_link(url: str, timeout: float) -> AsyncIterator[Link]:
     clients = AsyncExitStack()
-    link = Link(open_client(url, timeout, clients), without_secrets(url), timeout)
+    link = Link(url, timeout, clients)
     try:
         await link.connect()
         async with in_background(link.recover_forever()):

@@ -33,6 +33,17 @@ def open_client(url: str, timeout: float, stack: AsyncExitStack) -> Redis | Redi
     return client
 
 
+def as_cluster(url: str) -> str:
+    """The URL of the cluster that a plain URL has turned out to lead to."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("redis", "rediss") or parse_url(url).get("db"):
+        raise InvalidInputError(
+            f"Redis at {without_secrets(url)} is a cluster, which is reached by host and has only "
+            "database 0: give --redis-url as redis://HOST:PORT, with no database"
+        )
+    return parts._replace(scheme=f"{parts.scheme}+cluster").geturl()
+
+
 def without_secrets(url: str) -> str:
     parts = urlsplit(url)
     return f"{parts.scheme}://{_hosts(parts)}{parts.path}"

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import traceback
+from contextlib import AsyncExitStack
 from urllib.parse import quote
 
 import pytest
@@ -15,7 +16,15 @@ from casi.errors import InvalidInputError, UnavailableError
 from casi.results import Budget
 from casi_server.store.redis.keys import RECORDS, entry_names
 from tests.server.store import topologies
-from tests.server.store.harness import eventually, metric, replica, some_keys, spend
+from tests.server.store.harness import (
+    eventually,
+    metric,
+    paused,
+    replica,
+    some_keys,
+    spend,
+    until_redis_is,
+)
 from tests.servers import RedisServer, free_port, wait_until
 
 PASSWORD = "s3cret/@:#?%, word"
@@ -49,13 +58,14 @@ async def assert_refused(url, match):
     assert "s3cret" not in "".join(traceback.format_exception(refusal.value)) + str(logs)
 
 
-async def assert_survives(url, primary, follower, how):
-    async def is_served(storage):
-        try:
-            return bool(await storage.ledger.budget("{a}run"))
-        except UnavailableError:
-            return False
+async def is_served(storage):
+    try:
+        return bool(await storage.ledger.budget("{a}run"))
+    except UnavailableError:
+        return False
 
+
+async def assert_survives(url, primary, follower, how):
     async with replica(url, timeout=0.5) as storage:
         await fill(storage)
         await asyncio.to_thread(topologies.wait_for_copy, primary, follower)
@@ -136,6 +146,43 @@ async def test_an_outage_is_reported_without_passwords(url):
     assert "s3cret" not in f"{logs} {failure.value} {storage.description}"
 
 
+@pytest.mark.parametrize("primaries", [1, 3])
+async def test_a_plain_url_works_on_any_node_of_a_cluster(primaries):
+    with topologies.cluster(primaries) as nodes:
+        for node in nodes:
+            await assert_shared(f"{node.url}/0")
+            assert sum(each.client.dbsize() for each in nodes) > len(KEYS)
+            for each in nodes:
+                each.client.flushall()
+        await assert_refused(f"{nodes[0].url}/2", "is a cluster.*no database")
+
+
+async def test_a_plain_url_works_on_a_cluster_that_is_reached_later():
+    with topologies.cluster(primaries=2) as nodes:
+        async with AsyncExitStack() as stack:
+            with paused(nodes[0]):
+                late = await stack.enter_async_context(replica(nodes[0].url, timeout=0.2))
+                assert metric("casi_redis_up", store="redis") == 0
+            await until_redis_is(up=1)
+            await eventually(lambda: is_served(late))
+            await fill(late)
+        async with replica(topologies.cluster_url(nodes)) as other:
+            await assert_filled(other)
+
+
+async def test_a_database_of_a_cluster_that_is_reached_later_is_reported_with_the_remedy():
+    async def names_remedy():
+        with pytest.raises(UnavailableError) as failure:
+            await late.ledger.budget("run")
+        return "no database" in str(failure.value)
+
+    with topologies.cluster(primaries=1) as (node,):
+        async with AsyncExitStack() as stack:
+            with paused(node):
+                late = await stack.enter_async_context(replica(f"{node.url}/2", timeout=0.2))
+            await eventually(names_remedy)
+
+
 async def test_a_cluster_with_tls_and_a_password(tls):
     flags, query = tls
     port = free_port()
@@ -145,6 +192,8 @@ async def test_a_cluster_with_tls_and_a_password(tls):
         wait_until(lambda: topologies.cluster_state(node) == "ok")
         node.client.config_set("requirepass", PASSWORD)
         await assert_shared(f"rediss+cluster://:{QUOTED}@127.0.0.1:{port}?{query}")
+        node.client.flushall()
+        await assert_shared(f"rediss://:{QUOTED}@127.0.0.1:{port}?{query}")
         await assert_refused(f"rediss+cluster://:s3cret-not@127.0.0.1:{port}?{query}", "refused")
 
 
@@ -186,9 +235,10 @@ async def test_failover_in_a_cluster_of_the_only_node_that_the_url_names(how):
         await assert_survives(topologies.cluster_url([primary]), primary, follower, how)
 
 
-async def test_a_cluster_spreads_the_cache_and_may_move_it():
+@pytest.mark.parametrize("scheme", ["redis+cluster", "redis"])
+async def test_a_cluster_spreads_the_cache_and_may_move_it(scheme):
     with topologies.cluster(primaries=2) as (source, target):
-        async with replica(topologies.cluster_url([source])) as storage:
+        async with replica(f"{scheme}://127.0.0.1:{source.port}") as storage:
             await fill(storage)
             assert min(source.client.dbsize(), target.client.dbsize()) > len(KEYS) / 4
             names = source.client.keys()
