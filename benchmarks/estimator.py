@@ -21,7 +21,7 @@ from pathlib import Path
 
 import numpy as np
 
-from casi_server.credit.estimation import Outline, design_shapley
+from casi_server.credit.estimation import Overlap, plan_shapley
 from casi_server.credit.estimation.regression import PairRegression
 from casi_server.credit.estimation.sampling import draw_pairs
 
@@ -47,8 +47,8 @@ class Rollout:
                 row[column[key]] = 2**40 // (60 + rank) / 2**40
         return cls(shares, np.array([relevance[key] for key in column], dtype=float))
 
-    def outline(self) -> Outline:
-        return Outline(
+    def overlap(self) -> Overlap:
+        return Overlap(
             found=self.shares > 0,
             scores=np.where(self.shares > 0, self.shares, -np.inf),
             twins=np.arange(len(self.shares)),
@@ -257,12 +257,12 @@ def casi_estimate(
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Return credits, standard errors, and CPU seconds outside the game."""
     start = time.process_time()
-    design = design_shapley(rollout.outline(), max_pools=calls, rng=np.random.default_rng(seed))
+    sample = plan_shapley(rollout.overlap(), max_pools=calls, rng=np.random.default_rng(seed))
     planning = time.process_time() - start
-    assert len(design.masks) <= calls
-    values = game(members_of(design.masks, len(rollout.shares)))
+    assert len(sample.masks) <= calls
+    values = game(members_of(sample.masks, len(rollout.shares)))
     start = time.process_time()
-    return *design.credit(values), planning + time.process_time() - start
+    return *sample.credit(values), planning + time.process_time() - start
 
 
 def compare(games: list[tuple[Rollout, Game, np.ndarray]], calls: int) -> str:

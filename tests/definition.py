@@ -55,6 +55,17 @@ def credits(values, method):
         return [values[1 << i] for i in range(count)]
     if method == "loo":
         return [values[everything] - values[everything ^ 1 << i] for i in range(count)]
+    if method == "banzhaf":
+        return [
+            sum(
+                Fraction(values[s | 1 << i] - values[s])
+                for s in range(len(values))
+                if not s >> i & 1
+            )
+            * 2
+            / len(values)
+            for i in range(count)
+        ]
     totals = [Fraction(0)] * count
     for order in itertools.permutations(range(count)):
         mask = 0
@@ -62,6 +73,32 @@ def credits(values, method):
             totals[i] += values[mask | 1 << i] - values[mask]
             mask |= 1 << i
     return [total / math.factorial(count) for total in totals]
+
+
+def rollout_credits(actions, options):
+    """Each turn's actions are credited in the game w(S) = v(E + S) - v(E)."""
+    values, found = subset_values(actions, options), []
+    for _, turn in itertools.groupby(actions, lambda action: action.turn):
+        start, size = len(found), len(list(turn))
+        earlier = 2**start - 1
+        game = [values[earlier | subset << start] - values[earlier] for subset in range(2**size)]
+        found += credits(game, options.method)
+    return found
+
+
+def peer_sets(group, baseline):
+    """Lists of the (rollout, action) places that are compared with one another."""
+    actions = {
+        (r, i): action
+        for r, rollout in enumerate(group.rollouts)
+        for i, action in enumerate(rollout.actions)
+    }
+    if baseline in (None, "auto"):
+        baseline = "group" if any(a.turn is not None for a in actions.values()) else "rollout"
+    sets = {}
+    for (r, i), action in actions.items():
+        sets.setdefault(action.turn or 0 if baseline == "group" else r, []).append((r, i))
+    return list(sets.values())
 
 
 def project(row, kappa):
@@ -77,15 +114,16 @@ def project(row, kappa):
 
 def advantages(group, options):
     """The group's standard deviation, and each rollout's advantages."""
-    centred = []
-    for rollout in group.rollouts:
-        row = credits(subset_values(rollout.actions, options), options.method)
-        centred.append([credit - Fraction(sum(row)) / len(row) for credit in row])
+    credited = [rollout_credits(rollout.actions, options) for rollout in group.rollouts]
+    sets = peer_sets(group, options.baseline)
+    rows = [[credited[r][i] for r, i in peers] for peers in sets]
+    centred = [[credit - Fraction(sum(row)) / len(row) for credit in row] for row in rows]
     every = [d for row in centred for d in row]
     std = math.sqrt(sum(d * d for d in every) / len(every)) if every else 0
     std = std if std > 1e-12 else 0  # the tests' values are near 1
-    offsets = [project([d / std if std else 0 for d in row], options.kappa) for row in centred]
-    return std, [
-        [rollout.advantage + options.beta * z for z in row]
-        for rollout, row in zip(group.rollouts, offsets, strict=True)
-    ]
+    shaped = [[rollout.advantage] * len(rollout.actions) for rollout in group.rollouts]
+    for peers, row in zip(sets, centred, strict=True):
+        offsets = project([d / std if std else 0 for d in row], options.kappa)
+        for (r, i), z in zip(peers, offsets, strict=True):
+            shaped[r][i] += options.beta * z
+    return std, shaped

@@ -12,17 +12,18 @@ VALUES = st.sampled_from([-3.0, -0.5, 0.0, 0.1, 1.0, 2.0, 7.25])
 options = st.builds(
     casi.Options,
     backend=st.sampled_from(["pr_filter", "pr_rerun"]),
-    method=st.sampled_from(["shapley", "shapley", "singleton", "loo", "broadcast"]),
+    method=st.sampled_from(["shapley", "shapley", "singleton", "loo", "banzhaf", "broadcast"]),
     fusion=st.sampled_from(["none", "max", "rrf"]),
     top_k=st.sampled_from([1, 2, 3, 5, 100]),
     discount=st.sampled_from(["none", "dcg"]),
     beta=st.sampled_from([0.2, 1.5]),
     kappa=st.sampled_from([0.25, 1.0, 50.0]),
+    baseline=st.sampled_from(["auto", "auto", "rollout", "group"]),
 )
 
 
 @st.composite
-def rollouts(draw, fusion, least_actions=0):
+def rollouts(draw, fusion, least_actions=0, turns=False):
     keys = KEYS + LONG_KEYS * draw(st.booleans())
     scores = {key: draw(SCORES) for key in keys}
     values = {key: draw(VALUES) for key in keys}
@@ -34,11 +35,15 @@ def rollouts(draw, fusion, least_actions=0):
         actions.append(
             casi.Action("", found, None if unscored else own, [values[k] for k in found])
         )
+    if turns and draw(st.integers(0, 4)):  # one rollout in five gives none, beside others that do
+        numbers = sorted(draw(st.sampled_from([0, 1, 2, 7])) for _ in actions)
+        for action, number in zip(actions, numbers, strict=True):
+            action.turn = number
     return casi.Rollout(actions, draw(VALUES))
 
 
 @st.composite
-def groups(draw, options=options, least_actions=0):
+def groups(draw, options=options, least_actions=0, turns=True):
     chosen = draw(options)
-    each = rollouts(chosen.fusion, least_actions)
+    each = rollouts(chosen.fusion, least_actions, turns and draw(st.booleans()))
     return casi.Group(draw(st.lists(each, min_size=1, max_size=3)), options=chosen)

@@ -6,9 +6,10 @@ in its own place in a stream.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
+from uuid import UUID
 
 from numpy.typing import NDArray
 
@@ -19,16 +20,20 @@ from casi.options import Options
 class Action:
     """One retrieval action and the candidates that it found, in columns of equal length.
 
-    `key` is a label. In `keys`, an integer stands for its decimal string. A column may be left out
-    if nothing needs it.
+    `key` is a label. In `keys`, an integer or a UUID stands for its string. A column is a list, an
+    array or a tensor, and may be left out if nothing needs it.
+
+    A `turn` is the actions that the policy wrote together, after it saw the results of all earlier
+    turns. Turns count from 0, never fall, and are given for all of a rollout's actions or for none.
     """
 
     key: str = ""
-    keys: Sequence[str | int] | NDArray[Any] = ()
+    keys: Sequence[str | int | UUID] | NDArray[Any] = ()
     rank_scores: Sequence[float] | NDArray[Any] | None = None
     values: Sequence[float] | NDArray[Any] | None = None
     texts: Sequence[str | None] | NDArray[Any] | None = None
     payloads: Sequence[bytes | None] | None = None
+    turn: int | None = None
 
 
 @dataclass(slots=True)
@@ -43,6 +48,10 @@ class Rollout:
     _: KW_ONLY
     context: Mapping[str, str] = field(default_factory=dict)
     reward: float | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.actions, Iterator):  # it would be empty when sent a second time
+            self.actions = list(self.actions)
 
 
 @dataclass(slots=True)

@@ -12,9 +12,10 @@ from typing import Any, Literal, TypeVar, get_args
 from casi.errors import InvalidInputError
 
 Backend = Literal["pr_filter", "pr_rerun"]
-Method = Literal["shapley", "permutation", "singleton", "loo", "broadcast"]
+Method = Literal["shapley", "permutation", "singleton", "loo", "banzhaf", "broadcast"]
 Fusion = Literal["none", "max", "rrf"]
 Discount = Literal["none", "dcg"]
+Baseline = Literal["auto", "rollout", "group"]
 
 Defaults = TypeVar("Defaults", bound="Options")
 
@@ -62,7 +63,7 @@ class Options:
         float, 1.0, "The bound on an offset.", "a finite number above 0", lambda x: 0 < x < 1e308
     )
     max_evaluations: int | None = _count(
-        256, 2**16, "Most distinct pools for one rollout, with a user's evaluator or an estimate."
+        256, 2**16, "Most distinct pools for one turn, with a user's evaluator or an estimate."
     )
     permutations: int | None = _count(64, 2**14, "Random orders for the permutation method.")
     seed: int | None = _option(
@@ -70,6 +71,11 @@ class Options:
     )
     return_subset_values: bool | None = _option(
         bool, False, "Return the value of every subset.", "true or false", lambda _: True
+    )
+    baseline: Baseline | None = _choice(
+        Baseline,
+        "What an action is compared with: its rollout's actions, or its group's of the same turn. "
+        "auto is group if the actions have turns.",
     )
 
     def __post_init__(self) -> None:

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from casi.v1 import credit_pb2 as pb
+from casi_server.credit.cost import Workload
 from casi_server.credit.plans import Plan, plan_table
 from casi_server.credit.rules import Rules
+from casi_server.credit.snapshot import Snapshot
 from casi_server.credit.subsets import Floats, Indexes
 from casi_server.credit.table import tabulate
-from casi_server.credit.work import Workload
 from casi_server.evaluators.questions import Identity
 from casi_server.requests.reader import Request, Rollout
 
@@ -54,6 +55,10 @@ class Batch:
         return [rollout for request in self.requests for rollout in request.rollouts]
 
     @functools.cached_property
+    def snapshots(self) -> list[Snapshot]:
+        return [rollout.snapshot for rollout in self.rollouts]
+
+    @functools.cached_property
     def groups(self) -> Indexes:
         """Each rollout's request."""
         sizes = [len(request.rollouts) for request in self.requests]
@@ -88,7 +93,7 @@ def gather(requests: Iterable[Request], most_work: int) -> Iterator[Batch]:
 def plan_batch(batch: Batch) -> list[Plan]:
     """Checks every candidate and the limits on work, and decides which subsets to value."""
     rules = batch.rules
-    snapshots = [rollout.snapshot for rollout in batch.rollouts]
+    snapshots = batch.snapshots
     workload, tables = Workload(rules), []
     for table in tabulate(snapshots, rules.options.fusion, rules.depth):
         workload.add_table(table)

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import functools
-
-import numpy as np
+import itertools
 
 from casi.errors import CasiError
 from casi.options import Options
 from casi.v1 import credit_pb2 as pb
-from casi.wire.framing import frame_header
-from casi.wire.requests import encode_options
-from casi.wire.responses import encode_error
+from casi.wire.responses import encode_error, encode_stated_options
 from casi_server.batches import Batch
-from casi_server.credit.outcomes import Credited, Outcome
-from casi_server.credit.subsets import Floats, Indexes
+from casi_server.credit.outcomes import Outcome
+from casi_server.credit.subsets import Indexes
 from casi_server.requests.reader import BUILT_IN_OPTIONS
 
 
@@ -23,7 +20,7 @@ def stated_options(options: Options, built_in: bool) -> pb.Options:
     """The options as a result states them: without those that a user's evaluator ignores."""
     ignored = () if built_in else BUILT_IN_OPTIONS
     given = {name: value for name, value in options.given().items() if name not in ignored}
-    return encode_options(Options(**given))
+    return encode_stated_options(Options(**given))
 
 
 def refusal(token: str, error: CasiError) -> pb.AssignResponse:
@@ -48,38 +45,24 @@ def results(
         for message, std in zip(messages, outcome.group_stds.tolist(), strict=True):
             message.group_std = std
         rollouts = [messages[group].rollouts.add() for group in batch.groups.tolist()]
-        for block, advantages in zip(outcome.blocks, outcome.advantages, strict=True):
-            _fill(rollouts, batch, block, advantages)
+        _fill(rollouts, batch, outcome)
     return responses
 
 
-def _fill(
-    messages: list[pb.RolloutResult], batch: Batch, block: Credited, advantages: Floats
-) -> None:
-    """Writes a block's rollouts."""
-    columns = {pb.RolloutResult.SUBSET_VALUES_FIELD_NUMBER: block.subset_values}
-    if batch.mode == pb.MODE_UNSPECIFIED:
-        columns[pb.RolloutResult.ADVANTAGES_FIELD_NUMBER] = advantages
-        columns[pb.RolloutResult.CREDITS_FIELD_NUMBER] = block.credits
-        columns[pb.RolloutResult.STANDARD_ERRORS_FIELD_NUMBER] = block.standard_errors
-    framed = _framed_rows(columns, len(advantages))
-    for position, value, row in zip(
-        block.positions.tolist(), block.values.tolist(), framed, strict=True
+def _fill(messages: list[pb.RolloutResult], batch: Batch, outcome: Outcome) -> None:
+    advantages, credits = outcome.advantages.tolist(), outcome.credits.tolist()
+    spans = itertools.starmap(slice, itertools.pairwise(outcome.bounds.tolist()))
+    columns = outcome.values.tolist(), outcome.exact.tolist(), spans
+    for message, rollout, value, exact, actions in zip(
+        messages, batch.rollouts, *columns, strict=True
     ):
-        message, rollout = messages[position], batch.rollouts[position]
-        message.MergeFromString(row)
-        message.value = value
-        message.exact = block.standard_errors is None
+        message.value, message.exact = value, exact
         message.base_advantage = rollout.advantage
         message.fingerprint = rollout.fingerprint.hex()
-
-
-def _framed_rows(columns: dict[int, Floats | None], count: int) -> list[bytes]:
-    """For each row, its packed field from each column, by field number."""
-    parts = [np.empty((count, 0), np.uint8)]
-    for number, rows in columns.items():
-        if rows is not None:
-            header = np.frombuffer(frame_header(number, 8 * rows.shape[1]), np.uint8)
-            parts.append(header[None].repeat(count, axis=0))
-            parts.append(rows.astype("<f8", order="C").view(np.uint8))
-    return [row.tobytes() for row in np.concatenate(parts, axis=1)]
+        if batch.mode == pb.MODE_UNSPECIFIED:
+            message.advantages.extend(advantages[actions])
+            message.credits.extend(credits[actions])
+            if not exact:
+                message.standard_errors.extend(outcome.standard_errors[actions].tolist())
+    for position, values in outcome.subset_values.items():
+        messages[position].subset_values.extend(values.tolist())

@@ -109,7 +109,9 @@ class Service:
 
         def finish() -> list[pb.AssignResponse]:
             blocks = [credit(plan, evaluated) for plan, evaluated in lookup.evaluated()]
-            outcome = shape(blocks, batch.groups, batch.base_advantages, batch.rules)
+            outcome = shape(
+                blocks, batch.snapshots, batch.groups, batch.base_advantages, batch.rules
+            )
             if batch.mode == pb.MODE_UNSPECIFIED:
                 checks.record(batch, outcome, calls)
             return responses.results(batch, self._defaults, calls, outcome)

@@ -14,8 +14,8 @@ from benchmarks.workloads import as_group
 from tests import definition, strategies
 from tests.servers import CasiServer
 
-shapley_options = strategies.options.map(lambda options: replace(options, method="shapley"))
-shapley_groups = strategies.groups(shapley_options, least_actions=1)
+shapley_options = strategies.options.map(lambda o: replace(o, method="shapley", baseline=None))
+shapley_groups = strategies.groups(shapley_options, least_actions=1, turns=False)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_results_match_the_definition(client, group, every_subset):
         values = definition.subset_values(rollout.actions, group.options)
         assert got.exact
         assert got.value == pytest.approx(float(values[-1]), abs=1e-9)
-        assert got.credits == close(definition.credits(values, group.options.method))
+        assert got.credits == close(definition.rollout_credits(rollout.actions, group.options))
         assert got.advantages == close(expected)
         assert got.subset_values == close(values) if every_subset else got.subset_values is None
 
@@ -238,6 +238,6 @@ def test_flags_set_defaults_and_a_group_overrides_them():
     ):
         result = client.assign(group)
     assert result.options == casi.Options(
-        "pr_rerun", "shapley", "none", 3, "none", 0, 1, 256, 64, 0, False
+        "pr_rerun", "shapley", "none", 3, "none", 0, 1, 256, 64, 0, False, "auto"
     )
     assert result.evaluator == "builtin@1"

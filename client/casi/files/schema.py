@@ -31,6 +31,7 @@ class _Candidate(_Schema):
 
 class _Action(_Schema, kw_only=True):
     key: str | int | None = None
+    turn: int | None = None
     candidates: list[_Candidate]
 
 
@@ -123,6 +124,7 @@ def _action(stored: _Action) -> Action:
         _whole([candidate.value for candidate in candidates], "value", keys),
         _if_any([candidate.text for candidate in candidates]),
         _if_any([candidate.payload for candidate in candidates]),
+        stored.turn,
     )
 
 
@@ -154,7 +156,9 @@ def _stored_rollout(rollout: Rollout) -> _Rollout:
         reward=rollout.reward,
         context=dict(rollout.context) or None,
         actions=[
-            _Action(key=str(action.key) or None, candidates=_stored_candidates(action))
+            _Action(
+                key=str(action.key) or None, turn=action.turn, candidates=_stored_candidates(action)
+            )
             for action in rollout.actions
         ],
     )

@@ -21,7 +21,7 @@ from casi.transport.exchange import Request
 from casi.transport.session import Session
 from casi.v1 import credit_pb2 as pb
 from casi.wire.requests import encode_request
-from casi.wire.responses import decode_options, decode_result
+from casi.wire.responses import decode_result, decode_stated_options
 
 T = TypeVar("T")
 
@@ -127,7 +127,7 @@ class Window(Generic[T]):
         if self._question.mode != pb.MODE_PLAN:
             self._session.count_calls(outcome.evaluator_calls)
         # This is no one group's failure, so it is always raised.
-        self._session.check(ServerInfo(decode_options(outcome.defaults), outcome.evaluator))
+        self._session.check(ServerInfo(decode_stated_options(outcome.defaults), outcome.evaluator))
         return self._question.decode(outcome)
 
     def _share_interpreter(self) -> None:

@@ -272,12 +272,18 @@ class Rollout(google.protobuf.message.Message):
     TEXT_INDEXES_FIELD_NUMBER: builtins.int
     PAYLOAD_INDEXES_FIELD_NUMBER: builtins.int
     UNSCORED_ACTIONS_FIELD_NUMBER: builtins.int
+    TURNS_FIELD_NUMBER: builtins.int
+    VALUE_EPSILON_FIELD_NUMBER: builtins.int
     advantage: builtins.float
     """Required, except in MODE_VALUES and MODE_PLAN."""
     reward: builtins.float
     """If set, it is compared with the value of all actions, and a difference is counted."""
     packed_keys: builtins.bytes
     """In place of `keys`, and several times faster: each key in UTF-8, followed by a zero byte."""
+    value_epsilon: builtins.float
+    """If `values` were widened from a narrower type, its machine epsilon: 2**-23 for float32.
+    Credits that differ by less than this share of the values are then treated as equal.
+    """
     @property
     def context(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Laid over the group's context."""
@@ -312,6 +318,12 @@ class Rollout(google.protobuf.message.Message):
         are ignored.
         """
 
+    @property
+    def turns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Each action's turn, never falling; or none, which puts all actions in turn 0. An action is
+        credited with what it adds to all the earlier turns. Set `Options.has_turns` with it.
+        """
+
     def __init__(
         self,
         *,
@@ -327,9 +339,11 @@ class Rollout(google.protobuf.message.Message):
         text_indexes: collections.abc.Iterable[builtins.int] | None = ...,
         payload_indexes: collections.abc.Iterable[builtins.int] | None = ...,
         unscored_actions: collections.abc.Iterable[builtins.int] | None = ...,
+        turns: collections.abc.Iterable[builtins.int] | None = ...,
+        value_epsilon: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_advantage", b"_advantage", "_reward", b"_reward", "advantage", b"advantage", "reward", b"reward"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_advantage", b"_advantage", "_reward", b"_reward", "action_keys", b"action_keys", "advantage", b"advantage", "candidate_counts", b"candidate_counts", "context", b"context", "keys", b"keys", "packed_keys", b"packed_keys", "payload_indexes", b"payload_indexes", "rank_scores", b"rank_scores", "reward", b"reward", "text_indexes", b"text_indexes", "unscored_actions", b"unscored_actions", "values", b"values"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_advantage", b"_advantage", "_reward", b"_reward", "action_keys", b"action_keys", "advantage", b"advantage", "candidate_counts", b"candidate_counts", "context", b"context", "keys", b"keys", "packed_keys", b"packed_keys", "payload_indexes", b"payload_indexes", "rank_scores", b"rank_scores", "reward", b"reward", "text_indexes", b"text_indexes", "turns", b"turns", "unscored_actions", b"unscored_actions", "value_epsilon", b"value_epsilon", "values", b"values"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_advantage", b"_advantage"]) -> typing.Literal["advantage"] | None: ...
     @typing.overload
@@ -354,10 +368,12 @@ class Options(google.protobuf.message.Message):
     PERMUTATIONS_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     RETURN_SUBSET_VALUES_FIELD_NUMBER: builtins.int
+    BASELINE_FIELD_NUMBER: builtins.int
+    HAS_TURNS_FIELD_NUMBER: builtins.int
     backend: builtins.str
     """"pr_filter" or "pr_rerun"."""
     method: builtins.str
-    """"shapley", "permutation", "singleton", "loo" or "broadcast"."""
+    """"shapley", "permutation", "singleton", "loo", "banzhaf" or "broadcast"."""
     fusion: builtins.str
     """"none", "max" or "rrf"."""
     top_k: builtins.int
@@ -369,6 +385,12 @@ class Options(google.protobuf.message.Message):
     permutations: builtins.int
     seed: builtins.int
     return_subset_values: builtins.bool
+    baseline: builtins.str
+    """"auto", "rollout" or "group". A reply leaves "auto" unset."""
+    has_turns: builtins.bool
+    """Not an option: set it if any rollout has `turns`. A server that does not know turns would skip
+    them in silence, but it refuses an unknown option.
+    """
     def __init__(
         self,
         *,
@@ -383,17 +405,23 @@ class Options(google.protobuf.message.Message):
         permutations: builtins.int | None = ...,
         seed: builtins.int | None = ...,
         return_subset_values: builtins.bool | None = ...,
+        baseline: builtins.str | None = ...,
+        has_turns: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_backend", b"_backend", "_beta", b"_beta", "_discount", b"_discount", "_fusion", b"_fusion", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "beta", b"beta", "discount", b"discount", "fusion", b"fusion", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_backend", b"_backend", "_beta", b"_beta", "_discount", b"_discount", "_fusion", b"_fusion", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "beta", b"beta", "discount", b"discount", "fusion", b"fusion", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_backend", b"_backend", "_baseline", b"_baseline", "_beta", b"_beta", "_discount", b"_discount", "_fusion", b"_fusion", "_has_turns", b"_has_turns", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "baseline", b"baseline", "beta", b"beta", "discount", b"discount", "fusion", b"fusion", "has_turns", b"has_turns", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_backend", b"_backend", "_baseline", b"_baseline", "_beta", b"_beta", "_discount", b"_discount", "_fusion", b"_fusion", "_has_turns", b"_has_turns", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "baseline", b"baseline", "beta", b"beta", "discount", b"discount", "fusion", b"fusion", "has_turns", b"has_turns", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_backend", b"_backend"]) -> typing.Literal["backend"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_baseline", b"_baseline"]) -> typing.Literal["baseline"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_beta", b"_beta"]) -> typing.Literal["beta"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_discount", b"_discount"]) -> typing.Literal["discount"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_fusion", b"_fusion"]) -> typing.Literal["fusion"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_has_turns", b"_has_turns"]) -> typing.Literal["has_turns"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_kappa", b"_kappa"]) -> typing.Literal["kappa"] | None: ...
     @typing.overload
@@ -478,7 +506,7 @@ class RolloutResult(google.protobuf.message.Message):
     """Names the snapshot: 32 hexadecimal digits."""
     @property
     def advantages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """One for each action. Their mean is `base_advantage`."""
+        """One for each action. Under the baseline "rollout", their mean is `base_advantage`."""
 
     @property
     def credits(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...

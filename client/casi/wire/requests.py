@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import functools
-import numbers
+import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
-
-import numpy as np
 
 from casi import limits
 from casi.errors import InvalidInputError
 from casi.groups import Action, Group, Rollout
 from casi.options import Options
 from casi.v1 import credit_pb2 as pb
+from casi.wire import columns
 from casi.wire.framing import frame, frame_header
 
 _UNSENDABLE = (TypeError, ValueError, OverflowError, AttributeError, RuntimeError, struct.error)
-_STRINGS = (str, bytes)
 
 # Numbers each distinct text, or payload, of a group. The number of None is -1.
 _Numbering = dict[Any, int]
@@ -32,10 +30,13 @@ def encode_request(
     texts: _Numbering = {None: -1}
     payloads: _Numbering = {None: -1}
     try:
-        rollouts = []
+        rollouts, has_turns = [], False
         for index, rollout in enumerate(group.rollouts):
             place = f"rollout {index}"
-            rollouts.append(_rollout(rollout, texts, payloads))
+            actions = list(rollout.actions)
+            turns = _turns(actions)
+            has_turns |= bool(turns)
+            rollouts.append(_rollout(rollout, actions, turns, texts, payloads))
         place = "the group's id, query, context or options"
         if not isinstance(group.options, Options):
             raise TypeError(f"options must be casi.Options, not {type(group.options).__name__}")
@@ -43,7 +44,7 @@ def encode_request(
             id=str(group.id),
             query=group.query,
             context=group.context,
-            options=encode_options(group.options),
+            options=encode_options(group.options, has_turns),
             texts=list(texts)[1:],
             payloads=list(payloads)[1:],
         ).SerializeToString()
@@ -68,17 +69,50 @@ def encode_stream_request(requests: Iterable[bytes], cancelled_tokens: Iterable[
 
 
 @functools.lru_cache(maxsize=256)
-def encode_options(options: Options) -> pb.Options:
+def encode_options(options: Options, has_turns: bool = False) -> pb.Options:
     """A shared message: copy it, do not change it."""
     given = options.given()
     if "seed" in given:
         given["seed"] = (given["seed"] + 2**63) % 2**64 - 2**63
-    return pb.Options(**given)
+    return pb.Options(**given, has_turns=has_turns or None)
 
 
-def _rollout(rollout: Rollout, texts: _Numbering, payloads: _Numbering) -> bytes:
-    actions = list(rollout.actions)
-    counts = [len(action.keys) for action in actions]
+def _turns(actions: list[Action]) -> list[int]:
+    turns = [action.turn for action in actions if action.turn is not None]
+    for index, action in enumerate(actions if turns else ()):
+        turn = action.turn
+        if turn is None:
+            raise InvalidInputError(f"action {index}: no turn, though other actions have one")
+        if isinstance(turn, bool) or not hasattr(turn, "__index__") or not 0 <= turn < 2**32:
+            raise InvalidInputError(
+                f"action {index}: turn must be an integer from 0 to 2**32 - 1, not {turn!r:.80}"
+            )
+    return list(map(operator.index, turns))
+
+
+def _rollout(
+    rollout: Rollout,
+    actions: list[Action],
+    turns: list[int],
+    texts: _Numbering,
+    payloads: _Numbering,
+) -> bytes:
+    counts = _counts(actions)
+    packed = [
+        _column(actions, counts, "keys", pb.Rollout.PACKED_KEYS_FIELD_NUMBER, columns.pack_keys),
+        _column(
+            actions,
+            counts,
+            "rank_scores",
+            pb.Rollout.RANK_SCORES_FIELD_NUMBER,
+            columns.pack_doubles,
+            bytes(8),
+        ),
+        _column(actions, counts, "values", pb.Rollout.VALUES_FIELD_NUMBER, columns.pack_doubles),
+    ]
+    valued = [
+        a.values for a, count in zip(actions, counts, strict=True) if count and a.values is not None
+    ]
     unscored = [i for i, action in enumerate(actions) if action.rank_scores is None and counts[i]]
     header = pb.Rollout(
         advantage=None if rollout.advantage is None else float(rollout.advantage),
@@ -87,22 +121,26 @@ def _rollout(rollout: Rollout, texts: _Numbering, payloads: _Numbering) -> bytes
         candidate_counts=counts,
         action_keys=[str(action.key) for action in actions],
         unscored_actions=unscored,
+        turns=turns,
+        value_epsilon=max(map(columns.epsilon, valued), default=0.0),
     )
-    parts = [
-        header.SerializeToString(),
-        _column(actions, counts, "keys", pb.Rollout.PACKED_KEYS_FIELD_NUMBER, _keys),
-        _column(
-            actions, counts, "rank_scores", pb.Rollout.RANK_SCORES_FIELD_NUMBER, _doubles, bytes(8)
-        ),
-        _column(actions, counts, "values", pb.Rollout.VALUES_FIELD_NUMBER, _doubles),
-    ]
     if any(action.texts is not None or action.payloads is not None for action in actions):
         for name, number, encode in (
             ("texts", pb.Rollout.TEXT_INDEXES_FIELD_NUMBER, _indexer(texts, str)),
             ("payloads", pb.Rollout.PAYLOAD_INDEXES_FIELD_NUMBER, _indexer(payloads, bytes)),
         ):
-            parts.append(_column(actions, counts, name, number, encode, struct.pack("<i", -1)))
-    return frame(pb.Group.ROLLOUTS_FIELD_NUMBER, *parts)
+            packed.append(_column(actions, counts, name, number, encode, struct.pack("<i", -1)))
+    return frame(pb.Group.ROLLOUTS_FIELD_NUMBER, header.SerializeToString(), *packed)
+
+
+def _counts(actions: list[Action]) -> list[int]:
+    counts: list[int] = []
+    try:
+        for action in actions:
+            counts.append(columns.length(action.keys))
+    except _UNSENDABLE as error:
+        raise InvalidInputError(f"action {len(counts)}, keys: {error}") from None
+    return counts
 
 
 def _column(
@@ -122,9 +160,7 @@ def _column(
                 if count:
                     lacking.append(index)
                     parts.append((filler or b"") * count)
-            elif isinstance(column, _STRINGS):
-                raise TypeError("expected a list or an array, not one string")
-            elif len(column) != count:
+            elif columns.length(column) != count:
                 raise ValueError(f"{len(column)} entries for {count} keys")
             elif count:
                 parts.append(encode(column))
@@ -135,37 +171,6 @@ def _column(
     if lacking and filler is None:
         raise InvalidInputError(f"action {lacking[0]}: no {name}, though other actions have them")
     return frame(field_number, *parts)
-
-
-def _keys(keys: Any) -> bytes:
-    if isinstance(keys, np.ndarray) and keys.dtype.kind in "iu":
-        return b"%d\0" * len(keys) % tuple(keys.tolist())
-    if hasattr(keys, "tolist"):
-        keys = keys.tolist()
-    try:
-        packed = "\0".join(keys) + "\0"
-    except TypeError:
-        for kind in set(map(type, keys)):
-            if kind is bool or not issubclass(kind, str | numbers.Integral):
-                raise TypeError(f"a key is a string or an integer, not {kind.__name__}") from None
-        packed = "%s\0" * len(keys) % tuple(keys)
-    return packed.encode()
-
-
-def _doubles(column: Any) -> bytes:
-    if type(column) is not list:
-        if getattr(column, "ndim", 1) != 1:
-            raise ValueError(f"expected one dimension, not shape {tuple(column.shape)}")
-        if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
-            return column.astype("<f8", copy=False).tobytes()
-        if hasattr(column, "tolist"):  # a tensor, of any type and on any device
-            column = column.tolist()
-    return _doubles_packer(len(column))(*column)
-
-
-@functools.lru_cache(maxsize=1024)
-def _doubles_packer(count: int) -> Callable[..., bytes]:
-    return struct.Struct(f"<{count}d").pack
 
 
 def _indexer(numbering: _Numbering, kind: type) -> Callable[[Any], bytes]:

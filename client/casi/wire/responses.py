@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
@@ -11,6 +12,7 @@ from casi.errors import BudgetError, CasiError, EvaluatorError, InvalidInputErro
 from casi.options import Options
 from casi.results import Budget, Result, RolloutResult
 from casi.v1 import credit_pb2 as pb
+from casi.wire.requests import encode_options
 
 _ERRORS: dict[pb.ErrorCode.ValueType, type[CasiError]] = {
     pb.ERROR_CODE_INVALID: InvalidInputError,
@@ -18,6 +20,8 @@ _ERRORS: dict[pb.ErrorCode.ValueType, type[CasiError]] = {
     pb.ERROR_CODE_BUDGET: BudgetError,
     pb.ERROR_CODE_UNAVAILABLE: UnavailableError,
 }
+_AUTO_BASELINE = pb.Options(baseline="auto").SerializeToString()  # a later field overrides it
+_UNKNOWN_OPTION = "unknown option, with field number "
 
 
 def decode_result(message: pb.Result) -> Result:
@@ -26,13 +30,24 @@ def decode_result(message: pb.Result) -> Result:
         [_rollout(rollout) for rollout in message.rollouts],
         message.group_std,
         message.evaluator_calls,
-        decode_options(message.options),
+        decode_stated_options(message.options),
         message.evaluator,
     )
 
 
 def decode_options(message: pb.Options) -> Options:
     return _options(message.SerializeToString())
+
+
+def encode_stated_options(options: Options) -> pb.Options:
+    """For a reply. Clients refuse options that they do not know, so "auto" goes without saying."""
+    return encode_options(
+        replace(options, baseline=None) if options.baseline == "auto" else options
+    )
+
+
+def decode_stated_options(message: pb.Options) -> Options:
+    return _options(_AUTO_BASELINE + message.SerializeToString())
 
 
 def decode_budget(message: pb.Budget) -> Budget:
@@ -43,6 +58,10 @@ def decode_budget(message: pb.Budget) -> Budget:
 def decode_error(message: pb.Error) -> CasiError:
     if message.code == pb.ERROR_CODE_BUDGET:
         return BudgetError(message.message, message.calls_needed, message.calls_left)
+    for field in pb.Options.DESCRIPTOR.fields:
+        if message.message == f"{_UNKNOWN_OPTION}{field.number}":
+            feature = "turns" if field.name == "has_turns" else f"the option {field.name}"
+            return InvalidInputError(f"the server is too old to know {feature}; upgrade it")
     return _ERRORS.get(message.code, CasiError)(message.message)
 
 
@@ -58,7 +77,8 @@ def encode_error(error: CasiError) -> pb.Error:
 def _options(serialised: bytes) -> Options:
     message = pb.Options.FromString(serialised)
     if unknown := UnknownFieldSet(message):
-        raise InvalidInputError(f"unknown option, with field number {unknown[0].field_number}")
+        raise InvalidInputError(f"{_UNKNOWN_OPTION}{unknown[0].field_number}")
+    message.ClearField("has_turns")
     return Options(**{field.name: value for field, value in message.ListFields()})
 
 

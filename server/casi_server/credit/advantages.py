@@ -1,31 +1,34 @@
-"""From credits to offsets: centre by rollout, scale by group, and project.
+"""From credits to offsets: centre among peers, scale by group, and project.
 
-Rollouts come in blocks of (rollouts, actions), since their numbers of actions may differ.
+An action's peers are its rollout's actions, or its group's actions of the same turn. Sets of peers
+come in blocks of (sets, actions), since their sizes differ.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
-from casi_server.credit.subsets import Floats, Indexes
+from casi_server.credit.subsets import Floats, Indexes, ordered_sum
+
+_TINY = np.finfo(float).tiny
 
 
 def centre(credits: Floats) -> Floats:
-    """d = c - mean(c), within each rollout."""
-    centred: Floats = credits - credits.sum(axis=1, keepdims=True) / max(credits.shape[1], 1)
+    """d = c - mean(c), within each set of peers."""
+    centred: Floats = credits - credits.sum(axis=1, keepdims=True) / credits.shape[1]
     return centred
 
 
-def group_stds(
-    squares: Floats, actions: Indexes, groups: Indexes, magnitudes: Floats, tolerance: float
-) -> Floats:
+def group_stds(centred: Floats, groups: Indexes, magnitudes: Floats, tolerances: Floats) -> Floats:
     """The population standard deviation of each group's centred credits, or 0 if it is rounding.
 
-    `squares` is each rollout's sum of (d / its group's magnitude) ** 2, a unit in which squaring
-    neither overflows nor underflows.
+    `groups` goes by action, and `magnitudes` and `tolerances` by group.
     """
-    relative = np.sqrt(np.bincount(groups, squares) / np.bincount(groups, actions).clip(min=1))
-    return np.where(relative > tolerance, relative * magnitudes, 0.0)
+    magnitudes = np.maximum(magnitudes, _TINY)
+    # In this unit, squaring neither overflows nor underflows.
+    squares = np.bincount(groups, (centred / magnitudes[groups]) ** 2, len(magnitudes))
+    relative = np.sqrt(squares / np.maximum(np.bincount(groups, minlength=len(squares)), 1))
+    return np.where(relative > tolerances, relative * magnitudes, 0.0)
 
 
 def project(scaled: Floats, kappa: float) -> Floats:
@@ -34,18 +37,21 @@ def project(scaled: Floats, kappa: float) -> Floats:
     It is clip(u - shift, -kappa, kappa). The sum of that falls piecewise linearly in the shift,
     bending only at u_i ± kappa, so the root lies on the line between two of those points.
     """
-    if not scaled.size:
-        return scaled
     # A bound that cannot bind is tightened, or it would swamp u in u ± kappa.
     bound = np.minimum(np.ptp(scaled, axis=1, keepdims=True), kappa)
     bends = np.sort(np.concatenate([scaled - bound, scaled + bound], axis=1), axis=1)
-    sums = np.zeros(bends.shape)
-    for column in scaled.T:
-        sums += np.minimum(np.maximum(column[:, None] - bends, -bound), bound)
-    rows = np.arange(len(scaled))
-    after = (sums > 0).sum(axis=1).clip(1, bends.shape[1] - 1)
-    high, fall = sums[rows, after - 1], sums[rows, after - 1] - sums[rows, after]
+    rows, last = np.arange(len(scaled)), bends.shape[1] - 1
+
+    def clipped(shifts: Floats) -> Floats:
+        offsets: Floats = np.minimum(np.maximum(scaled - shifts[:, None], -bound), bound)
+        return offsets
+
+    before = np.zeros(len(rows), np.intp)  # by bisection, the last bend where the sum is positive
+    for bit in reversed(range((last - 1).bit_length())):
+        trial = np.minimum(before + 2**bit, last - 1)
+        before = np.where(ordered_sum(clipped(bends[rows, trial])) > 0, trial, before)
+    left, right = bends[rows, before], bends[rows, before + 1]
+    high = ordered_sum(clipped(left))
+    fall = high - ordered_sum(clipped(right))
     fraction = np.divide(high, fall, out=np.zeros(len(rows)), where=fall > 0)
-    shift = bends[rows, after - 1] + fraction * (bends[rows, after] - bends[rows, after - 1])
-    offsets: Floats = np.clip(scaled - shift[:, None], -bound, bound)
-    return offsets
+    return clipped(left + fraction * (right - left))

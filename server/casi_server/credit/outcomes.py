@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from casi.options import Baseline
 from casi_server.credit.advantages import centre, group_stds, project
-from casi_server.credit.games import FilterGame, Game, RerunGame
 from casi_server.credit.plans import Plan
 from casi_server.credit.rules import Rules
+from casi_server.credit.snapshot import Snapshot
 from casi_server.credit.subsets import Floats, Indexes
 from casi_server.credit.top_k import largest_kept
 
@@ -22,7 +24,8 @@ class Credited:
     positions: Indexes
     values: Floats
     credits: Floats
-    standard_errors: Floats | None
+    standard_errors: Floats
+    exact: bool
     subset_values: Floats | None
     magnitudes: Floats
     """The largest of the numbers that the credits came from."""
@@ -30,57 +33,117 @@ class Credited:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A batch of groups, credited and shaped. The lists have an entry for each block."""
+    """A batch of groups, credited and shaped, in the order of its rollouts.
 
-    blocks: list[Credited]
-    offsets: list[Floats]
-    advantages: list[Floats]
+    Rollout r has the entries `bounds[r]:bounds[r + 1]` of the arrays that go by action.
+    """
+
+    # By group:
     group_stds: Floats
+    # By rollout:
+    bounds: Indexes
+    values: Floats
+    exact: NDArray[np.bool_]
+    subset_values: dict[int, Floats]
+    """Empty without `return_subset_values`."""
+    magnitudes: Floats
+    # By action:
+    credits: Floats
+    standard_errors: Floats
+    peers: Indexes
+    """The number of the set that the action was centred and projected in. They count from 0."""
+    offsets: Floats
+    advantages: Floats
 
 
 def credit(plan: Plan, evaluated: Floats) -> Credited:
-    """`evaluated` is by `plan.valued` under `pr_rerun`, and by column under `pr_filter`."""
+    """`evaluated` is by column if the backend needs gains, and otherwise by `plan.pooled`."""
     table, rules = plan.table, plan.rules
-    game: Game
-    if rules.options.backend == "pr_rerun":
-        game = RerunGame(plan.valued, evaluated)
-    else:
-        game = FilterGame.of(table, evaluated)
-    credits, errors = plan.credit(game)
+    game = rules.backend.of(table, plan.valued, evaluated)
+    credits, errors = np.empty((2, len(table.positions), table.actions))
+    for turn, each in zip(table.turns, plan.turns, strict=True):
+        within = game.turn(turn) if len(table.turns) > 1 else game
+        credits[:, turn.actions], errors[:, turn.actions] = each.credit(within, table.positions)
     magnitudes = game.magnitudes(plan.masks)
-    if rules.built_in and isinstance(game, RerunGame):
+    if rules.built_in and not game.needs_gains:
         # Large values that cancel leave their rounding in a small subset value.
         magnitudes = np.maximum(magnitudes, largest_kept(table))
-    values = game.subset_values(plan.masks[-1:])[:, 0]
-    every_value = game.subset_values(plan.valued) if rules.options.return_subset_values else None
-    return Credited(table.positions, values, credits, errors, every_value, magnitudes)
+    return Credited(
+        table.positions,
+        game.subset_values(plan.masks[-1:])[:, 0],
+        credits,
+        errors,
+        all(each.exact for each in plan.turns),
+        game.subset_values(plan.valued) if rules.options.return_subset_values else None,
+        magnitudes,
+    )
 
 
-def shape(blocks: list[Credited], groups: Indexes, base: Floats, rules: Rules) -> Outcome:
-    """A_i = A + beta * z_i, given each rollout's group and its advantage A."""
-    centred = [centre(block.credits) for block in blocks]
-    stds = _group_stds(blocks, centred, groups, rules.tolerance)
-    divisors = np.where(stds > 0, stds, np.inf)[groups, None]
-    offsets = [
-        project(d / divisors[block.positions], rules.options.kappa)
-        for block, d in zip(blocks, centred, strict=True)
-    ]
-    advantages = [
-        base[block.positions, None] + rules.options.beta * z
-        for block, z in zip(blocks, offsets, strict=True)
-    ]
-    return Outcome(blocks, offsets, advantages, stds)
-
-
-def _group_stds(
-    blocks: Sequence[Credited], centred: Sequence[Floats], groups: Indexes, tolerance: float
-) -> Floats:
-    magnitudes = np.full(groups[-1] + 1, np.finfo(float).tiny)
+def shape(
+    blocks: Sequence[Credited],
+    snapshots: Sequence[Snapshot],
+    groups: Indexes,
+    base: Floats,
+    rules: Rules,
+) -> Outcome:
+    """A_i = A + beta * z_i, given each rollout's snapshot, group and advantage A."""
+    bounds = np.cumsum([0] + [len(snapshot.counts) for snapshot in snapshots])
+    rollouts = np.arange(len(snapshots)).repeat(bounds[1:] - bounds[:-1])
+    values, magnitudes = np.empty((2, len(snapshots)))
+    credits, errors, centred, offsets = np.zeros((4, len(rollouts)))
+    exact = np.empty(len(snapshots), bool)
+    subset_values: dict[int, Floats] = {}
     for block in blocks:
-        np.maximum.at(magnitudes, groups[block.positions], block.magnitudes)
-    squares, actions = np.empty(len(groups)), np.empty(len(groups), np.intp)
-    for block, d in zip(blocks, centred, strict=True):
-        relative = d / magnitudes[groups[block.positions], None]
-        squares[block.positions] = (relative * relative).sum(axis=1)
-        actions[block.positions] = d.shape[1]
-    return group_stds(squares, actions, groups, magnitudes, tolerance)
+        rows = block.positions
+        values[rows], magnitudes[rows], exact[rows] = block.values, block.magnitudes, block.exact
+        actions = bounds[rows, None] + np.arange(block.credits.shape[1])
+        credits[actions], errors[actions] = block.credits, block.standard_errors
+        if block.subset_values is not None:
+            subset_values.update(zip(rows.tolist(), block.subset_values, strict=True))
+
+    peers = _peers(snapshots, groups, rollouts, rules.options.baseline)
+    peer_sets = list(_sets_by_size(peers))
+    for actions in peer_sets:
+        centred[actions] = centre(credits[actions])
+    firsts = groups.searchsorted(np.arange(groups[-1] + 1))
+    epsilons = np.maximum.reduceat([snapshot.value_epsilon for snapshot in snapshots], firsts)
+    largest = np.maximum.reduceat(magnitudes, firsts)
+    stds = group_stds(centred, groups[rollouts], largest, np.maximum(epsilons, rules.tolerance))
+    scaled = centred / np.where(stds > 0, stds, np.inf)[groups[rollouts]]
+    for actions in peer_sets:
+        offsets[actions] = project(scaled[actions], rules.options.kappa)
+    return Outcome(
+        group_stds=stds,
+        bounds=bounds,
+        values=values,
+        exact=exact,
+        subset_values=subset_values,
+        magnitudes=magnitudes,
+        credits=credits,
+        standard_errors=errors,
+        peers=peers,
+        offsets=offsets,
+        advantages=base[rollouts] + rules.options.beta * offsets,
+    )
+
+
+def _peers(
+    snapshots: Sequence[Snapshot], groups: Indexes, rollouts: Indexes, baseline: Baseline
+) -> Indexes:
+    """Numbers each action by what it is compared with: its rollout, or its turn in its group."""
+    has_turns = np.bincount(groups, [bool(snapshot.turns) for snapshot in snapshots]) > 0
+    by_turn = has_turns if baseline == "auto" else np.full(len(has_turns), baseline == "group")
+    if not by_turn.any():
+        return rollouts
+    turns = [turn for each in snapshots for turn in each.turns or [0] * len(each.counts)]
+    within_group = np.where(by_turn[groups[rollouts]], np.array(turns, np.intp), rollouts)
+    return np.unique(groups[rollouts] << 32 | within_group, return_inverse=True)[1]
+
+
+def _sets_by_size(peers: Indexes) -> Iterator[Indexes]:
+    """For each size, a (sets, size) array of the actions in the sets of that size."""
+    order = peers.argsort(kind="stable")
+    sizes = np.bincount(peers)
+    starts = sizes.cumsum() - sizes
+    for size in set(sizes.tolist()) - {0}:
+        yield order[starts[sizes == size, None] + np.arange(size)]

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from casi_server.credit.subsets import Floats
+from casi_server.credit.subsets import Floats, Turn, split_turns
 
 DIGEST_BYTES = 16
 
@@ -46,6 +46,13 @@ class Snapshot:
     values: Floats | None
     texts: Attachments[str] | None
     payloads: Attachments[bytes] | None
+    turns: tuple[int, ...] = ()
+    """Each action's turn number, never falling; or none."""
+    value_epsilon: float = 0.0
+    """The machine epsilon of the type that the values were given in, if narrower than a double."""
+
+    def split_turns(self) -> tuple[Turn, ...]:
+        return split_turns(len(self.counts), self.turns)
 
     def decoded_keys(self) -> list[str]:
         return self.packed_keys.decode().split("\0")[:-1]
@@ -64,12 +71,13 @@ def digest(data: bytes) -> bytes:
 
 
 def fingerprint(snapshot: Snapshot) -> bytes:
-    """XXH3-128 of the encoding that docs/method.md gives."""
+    """XXH3-128 of the encoding that docs/internals.md gives."""
     columns = (
         snapshot.scores,
         snapshot.values,
         snapshot.texts.digests[snapshot.texts.indexes] if snapshot.texts else None,
         snapshot.payloads.digests[snapshot.payloads.indexes] if snapshot.payloads else None,
+        np.array(snapshot.turns, "<u4") if snapshot.turns else None,
     )
     present = unscored = 0
     for action in snapshot.unscored:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +12,32 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Indexes = NDArray[np.intp]
 Masks = NDArray[np.uint64]
+
+
+class Turn(NamedTuple):
+    """The run of a rollout's actions that were written together."""
+
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def actions(self) -> slice:
+        return slice(self.start, self.stop)
+
+    def lift(self, masks: Masks) -> Masks:
+        """From subsets S of the turn's own actions to E + S, where E is all the earlier ones."""
+        return masks << np.uint64(self.start) | np.uint64(2**self.start - 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def split_turns(actions: int, numbers: tuple[int, ...]) -> tuple[Turn, ...]:
+    """Given each action's turn number. With none, all actions make one turn."""
+    changes = [i for i in range(1, len(numbers)) if numbers[i] != numbers[i - 1]]
+    return tuple(itertools.starmap(Turn, itertools.pairwise([0, *changes, actions])))
 
 
 def single_actions(actions: int) -> Masks:
@@ -20,8 +48,11 @@ def all_actions(actions: int) -> Masks:
     return np.array([2**actions - 1], np.uint64)
 
 
+@functools.cache
 def every_subset(actions: int) -> Masks:
-    return np.arange(2**actions, dtype=np.uint64)
+    masks = np.arange(2**actions, dtype=np.uint64)
+    masks.flags.writeable = False
+    return masks
 
 
 def masks_of(members: NDArray[np.bool_]) -> Masks:

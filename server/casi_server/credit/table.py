@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from casi.options import Fusion
-from casi_server.credit.entries import Entries, read_entries
 from casi_server.credit.snapshot import Snapshot
-from casi_server.credit.subsets import Floats, Indexes
+from casi_server.credit.subsets import Floats, Indexes, Turn
+from casi_server.credit.validation import Entries, read_entries
 
 RRF_UNIT = 2**40
 _RRF_OFFSET = 60
@@ -22,7 +22,7 @@ _BLOCK_ENTRIES = 2**18  # bounds the memory of a block's columns
 
 @dataclass(frozen=True)
 class Table:
-    """Rollouts with equal numbers of actions, and a column for each distinct candidate.
+    """Rollouts with equal turns, and a column for each distinct candidate.
 
     Columns are in order of key or, with fusion "none", in the order of every pool. Rollouts with
     fewer candidates are padded with columns that no action found.
@@ -31,6 +31,7 @@ class Table:
     fusion: Fusion
     depth: int | None
     """Candidates that cannot be among any pool's first `depth` may have no column."""
+    turns: tuple[Turn, ...]
     positions: Indexes
     """(rollouts,) Where each is among the snapshots that were tabulated."""
     widths: Indexes
@@ -55,6 +56,7 @@ class Table:
         return Table(
             self.fusion,
             self.depth,
+            self.turns,
             self.positions[rows],
             self.widths[rows],
             self.scores[rows, :, :width],
@@ -79,7 +81,15 @@ def tabulate(snapshots: Sequence[Snapshot], fusion: Fusion, depth: int | None) -
         for start in range(0, len(positions), step):
             block = positions[start : start + step]
             entries = read_entries([snapshots[position] for position in block], fusion)
-            yield _table(entries, np.array(block), fusion, depth)
+            yield from _by_turns(_table(entries, np.array(block), fusion, depth), snapshots)
+
+
+def _by_turns(table: Table, snapshots: Sequence[Snapshot]) -> Iterator[Table]:
+    alike: dict[tuple[Turn, ...], list[int]] = defaultdict(list)
+    for row, position in enumerate(table.positions.tolist()):
+        alike[snapshots[position].split_turns()].append(row)
+    for turns, rows in alike.items():
+        yield replace(table if len(alike) == 1 else table.take(rows), turns=turns)
 
 
 def _table(entries: Entries, positions: Indexes, fusion: Fusion, depth: int | None) -> Table:
@@ -106,6 +116,7 @@ def _table(entries: Entries, positions: Indexes, fusion: Fusion, depth: int | No
     return Table(
         fusion,
         depth,
+        (Turn(0, entries.counts.shape[1]),),
         positions,
         is_column.sum(axis=1),
         table.reshape(*entries.counts.shape, columns.shape[1]),

@@ -69,7 +69,7 @@ class BuiltInEvaluator:
 
 def _evaluate(plan: Plan) -> Floats:
     options = plan.rules.options
-    if options.backend == "pr_filter":
+    if plan.rules.backend.needs_gains:
         return top_k.column_gains(plan.table, options.discount)
     return top_k.subset_values(plan.table, plan.pooled, options.discount)
 

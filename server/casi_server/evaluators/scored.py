@@ -9,11 +9,11 @@ import numpy as np
 
 from casi_server.batches import Batch, plan_batch
 from casi_server.cpu import Cpu
-from casi_server.credit.entries import read_entries
+from casi_server.credit.cost import Workload, candidates_that_count
 from casi_server.credit.pools import rank_pools
 from casi_server.credit.snapshot import fingerprint
 from casi_server.credit.subsets import Floats, Indexes
-from casi_server.credit.work import Workload, candidates_that_count
+from casi_server.credit.validation import read_entries
 from casi_server.evaluators.oracle import Oracle
 from casi_server.evaluators.questions import Question
 from casi_server.evaluators.sources import KeyDigests, key_maker, read_source
@@ -93,7 +93,8 @@ def _distinct(batch: Batch) -> Iterator[tuple[int, Indexes]]:
     for position, rollout in enumerate(batch.rollouts):
         entries = np.unique(read_entries([rollout.snapshot], batch.rules.options.fusion).candidates)
         actions = len(rollout.snapshot.counts)
-        workload.add(actions, candidates_that_count(actions, len(entries), batch.rules))
+        counting = candidates_that_count(actions, len(entries), batch.rules)
+        workload.add(rollout.snapshot.split_turns(), counting)
         yield position, entries
 
 

@@ -15,7 +15,11 @@ from casi.wire.framing import frames
 
 _SMALL_BYTES = 2**18
 _ENVELOPE_BYTES = 4096  # a token, a run and a mode
-_BY_ACTION = (pb.Rollout.CANDIDATE_COUNTS_FIELD_NUMBER, pb.Rollout.UNSCORED_ACTIONS_FIELD_NUMBER)
+_BY_ACTION = (
+    pb.Rollout.CANDIDATE_COUNTS_FIELD_NUMBER,
+    pb.Rollout.UNSCORED_ACTIONS_FIELD_NUMBER,
+    pb.Rollout.TURNS_FIELD_NUMBER,
+)
 
 
 def parse_request(serialised: memoryview) -> pb.AssignRequest:

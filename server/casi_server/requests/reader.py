@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,12 +14,12 @@ from casi.errors import InvalidInputError
 from casi.options import Options
 from casi.v1 import credit_pb2 as pb
 from casi.wire.responses import decode_options
+from casi_server.credit.cost import candidates_that_count, work
 from casi_server.credit.rules import BUILT_IN_TOLERANCE, OptionsInForce, Rules
 from casi_server.credit.snapshot import (
     Snapshot,
     fingerprint,
 )
-from casi_server.credit.work import candidates_that_count, work
 from casi_server.evaluators.questions import Identity
 from casi_server.requests.parsing import parse_request
 from casi_server.requests.prompts import Prompt
@@ -160,4 +161,6 @@ def _expected_work(rollouts: list[Rollout], rules: Rules) -> int:
         check_range("with return_subset_values, the actions", most, 0, limits.MAX_EXACT_ACTIONS)
         returned = sum(1 << count for count in actions)
         check_range("a group's returned subset values", returned, 0, limits.MAX_RETURNED_SUBSETS)
-    return len(rollouts) * work(most, listed, candidates_that_count(most, listed, rules), rules)
+    counting = candidates_that_count(most, listed, rules)
+    alike = Counter(rollout.snapshot.split_turns() for rollout in rollouts)
+    return sum(count * work(turns, listed, counting, rules) for turns, count in alike.items())

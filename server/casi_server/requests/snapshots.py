@@ -1,4 +1,4 @@
-"""Reads one rollout's columns. Each candidate is checked later, by batch, in `credit.entries`."""
+"""Reads one rollout's columns. Each candidate is checked later, in `credit.validation`."""
 
 from __future__ import annotations
 
@@ -64,7 +64,30 @@ def read_snapshot(
         _column("values", message.values, total),
         _attachments("text_indexes", message.text_indexes, total, texts),
         _attachments("payload_indexes", message.payload_indexes, total, payloads),
+        _turns(message.turns, len(counts)),
+        _value_epsilon(message.value_epsilon),
     )
+
+
+def _turns(given: Sequence[int], actions: int) -> tuple[int, ...]:
+    if not given:
+        return ()
+    if len(given) != actions:
+        raise InvalidInputError(f"{len(given)} turns for {actions} actions; give all or none")
+    turns = tuple(given)
+    for action in range(1, actions):
+        if turns[action] < turns[action - 1]:
+            raise InvalidInputError(
+                f"action {action} has turn {turns[action]}, after turn {turns[action - 1]}; "
+                "list the actions in the order of their turns"
+            )
+    return turns
+
+
+def _value_epsilon(epsilon: float) -> float:
+    if not 0 <= epsilon < 1:
+        raise InvalidInputError(f"value_epsilon must be at least 0 and below 1, not {epsilon}")
+    return epsilon
 
 
 def _packed_keys(message: pb.Rollout, total: int) -> bytes:

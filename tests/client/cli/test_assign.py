@@ -16,8 +16,8 @@ from tests.servers import CasiServer, RedisServer, free_port
 CASES = Path(__file__).parents[2] / "cases"
 SNAPSHOT = CASES / "casi-snapshot.json"
 VALID, INVALID = (
-    [json.loads(line) for line in (CASES / name).read_text().splitlines()]
-    for name in ("valid.jsonl", "invalid.jsonl")
+    [json.loads(line) for name in names for line in (CASES / name).read_text().splitlines()]
+    for names in (["valid.jsonl", "turns.jsonl"], ["invalid.jsonl"])
 )
 CASI = Path(sys.executable).with_name("casi")
 

@@ -46,7 +46,7 @@ def test_columns_arrive_as_the_proto_declares_them():
 )
 def test_lists_and_arrays_encode_alike(keys, numbers):
     expected = encode(casi.Action("", ["7", "-10"], [1.0, 2.0], [1.0, 2.0]))
-    assert encode(casi.Action("", keys, numbers, numbers)) == expected
+    assert encode(casi.Action("", keys, numbers, [1, 2])) == expected
 
 
 @pytest.mark.parametrize(

@@ -47,8 +47,7 @@ def test_credits_match_the_definition_and_no_pool_is_asked_twice(top_k):
         options = replace(group.options, top_k=10, discount="none")
         result = client.assign(for_a_users_evaluator(group))
         for rollout, outcome in zip(group.rollouts, result.rollouts, strict=True):
-            values = definition.subset_values(rollout.actions, options)
-            credits = np.array(definition.credits(values, options.method), float)
+            credits = np.array(definition.rollout_credits(rollout.actions, options), float)
             np.testing.assert_allclose(outcome.credits, credits, atol=1e-12)
 
     check()

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from casi_server.credit.estimation.design import Floats, Indices, Masks, Outline
-from casi_server.credit.estimation.kernels import Landscape
-from casi_server.credit.estimation.ledger import UNPAID
+from casi_server.credit.estimation.kernels import Features
 from casi_server.credit.estimation.players import Members, Players
+from casi_server.credit.estimation.pool_index import UNPAID
 from casi_server.credit.estimation.quadrature import Quadrature, complete, sampled
+from casi_server.credit.estimation.sample_plan import Floats, Indices, Masks, Overlap
 from casi_server.credit.estimation.surrogate import Surrogate
 
 _MAX_MODELLED = 1024  # pools; the surrogate's time grows with the cube of this
@@ -25,14 +25,14 @@ _DOUBT = 0.3  # of the mean squared credit
 class Estimate:
     """Holds no matrices, because a group keeps one for each rollout while the evaluator works."""
 
-    outline: Outline
+    overlap: Overlap
     players: Players
     pairs: Members
     """The sample, in the order in which it was paid for."""
     is_complete: bool
     """Whether the quadrature lists every subset, rather than the sample."""
     pools: Indices
-    """The ledger's number for each subset of the quadrature."""
+    """The index's number for each subset of the quadrature."""
     sample_pools: Indices
     paid: Masks
 
@@ -78,5 +78,5 @@ class Estimate:
         rows = {mask: row for row, mask in enumerate(masks.tolist())}
         complements = players.masks(players.levels - counts).tolist()
         partners = np.array([rows.get(mask, row) for row, mask in enumerate(complements)])
-        landscape = Landscape(self.outline, players)
-        return Surrogate(landscape, counts, partners, values[1 : len(masks) + 1])
+        features_of = Features(self.overlap, players)
+        return Surrogate(features_of, counts, partners, values[1 : len(masks) + 1])

@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from casi_server.credit.estimation.design import Floats, Outline
 from casi_server.credit.estimation.players import Counts, Players
+from casi_server.credit.estimation.sample_plan import Floats, Overlap
 
 # Past these, the least prominent are left out. That costs accuracy, and bounds the time.
 _MAX_OWNER_SETS = 512
@@ -19,15 +19,15 @@ _RANKED_DEPTH = 30
 _SIZE_KNOTS = 7
 
 
-class Landscape:
-    """What the kernels use of an outline, cut down to a bounded size."""
+class Features:
+    """What the kernels use of an overlap, cut down to a bounded size."""
 
-    def __init__(self, outline: Outline, players: Players) -> None:
+    def __init__(self, overlap: Overlap, players: Players) -> None:
         self.levels = players.levels.astype(float)
-        self.repeats_count = outline.repeats_count
-        found, scores = outline.found[players.actions], outline.scores[players.actions]
+        self.repeats_count = overlap.repeats_count
+        found, scores = overlap.found[players.actions], overlap.scores[players.actions]
         self.owner_sets, self.owned = _owner_sets(found)
-        self.scores = _leading_scores(found, scores, outline.repeats_count)
+        self.scores = _leading_scores(found, scores, overlap.repeats_count)
 
 
 def _owner_sets(found: NDArray[np.bool_]) -> tuple[NDArray[np.float32], Floats]:
@@ -58,27 +58,27 @@ def _leading_scores(found: NDArray[np.bool_], scores: Floats, additive: bool) ->
 class Subsets:
     """Features of some subsets, one row each, worked out when first needed."""
 
-    def __init__(self, landscape: Landscape, counts: Counts) -> None:
-        self._landscape = landscape
+    def __init__(self, features_of: Features, counts: Counts) -> None:
+        self._features_of = features_of
         self._counts = counts
 
     @cached_property
     def pool(self) -> Floats:
         """Dot products count the candidates that two pools share."""
-        held = self._counts @ self._landscape.owner_sets > 0
-        return np.where(held, np.sqrt(self._landscape.owned), 0.0)
+        held = self._counts @ self._features_of.owner_sets > 0
+        return np.where(held, np.sqrt(self._features_of.owned), 0.0)
 
     @cached_property
     def signs(self) -> Floats:
         """Positive for a player that is in, negative for one that is out; at most 1 long."""
-        levels = self._landscape.levels
+        levels = self._features_of.levels
         signs: Floats = (2.0 * self._counts - levels) / np.sqrt(levels @ levels)
         return signs
 
     @cached_property
     def size(self) -> Floats:
         """Bumps along the log-odds of a subset's size, a scale that is finest at both ends."""
-        held, total = self._counts.sum(axis=1, dtype=float), self._landscape.levels.sum()
+        held, total = self._counts.sum(axis=1, dtype=float), self._features_of.levels.sum()
         odds = np.log((held + 0.5) / (total - held + 0.5)) / np.log(2 * total + 1)
         bumps = np.exp(-2 * (odds[:, None] - np.linspace(-1, 1, _SIZE_KNOTS)) ** 2)
         features: Floats = bumps / np.linalg.norm(bumps, axis=1, keepdims=True)
@@ -88,15 +88,15 @@ class Subsets:
         """For each candidate, the weight of its place in the pool's own order."""
         leading = self._ranking[:, : len(weights)]
         columns, filled = leading % _MAX_RANKED, leading < 0
-        features = np.zeros((len(columns), self._landscape.scores.shape[1]))
+        features = np.zeros((len(columns), self._features_of.scores.shape[1]))
         np.put_along_axis(features, columns, filled * weights[: columns.shape[1]], axis=1)
         return features
 
     @cached_property
     def _ranking(self) -> NDArray[np.int64]:
         """Each pool's first candidates, as column - score * _MAX_RANKED: negative if present."""
-        scores = self._landscape.scores
-        if self._landscape.repeats_count:
+        scores = self._features_of.scores
+        if self._features_of.repeats_count:
             fused = self._counts @ scores
         else:
             fused = np.zeros((len(self._counts), scores.shape[1]))

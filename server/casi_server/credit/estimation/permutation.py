@@ -8,36 +8,36 @@ from dataclasses import replace
 import numpy as np
 
 from casi.errors import InvalidInputError
-from casi_server.credit.estimation.design import Design, Floats, Indices, Outline
-from casi_server.credit.estimation.ledger import Ledger
 from casi_server.credit.estimation.players import Players
+from casi_server.credit.estimation.pool_index import PoolIndex
+from casi_server.credit.estimation.sample_plan import Floats, Indices, Overlap, SamplePlan
 
 _PREFIXES_AT_ONCE = 384
 
 
-def design_permutation(
-    outline: Outline, *, permutations: int, max_pools: int | None, rng: np.random.Generator
-) -> Design:
+def plan_permutation(
+    overlap: Overlap, *, permutations: int, max_pools: int | None, rng: np.random.Generator
+) -> SamplePlan:
     """Plan `permutations` random orders, or as many whole ones as fit in `max_pools`."""
-    players = Players(outline)
+    players = Players(overlap)
     most_subsets = min(players.state_count, permutations * players.copy_count + 1)
     if max_pools is None or max_pools >= most_subsets - 1:
         # The limit cannot bind, so there is no need to find out which subsets share a pool.
-        outline = replace(outline, identify=lambda masks: masks.view("V8").tolist())
+        overlap = replace(overlap, identify=lambda masks: masks.view("V8").tolist())
         max_pools = most_subsets
-    ledger = Ledger(outline, math.inf)
-    places, prefixes = _draw_orders(players, ledger, permutations, max_pools, rng)
+    index = PoolIndex(overlap, math.inf)
+    places, prefixes = _draw_orders(players, index, permutations, max_pools, rng)
 
     def rule(values: Floats) -> tuple[Floats, Floats]:
         steps = np.diff(values[prefixes], axis=1, prepend=0.0)
         marginals = players.average(np.take_along_axis(steps, places, axis=1).T)
         return players.spread(marginals.mean(axis=1)), players.spread(_errors(marginals))
 
-    return Design(ledger.masks[: prefixes.max(initial=1)], exact=len(players) <= 1, rule=rule)
+    return SamplePlan(index.masks[: prefixes.max(initial=1)], exact=len(players) <= 1, rule=rule)
 
 
 def _draw_orders(
-    players: Players, ledger: Ledger, wanted: int, max_pools: int, rng: np.random.Generator
+    players: Players, index: PoolIndex, wanted: int, max_pools: int, rng: np.random.Generator
 ) -> tuple[Indices, Indices]:
     """Return each copy's place in each order, and the pool of each order's prefixes."""
     steps = np.arange(players.copy_count)
@@ -47,7 +47,7 @@ def _draw_orders(
         count = min(at_once, wanted - start)
         place = rng.permuted(np.tile(steps, (count, 1)), axis=1)
         members = (place[:, None, :] <= steps[:, None]).reshape(place.size, len(steps))
-        pools = ledger.enter(players.masks(players.counts(members))).reshape(place.shape)
+        pools = index.enter(players.masks(players.counts(members))).reshape(place.shape)
         # Pools are numbered as they are met, so the highest number so far is the cost so far.
         costs = np.maximum.accumulate(pools.max(axis=1, initial=0))
         if start == 0 and costs[0] > max_pools:

@@ -7,7 +7,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from casi_server.credit.estimation.design import Floats, Masks, Outline
+from casi_server.credit.estimation.sample_plan import Floats, Masks, Overlap
 
 Members = NDArray[np.bool_]
 """[subsets, copies]: which of the non-empty actions each subset holds."""
@@ -21,13 +21,13 @@ class Players:
     Credit is worked out for one copy of each player, so identical actions cannot differ in it.
     """
 
-    def __init__(self, outline: Outline) -> None:
-        self._live: NDArray[np.bool_] = np.count_nonzero(outline.found, axis=1) > 0
+    def __init__(self, overlap: Overlap) -> None:
+        self._live: NDArray[np.bool_] = np.count_nonzero(overlap.found, axis=1) > 0
         self.actions, self._of_copy, self.copies = np.unique(
-            outline.twins[self._live], return_inverse=True, return_counts=True
+            overlap.twins[self._live], return_inverse=True, return_counts=True
         )
         self.copy_count = len(self._of_copy)
-        levels = self.copies if outline.repeats_count else np.ones_like(self.copies)
+        levels = self.copies if overlap.repeats_count else np.ones_like(self.copies)
         self.levels: Counts = levels.astype(np.uint8)
         self.state_count = math.prod(level + 1 for level in levels.tolist())
         self._is_copy = np.eye(len(self), dtype=bool)[self._of_copy]

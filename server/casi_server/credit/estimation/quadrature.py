@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from casi_server.credit.estimation.design import Floats
 from casi_server.credit.estimation.players import Counts, Members, Players
 from casi_server.credit.estimation.regression import PairRegression
+from casi_server.credit.estimation.sample_plan import Floats
 
 
 @dataclass(frozen=True, eq=False)

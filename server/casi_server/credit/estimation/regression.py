@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from casi_server.credit.estimation.design import Floats, Indices
 from casi_server.credit.estimation.players import Members
+from casi_server.credit.estimation.sample_plan import Floats, Indices
 from casi_server.credit.estimation.sampling import pairs_of_size
 
 _PAIRS_PER_SLOPE = 4

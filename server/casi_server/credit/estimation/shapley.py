@@ -6,11 +6,11 @@ import numpy as np
 
 from casi.errors import InvalidInputError
 from casi.limits import MAX_EXACT_ACTIONS
-from casi_server.credit.estimation.design import Design, Indices, Masks, Outline
 from casi_server.credit.estimation.estimate import Estimate
-from casi_server.credit.estimation.ledger import Ledger
 from casi_server.credit.estimation.players import Members, Players
+from casi_server.credit.estimation.pool_index import PoolIndex
 from casi_server.credit.estimation.quadrature import paired_counts
+from casi_server.credit.estimation.sample_plan import Indices, Masks, Overlap, SamplePlan
 from casi_server.credit.estimation.sampling import draw_pairs, spread_out
 
 # The sample lists more subsets than are paid for, because predicting one is nearly free.
@@ -18,34 +18,34 @@ _LISTED_PER_POOL = 8
 _LISTED_RANGE = 2**12, 2**15
 
 
-def design_shapley(outline: Outline, *, max_pools: int, rng: np.random.Generator) -> Design:
+def plan_shapley(overlap: Overlap, *, max_pools: int, rng: np.random.Generator) -> SamplePlan:
     """Plan the Shapley credit of one rollout, from at most `max_pools` non-empty pools."""
-    players, ledger = Players(outline), Ledger(outline, max_pools)
+    players, index = Players(overlap), PoolIndex(overlap, max_pools)
     listed = max(int(np.clip(_LISTED_PER_POOL * max_pools, *_LISTED_RANGE)), max_pools)
     pairs = _sample(players, listed, max_pools, rng)
     sample = players.masks(paired_counts(players, pairs))
-    ledger.fill(sample)
+    index.fill(sample)
 
     # If the sample has not used up the limit, every pool may yet fit.
-    is_complete = players.state_count <= (listed if ledger.overflowed else 2**MAX_EXACT_ACTIONS)
+    is_complete = players.state_count <= (listed if index.overflowed else 2**MAX_EXACT_ACTIONS)
     masks = players.masks(players.states()) if is_complete else sample
-    ledger.fill(rng.permutation(masks))
-    exact = is_complete and not ledger.overflowed
-    if max_pools == 1 and ledger.overflowed:
+    index.fill(rng.permutation(masks))
+    exact = is_complete and not index.overflowed
+    if max_pools == 1 and index.overflowed:
         raise InvalidInputError(
             "max_evaluations is 1, which values only the pool of all actions and cannot tell "
             "them apart: set max_evaluations to at least 2"
         )
     estimate = Estimate(
-        outline=outline,
+        overlap=overlap,
         players=players,
         pairs=pairs,
         is_complete=is_complete,
-        pools=_known_pools(ledger, masks),
-        sample_pools=ledger.look_up(sample),
-        paid=ledger.masks,
+        pools=_known_pools(index, masks),
+        sample_pools=index.look_up(sample),
+        paid=index.masks,
     )
-    return Design(estimate.paid, exact, estimate.credit)
+    return SamplePlan(estimate.paid, exact, estimate.credit)
 
 
 def _sample(players: Players, listed: int, max_pools: int, rng: np.random.Generator) -> Members:
@@ -54,6 +54,6 @@ def _sample(players: Players, listed: int, max_pools: int, rng: np.random.Genera
     return spread_out(draw_pairs(players.copy_count, (listed - 1) // 2, rng), max_pools // 2)
 
 
-def _known_pools(ledger: Ledger, masks: Masks) -> Indices:
+def _known_pools(index: PoolIndex, masks: Masks) -> Indices:
     """Where pools often coincide, naming the rest of them finds many values that are paid for."""
-    return ledger.enter(masks) if ledger.subsets_per_pool >= 2 else ledger.look_up(masks)
+    return index.enter(masks) if index.subsets_per_pool >= 2 else index.look_up(masks)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from casi_server.credit.estimation.design import Floats, Indices
-from casi_server.credit.estimation.kernels import KERNELS, Landscape, Subsets
+from casi_server.credit.estimation.kernels import KERNELS, Features, Subsets
 from casi_server.credit.estimation.players import Counts
+from casi_server.credit.estimation.sample_plan import Floats, Indices
 
 _MAX_FITTED = 256  # subsets from which the kernels' weights are learnt
 _ROUNDS = 8
@@ -24,10 +24,10 @@ class Surrogate:
     """
 
     def __init__(
-        self, landscape: Landscape, counts: Counts, partners: Indices, values: Floats
+        self, features_of: Features, counts: Counts, partners: Indices, values: Floats
     ) -> None:
-        self._landscape, self._partners = landscape, partners
-        subsets = Subsets(landscape, counts)
+        self._features_of, self._partners = features_of, partners
+        subsets = Subsets(features_of, counts)
         features = [kernel.features(subsets) for kernel in KERNELS]
         mirror = np.eye(len(values))[partners] * (partners != np.arange(len(values)))
         # Only v(S) - v(all - S) bears on credit, so it has a noise apart from that of the sum.
@@ -53,7 +53,7 @@ class Surrogate:
         predictions = np.full(len(counts), self._level + _LEVEL_VARIANCE * self._coefficients.sum())
         for start in range(0, len(counts), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
-            subsets = Subsets(self._landscape, counts[rows])
+            subsets = Subsets(self._features_of, counts[rows])
             for (weight, kernel, valued), slope, total in zip(
                 self._terms, slopes, sums, strict=True
             ):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from casi_server.credit.estimation import Outline
+from casi_server.credit.estimation import Overlap
 
 
 class Rollout:
@@ -16,7 +16,7 @@ class Rollout:
         keys = sorted({key for action in actions for key in action})
         scores = np.array([[action.get(key, -np.inf) for key in keys] for action in actions])
         twins = np.array([actions.index(action) for action in actions])
-        self.outline = Outline(np.isfinite(scores), scores, twins, repeats_count, self.identify)
+        self.overlap = Overlap(np.isfinite(scores), scores, twins, repeats_count, self.identify)
 
     def pool(self, mask):
         fused = {}
@@ -53,8 +53,8 @@ def random_actions(count, seed, *, length=8, candidates=60):
     return [{int(key): int(rng.integers(1, 1000)) for key in keys} for keys in lists]
 
 
-def apply(design, value):
-    return design.credit(np.array([value(mask) for mask in design.masks.tolist()], dtype=float))
+def apply(sample, value):
+    return sample.credit(np.array([value(mask) for mask in sample.masks.tolist()], dtype=float))
 
 
 def shapley(actions, value):

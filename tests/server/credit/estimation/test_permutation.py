@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from casi import InvalidInputError
-from casi_server.credit.estimation import design_permutation
+from casi_server.credit.estimation import plan_permutation
 from tests.server.credit.estimation.games import Rollout, apply, random_actions, shapley
 
 
 def plan(rollout, permutations=64, max_pools=None, seed=0):
     rng = np.random.default_rng(seed)
-    return design_permutation(
-        rollout.outline, permutations=permutations, max_pools=max_pools, rng=rng
+    return plan_permutation(
+        rollout.overlap, permutations=permutations, max_pools=max_pools, rng=rng
     )
 
 
@@ -22,9 +22,9 @@ def test_gives_the_mean_marginal_and_its_standard_error():
         marginals.append(
             [rollout.reranked(m | 1 << a) - rollout.reranked(m) for a, m in enumerate(before)]
         )
-    design = plan(rollout, 200)
-    credits, errors = apply(design, rollout.reranked)
-    assert not design.exact
+    sample = plan(rollout, 200)
+    credits, errors = apply(sample, rollout.reranked)
+    assert not sample.exact
     np.testing.assert_allclose(credits, np.mean(marginals, axis=0))
     np.testing.assert_allclose(errors, np.std(marginals, axis=0, ddof=1) / np.sqrt(200))
 
@@ -37,8 +37,8 @@ def test_converges_with_copies_alike_and_empty_actions_at_zero(repeats_count):
     assert np.all(np.abs(credits - shapley(7, rollout.ranked)) <= 4 * errors)
     assert errors.max() < 0.03
     assert credits.sum() == pytest.approx(rollout.ranked(rollout.all))
-    assert np.array_equal(credits, credits[rollout.outline.twins])
-    assert np.array_equal(errors, errors[rollout.outline.twins])
+    assert np.array_equal(credits, credits[rollout.overlap.twins])
+    assert np.array_equal(errors, errors[rollout.overlap.twins])
     assert credits[1] == errors[1] == 0
 
 
@@ -46,10 +46,10 @@ def test_converges_with_copies_alike_and_empty_actions_at_zero(repeats_count):
 def test_takes_as_many_whole_orders_as_fit(depth):
     rollout = Rollout(random_actions(12, seed=3), depth=depth)
     fitting = max(n for n in range(1, 40) if rollout.cost(plan(rollout, n).masks) <= 40)
-    design = plan(rollout, 64, max_pools=40)
-    assert rollout.cost(design.masks) == rollout.cost(plan(rollout, fitting).masks) <= 40
+    sample = plan(rollout, 64, max_pools=40)
+    assert rollout.cost(sample.masks) == rollout.cost(plan(rollout, fitting).masks) <= 40
     assert np.array_equal(
-        apply(design, rollout.ranked), apply(plan(rollout, fitting), rollout.ranked)
+        apply(sample, rollout.ranked), apply(plan(rollout, fitting), rollout.ranked)
     )
 
 
@@ -57,9 +57,9 @@ def test_a_limit_below_one_order_is_refused_with_the_least_that_would_do():
     rollout = Rollout(random_actions(64, seed=4), repeats_count=True)
     with pytest.raises(InvalidInputError, match="max_evaluations to at least 64"):
         plan(rollout, max_pools=63)
-    design = plan(rollout, max_pools=64)
-    assert len(design.masks) == 64
-    assert rollout.all in design.masks.tolist()
+    sample = plan(rollout, max_pools=64)
+    assert len(sample.masks) == 64
+    assert rollout.all in sample.masks.tolist()
 
 
 @pytest.mark.parametrize("unit", [1e-300, 1.0, 1e299])
@@ -76,9 +76,9 @@ def test_one_order_has_finite_errors_that_are_not_zero(unit):
 )
 def test_one_distinct_action_or_none_is_exact(actions, expected, max_pools):
     rollout = Rollout(actions)
-    design = plan(rollout, max_pools=max_pools)
-    credits, errors = apply(design, rollout.ranked)
-    assert design.exact
-    assert design.masks.tolist() == [rollout.all]
+    sample = plan(rollout, max_pools=max_pools)
+    credits, errors = apply(sample, rollout.ranked)
+    assert sample.exact
+    assert sample.masks.tolist() == [rollout.all]
     assert credits.tolist() == expected
     assert not errors.any()

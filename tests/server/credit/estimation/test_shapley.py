@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 from casi import InvalidInputError
-from casi_server.credit.estimation import Outline, design_permutation, design_shapley
+from casi_server.credit.estimation import Overlap, plan_permutation, plan_shapley
 from tests.server.credit.estimation.games import Rollout, apply, random_actions, shapley
 
 either_fusion = pytest.mark.parametrize("repeats_count", [False, True])
 
 
 def plan(rollout, max_pools, seed=0):
-    return design_shapley(rollout.outline, max_pools=max_pools, rng=np.random.default_rng(seed))
+    return plan_shapley(rollout.overlap, max_pools=max_pools, rng=np.random.default_rng(seed))
 
 
 def bits(mask, actions):
@@ -34,10 +34,10 @@ def recall_game(actions):
 def test_is_exact_when_the_subsets_fit(picks, repeats_count):
     choices = [*random_actions(3, seed=1), {}]
     rollout = Rollout([choices[pick] for pick in picks], repeats_count=repeats_count)
-    design = plan(rollout, 32)
-    credits, errors = apply(design, rollout.ranked)
-    assert design.exact
-    assert rollout.all in design.masks.tolist()
+    sample = plan(rollout, 32)
+    credits, errors = apply(sample, rollout.ranked)
+    assert sample.exact
+    assert rollout.all in sample.masks.tolist()
     np.testing.assert_allclose(credits, shapley(len(picks), rollout.ranked), atol=1e-13)
     assert not errors.any()
 
@@ -47,11 +47,11 @@ def test_is_exact_just_when_the_distinct_pools_fit(actions):
     rollout = Rollout(random_actions(actions, seed=2, length=3), depth=2)
     pools = rollout.cost(range(1, 2**actions))
     assert pools < 100
-    design = plan(rollout, pools)
-    assert design.exact
-    assert len(design.masks) == pools
+    sample = plan(rollout, pools)
+    assert sample.exact
+    assert len(sample.masks) == pools
     expected = shapley(actions, rollout.ranked)
-    np.testing.assert_allclose(apply(design, rollout.ranked)[0], expected, atol=1e-13)
+    np.testing.assert_allclose(apply(sample, rollout.ranked)[0], expected, atol=1e-13)
 
     one_short = plan(rollout, pools - 1)
     assert not one_short.exact
@@ -63,17 +63,17 @@ def test_64_copies_of_a_few_actions_are_exact(repeats_count, kinds, pools):
     choices = [{}, *random_actions(kinds, seed=3)]
     actions = [choices[index % len(choices)] for index in range(64)]
     value, expected = recall_game(actions)
-    design = plan(Rollout(actions, repeats_count=repeats_count), pools)
-    assert design.exact
-    np.testing.assert_allclose(apply(design, value)[0], expected, rtol=1e-11)
+    sample = plan(Rollout(actions, repeats_count=repeats_count), pools)
+    assert sample.exact
+    np.testing.assert_allclose(apply(sample, value)[0], expected, rtol=1e-11)
 
 
 def test_stops_naming_pools_soon_after_the_limit():
     rollout, named = Rollout(random_actions(16, seed=4), repeats_count=True), []
-    outline = dataclasses.replace(
-        rollout.outline, identify=lambda masks: named.extend(masks) or rollout.identify(masks)
+    overlap = dataclasses.replace(
+        rollout.overlap, identify=lambda masks: named.extend(masks) or rollout.identify(masks)
     )
-    design_shapley(outline, max_pools=256, rng=np.random.default_rng(0))
+    plan_shapley(overlap, max_pools=256, rng=np.random.default_rng(0))
     assert len(named) < 400
 
 
@@ -84,17 +84,17 @@ def test_any_estimate_is_within_its_limit_efficient_and_symmetric(seed):
     choices = [{}, *random_actions(int(rng.integers(2, 2 * count)), seed, length=3)]
     actions = [choices[pick] for pick in rng.integers(len(choices), size=count)]
     rollout = Rollout(actions, repeats_count=seed % 2, depth=[None, None, 4][seed % 3])
-    design = plan(rollout, max_pools, seed)
-    masks = design.masks.tolist()
+    sample = plan(rollout, max_pools, seed)
+    masks = sample.masks.tolist()
     assert rollout.all in masks
     assert rollout.cost(masks) == len(masks) <= max_pools
 
     values = rng.normal(size=len(masks))
-    credits, errors = design.credit(values)
+    credits, errors = sample.credit(values)
     assert credits.sum() == pytest.approx(values[masks.index(rollout.all)], abs=1e-11)
     assert np.isfinite(errors).all()
-    assert np.array_equal(credits, credits[rollout.outline.twins])
-    assert np.array_equal(errors, errors[rollout.outline.twins])
+    assert np.array_equal(credits, credits[rollout.overlap.twins])
+    assert np.array_equal(errors, errors[rollout.overlap.twins])
     empty = [not action for action in actions]
     assert not credits[empty].any()
     assert not errors[empty].any()
@@ -110,9 +110,9 @@ def test_the_seed_alone_decides_the_estimate():
 @pytest.mark.parametrize("unit", [1e-300, -3.0, 1e299])
 def test_the_unit_of_value_does_not_matter(unit):
     rollout = Rollout(random_actions(14, seed=6))
-    design = plan(rollout, 64)
-    credits, errors = apply(design, rollout.reranked)
-    scaled = apply(design, lambda mask: unit * rollout.reranked(mask))
+    sample = plan(rollout, 64)
+    credits, errors = apply(sample, rollout.reranked)
+    scaled = apply(sample, lambda mask: unit * rollout.reranked(mask))
     np.testing.assert_allclose(scaled[0] / unit, credits, atol=1e-7)
     np.testing.assert_allclose(scaled[1] / abs(unit), errors, atol=1e-7)
 
@@ -120,8 +120,8 @@ def test_the_unit_of_value_does_not_matter(unit):
 @pytest.mark.parametrize("constant", [0.0, 7.0])
 @pytest.mark.parametrize("max_pools", [2, 64])
 def test_a_constant_game_is_shared_equally(constant, max_pools):
-    design = plan(Rollout(random_actions(14, seed=7)), max_pools)
-    credits, errors = apply(design, lambda _: constant)
+    sample = plan(Rollout(random_actions(14, seed=7)), max_pools)
+    credits, errors = apply(sample, lambda _: constant)
     np.testing.assert_allclose(credits, constant / 14, atol=1e-12)
     assert np.isfinite(errors).all()
 
@@ -142,8 +142,8 @@ def test_beats_permutations_tenfold_with_errors_that_cover_the_truth(game, repea
         value = getattr(rollout, game)
         truth = shapley(10, value)
         credits, error = apply(plan(rollout, 64, seed), value)
-        orders = design_permutation(
-            rollout.outline, permutations=64, max_pools=64, rng=np.random.default_rng(seed)
+        orders = plan_permutation(
+            rollout.overlap, permutations=64, max_pools=64, rng=np.random.default_rng(seed)
         )
         misses.append(credits - truth)
         errors.append(error)
@@ -156,8 +156,8 @@ def test_beats_permutations_tenfold_with_errors_that_cover_the_truth(game, repea
 @pytest.mark.parametrize("count", [12, 32])
 def test_learns_a_game_of_pairs_that_has_nothing_to_do_with_the_candidates(count):
     effects = np.random.default_rng(9).normal(size=(count, count))
-    design = plan(Rollout(random_actions(count, seed=9), repeats_count=True), 256)
-    credits, _ = apply(design, lambda mask: bits(mask, count) @ effects @ bits(mask, count))
+    sample = plan(Rollout(random_actions(count, seed=9), repeats_count=True), 256)
+    credits, _ = apply(sample, lambda mask: bits(mask, count) @ effects @ bits(mask, count))
     np.testing.assert_allclose(credits, (effects.sum(axis=0) + effects.sum(axis=1)) / 2, atol=0.01)
 
 
@@ -165,12 +165,12 @@ def test_learns_a_game_of_pairs_that_has_nothing_to_do_with_the_candidates(count
 def test_many_actions_or_many_pools_come_close_to_a_known_answer(count, max_pools):
     actions = random_actions(count, seed=10)
     value, truth = recall_game(actions)
-    outline = dataclasses.replace(
-        Rollout(actions).outline, identify=lambda masks: [mask.tobytes() for mask in masks]
+    overlap = dataclasses.replace(
+        Rollout(actions).overlap, identify=lambda masks: [mask.tobytes() for mask in masks]
     )
-    design = design_shapley(outline, max_pools=max_pools, rng=np.random.default_rng(0))
-    credits, errors = apply(design, value)
-    assert 0.99 * max_pools <= len(design.masks) <= max_pools
+    sample = plan_shapley(overlap, max_pools=max_pools, rng=np.random.default_rng(0))
+    credits, errors = apply(sample, value)
+    assert 0.99 * max_pools <= len(sample.masks) <= max_pools
     assert credits.sum() == pytest.approx(truth.sum(), rel=1e-12)
     assert np.linalg.norm(credits - truth) < 0.1 * np.linalg.norm(truth - truth.mean())
     assert np.mean(np.abs(credits - truth) <= 3 * errors) >= 0.9
@@ -181,13 +181,13 @@ def test_thousands_of_candidates_with_scores_of_any_sign_and_size(repeats_count)
     rng = np.random.default_rng(11)
     found = rng.random((16, 5000)) < rng.uniform(0.05, 0.3, size=(16, 1))
     scores = rng.random(found.shape) if repeats_count else 1e300 * rng.uniform(-1, 1, found.shape)
-    outline = Outline(
+    overlap = Overlap(
         found,
         np.where(found, scores, -np.inf),
         np.arange(16),
         repeats_count,
         lambda masks: [mask.tobytes() for mask in masks],
     )
-    design = design_shapley(outline, max_pools=128, rng=rng)
-    credits, _ = apply(design, lambda mask: found[bits(mask, 16) > 0].any(axis=0).sum())
+    sample = plan_shapley(overlap, max_pools=128, rng=rng)
+    credits, _ = apply(sample, lambda mask: found[bits(mask, 16) > 0].any(axis=0).sum())
     np.testing.assert_allclose(credits, found @ (1 / found.sum(axis=0).clip(1)), rtol=0.05)

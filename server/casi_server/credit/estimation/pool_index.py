@@ -1,4 +1,4 @@
-"""The pools that a design will pay for."""
+"""The pools that a sample will pay for."""
 
 from __future__ import annotations
 
@@ -6,24 +6,24 @@ import itertools
 
 import numpy as np
 
-from casi_server.credit.estimation.design import Indices, Masks, Outline
+from casi_server.credit.estimation.sample_plan import Indices, Masks, Overlap
 
 UNPAID = -1
 _CHUNK = 64
 
 
-class Ledger:
+class PoolIndex:
     """Numbers pools in the order met, until a limit is reached.
 
     The empty pool is 0 and free. The pool of all actions is 1, unless it is empty.
     """
 
-    def __init__(self, outline: Outline, max_pools: float) -> None:
-        self._identify = outline.identify
+    def __init__(self, overlap: Overlap, max_pools: float) -> None:
+        self._identify = overlap.identify
         self._max_pools = max_pools
         self._by_pool = {b"": 0}
         self._by_mask = {0: 0}
-        self._all = np.array([2 ** len(outline.found) - 1], dtype=np.uint64)
+        self._all = np.array([2 ** len(overlap.found) - 1], dtype=np.uint64)
         self._paid: list[int] = []
         self.overflowed = False
         self.enter(self._all)

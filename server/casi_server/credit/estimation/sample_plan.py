@@ -14,7 +14,7 @@ Masks = NDArray[np.uint64]
 
 
 @dataclass(frozen=True, eq=False)
-class Outline:
+class Overlap:
     """All that is known of a rollout's game before any subset is valued."""
 
     found: NDArray[np.bool_]
@@ -30,7 +30,7 @@ class Outline:
 
 
 @dataclass(frozen=True, eq=False)
-class Design:
+class SamplePlan:
     """The subsets to value, one for each pool, and the rule that turns their values into credit."""
 
     masks: Masks

@@ -62,9 +62,9 @@ def read_entries(snapshots: Sequence[Snapshot], fusion: Fusion) -> Entries:
     scores = _join([snapshot.scores for snapshot in snapshots], sizes)
     values = _join([snapshot.values for snapshot in snapshots], sizes)
     for entry in _first(~np.isfinite(scores)):
-        refuse(entry, f"rank_score must be finite, not {scores[entry]}")
+        refuse(entry, _out_of_range("rank_score", scores[entry], "finite"))
     for entry in _first(~(np.abs(values) <= limits.MAX_MAGNITUDE)):
-        refuse(entry, f"value must be within ±{limits.MAX_MAGNITUDE}, not {values[entry]}")
+        refuse(entry, _out_of_range("value", values[entry], f"within ±{limits.MAX_MAGNITUDE}"))
     for entry in _first(values != values.take(candidates)):
         refuse(entry, f"two values, {values[entry]} and {values[candidates[entry]]}")
     if fusion == "none":
@@ -78,6 +78,12 @@ def read_entries(snapshots: Sequence[Snapshot], fusion: Fusion) -> Entries:
                 for entry in _disagreements(attachments, own):
                     refuse(start + entry, f"two different {name}")
     return Entries(counts, starts, rollouts, words, candidates, scores, values)
+
+
+def _out_of_range(name: str, number: float, allowed: str) -> str:
+    if np.isnan(number):
+        return f"the {name} is missing (nan); give it a number, or leave the candidate out"
+    return f"{name} must be {allowed if np.isfinite(number) else 'finite'}, not {number}"
 
 
 def _disagreements(attachments: Attachments[Any], candidates: Indexes) -> list[int]:
