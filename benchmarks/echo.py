@@ -8,7 +8,7 @@ import time
 import grpc
 import uvloop
 
-from casi.transport.exchange import MESSAGE_BYTES
+from casi.transport.exchange import CALL_BYTES
 from casi.wire.requests import encode_request
 
 MESSAGES = 200
@@ -16,7 +16,7 @@ MESSAGES = 200
 
 def seconds_a_group(group):
     request = encode_request(group, token="", run="")
-    groups = MESSAGE_BYTES // len(request)
+    groups = CALL_BYTES // len(request)
     command = [sys.executable, "-m", "benchmarks.echo"]
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server,

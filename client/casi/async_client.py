@@ -116,9 +116,8 @@ class AsyncClient(BaseClient):
         await asyncio.to_thread(self._close)
 
     async def _ask(self, question: Question[T], group: Group) -> T:
-        with Window(self._session, question) as window:
+        with Window(self._session, question, lone=True) as window:
             window.push(group)
-            window.flush()
             await _wait(window)
             return window.pop()
 
@@ -172,8 +171,10 @@ async def _wait(window: Window[T]) -> None:
             loop.call_soon_threadsafe(due.set)
 
     window.next_outcome.add_done_callback(wake)
-    deadline = loop.call_later(window.seconds_left, due.set)
-    try:
-        await due.wait()
-    finally:
-        deadline.cancel()
+    while not window.due:
+        due.clear()
+        deadline = loop.call_later(window.seconds_left, due.set)
+        try:
+            await due.wait()
+        finally:
+            deadline.cancel()

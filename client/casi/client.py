@@ -120,9 +120,8 @@ class Client(BaseClient):
         self._close()
 
     def _ask(self, question: Question[T], group: Group) -> T:
-        with Window(self._session, question) as window:
+        with Window(self._session, question, lone=True) as window:
             window.push(group)
-            window.flush()
             _wait(window)
             return window.pop()
 
@@ -150,5 +149,6 @@ class Client(BaseClient):
 
 
 def _wait(window: Window[T]) -> None:
-    with contextlib.suppress(concurrent.futures.TimeoutError):
-        window.next_outcome.result(window.seconds_left)
+    while not window.due:
+        with contextlib.suppress(concurrent.futures.TimeoutError):
+            window.next_outcome.result(window.seconds_left)

@@ -1,5 +1,6 @@
 """A gRPC server whose answers a test scripts, to reach orders of events that are rare in life."""
 
+import contextlib
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -44,14 +45,22 @@ def hold(request):
 
 
 class ScriptedServer(credit_pb2_grpc.CreditServiceServicer):
-    """`answer(request)` gives a response, a status to end the stream with, or None for silence."""
+    """`answer(request)` gives a response, None for silence, or a status to end the call with, which
+    may be paired with its details.
 
-    def __init__(self, answer=result, *, host="127.0.0.1", port=0):
+    A call is accepted if `has_room` is true of its first request.
+    """
+
+    def __init__(self, answer=result, *, host="127.0.0.1", port=0, options=()):
         self.answer = answer
+        self.has_room = lambda request: True
         self.messages = []
-        self.outbox = None  # of the latest stream
+        self.cancelled = []
+        """Tokens that were cancelled by name, or with their call."""
+        self.peers = set()
+        self._outboxes = {}
         self._server = grpc.server(
-            ThreadPoolExecutor(8), options=[("grpc.max_receive_message_length", -1)]
+            ThreadPoolExecutor(256), options=[("grpc.max_receive_message_length", -1), *options]
         )
         credit_pb2_grpc.add_CreditServiceServicer_to_server(self, self._server)
         self.port = self._server.add_insecure_port(f"{host}:{port}")
@@ -62,33 +71,49 @@ class ScriptedServer(credit_pb2_grpc.CreditServiceServicer):
         return self
 
     def __exit__(self, *_):
-        self._server.stop(0).wait()
+        self.stop(0).wait()
+
+    def stop(self, grace):
+        return self._server.stop(grace)
 
     @property
     def requests(self):
         return [request for message in self.messages for request in message.requests]
 
-    @property
-    def cancelled(self):
-        return [token for message in self.messages for token in message.cancelled_tokens]
+    def reply(self, response):
+        self._outboxes[response.token].put(response)
 
     def Describe(self, request, context):
         return pb.DescribeResponse(evaluator="scripted@1", defaults=pb.Options(beta=0.2))
 
     def AssignStream(self, messages, context):
-        outbox = self.outbox = queue.SimpleQueue()
-        threading.Thread(target=self._read, args=(messages, outbox), daemon=True).start()
-        while isinstance(item := outbox.get(), pb.AssignResponse):
-            yield pb.AssignStreamResponse(responses=[item])
-        if item != grpc.StatusCode.OK:
-            context.abort(item, "scripted")
+        first, outbox = next(messages), queue.SimpleQueue()
+        owed = {request.token for request in first.requests}
+        self._outboxes |= dict.fromkeys(owed, outbox)
+        self.messages.append(first)
+        self.peers.add(context.peer())
+        if not context.add_callback(lambda: outbox.put(None)):
+            outbox.put(None)
+        if self.has_room(first.requests[0]):
+            context.send_initial_metadata(())
+            threading.Thread(target=self._read, args=(first, messages, outbox), daemon=True).start()
+        while owed and (item := outbox.get()) is not grpc.StatusCode.OK:
+            if isinstance(item, pb.AssignResponse):
+                owed.discard(item.token)
+                yield pb.AssignStreamResponse(responses=[item])
+            elif isinstance(item, grpc.StatusCode):
+                context.abort(item, "scripted")
+            elif isinstance(item, tuple):
+                context.abort(*item)
+            else:
+                tokens = list(item or owed)
+                owed.difference_update(tokens)
+                self.cancelled += tokens
 
-    def _read(self, messages, outbox):
-        try:
-            for message in messages:
-                self.messages.append(message)
-                for answer in filter(None, map(self.answer, message.requests)):
-                    outbox.put(answer)
-        except grpc.RpcError:
-            pass
-        outbox.put(grpc.StatusCode.OK)
+    def _read(self, first, later, outbox):
+        for request in first.requests:
+            if answer := self.answer(request):
+                self._outboxes.get(getattr(answer, "token", None), outbox).put(answer)
+        with contextlib.suppress(grpc.RpcError):
+            for message in later:
+                outbox.put(list(message.cancelled_tokens))

@@ -73,6 +73,36 @@ async def test_cancelling_a_task_cancels_its_group(scripted, client):
     assert task.cancelled()
 
 
+async def test_tasks_that_share_a_call_are_cancelled_apart(scripted, client):
+    scripted.answer = hold
+    tasks = [asyncio.create_task(client.assign(each)) for each in groups(200)]
+    await asyncio.to_thread(wait_until, lambda: len(scripted.requests) == 200)
+    assert len(scripted.messages) < 200
+    odd = {each.token for each in scripted.requests if int(each.group.id) % 2}
+    for task in tasks[1::2]:
+        task.cancel()
+    await asyncio.to_thread(wait_until, lambda: set(scripted.cancelled) == odd)
+    for request in scripted.requests:
+        if request.token not in odd:
+            scripted.reply(result(request))
+    assert [each.id for each in await asyncio.gather(*tasks[::2])] == ids(200)[::2]
+    assert len(scripted.requests) == 200
+
+
+async def test_a_stream_that_is_getting_answers_does_not_time_out(scripted):
+    async def answer_backwards():
+        await asyncio.to_thread(wait_until, lambda: len(scripted.requests) == 15)
+        for request in sorted(scripted.requests, key=lambda each: -int(each.group.id)):
+            await asyncio.sleep(0.2)
+            scripted.reply(result(request))
+
+    scripted.answer = hold
+    answering = asyncio.create_task(answer_backwards())
+    async with casi.AsyncClient(scripted.address, timeout=2) as client:
+        assert [each.id async for each in client.stream(groups(15))] == ids(15)
+    await answering
+
+
 async def test_a_deadline(scripted):
     scripted.answer = hold
     async with casi.AsyncClient(scripted.address, timeout=0.2) as client:

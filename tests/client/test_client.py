@@ -3,12 +3,14 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import casi
-from casi.transport.exchange import MESSAGE_BYTES, MESSAGE_GROUPS
+from casi.transport.exchange import CALL_BYTES, CALL_GROUPS, WAITING_CALLS
 from casi.transport.window import WINDOW_BYTES
 from casi.v1 import credit_pb2 as pb
 from tests.client.scripted import ScriptedServer, error, group, groups, hold, ids, result
@@ -45,8 +47,8 @@ def test_results_keep_input_order_whatever_the_order_and_number_of_replies(scrip
         results = pool.submit(list, client.stream(groups(50)))
         wait_until(lambda: len(scripted.requests) == 50)
         for request in reversed(scripted.requests):
-            scripted.outbox.put(result(request))
-            scripted.outbox.put(result(request))
+            scripted.reply(result(request))
+            scripted.reply(result(request))
         assert [each.id for each in results.result()] == ids(50)
 
 
@@ -112,36 +114,78 @@ def test_a_slow_source_gets_results_long_before_the_window_fills(scripted, clien
 
 def test_a_stream_shares_messages_of_bounded_size(scripted, client):
     list(client.stream(groups(500)))
-    assert 16 <= max(len(each.requests) for each in scripted.messages) <= MESSAGE_GROUPS
-    list(client.stream(groups(20, payload_bytes=MESSAGE_BYTES // 3)))
-    assert max(each.ByteSize() for each in scripted.messages) <= MESSAGE_BYTES
+    assert 16 <= max(len(each.requests) for each in scripted.messages) <= CALL_GROUPS
+    list(client.stream(groups(20, payload_bytes=CALL_BYTES // 3)))
+    assert max(each.ByteSize() for each in scripted.messages) <= CALL_BYTES
 
 
 def test_abandoning_a_stream_cancels_what_was_unanswered(scripted, client):
-    def answer_the_first_at_the_end(request):
-        return result(scripted.requests[0]) if request.group.id == "9" else None
+    scripted.answer = hold
+    results = client.stream(groups(100))
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(next, results)
+        wait_until(lambda: len(scripted.requests) == 100)
+        head, *rest = in_order(scripted.requests)
+        scripted.reply(result(head))
+        assert first.result().id == "0"
+    results.close()
+    wait_until(lambda: len(scripted.cancelled) == 99)
+    assert set(scripted.cancelled) == {each.token for each in rest}
 
-    scripted.answer = answer_the_first_at_the_end
-    for _ in client.stream(groups(10)):
-        break
-    wait_until(lambda: scripted.cancelled)
-    assert sorted(scripted.cancelled) == sorted(each.token for each in scripted.requests[1:])
+
+def in_order(requests):
+    return sorted(requests, key=lambda request: int(request.group.id))
+
+
+def test_each_stream_and_each_lone_group_has_a_label_of_its_own(scripted, client):
+    for _ in range(2):
+        list(client.stream(groups(100)))
+        client.assign(group(0))
+    assert list(Counter(each.stream for each in scripted.requests).values()) == [100, 1, 100, 1]
+
+
+def test_a_full_server_is_sent_few_calls_and_other_streams_go_on(scripted, client):
+    scripted.has_room = lambda request: request.group.id != "stuck"
+    with ThreadPoolExecutor() as pool:
+        pool.submit(list, client.stream(group("stuck") for _ in range(256)))
+        wait_until(lambda: len(scripted.messages) == WAITING_CALLS)
+        assert [each.id for each in client.stream(groups(300))] == ids(300)
+        assert client.assign(group(0)).id == "0"
+        client.close()
+    stuck = [each for each in scripted.messages if each.requests[0].group.id == "stuck"]
+    assert len(stuck) == WAITING_CALLS
+    wait_until(lambda: len(scripted.cancelled) == sum(len(each.requests) for each in stuck))
 
 
 def test_a_deadline_cancels_its_group_and_spares_the_others(scripted):
     scripted.answer = lambda request: None if request.group.id == "1" else result(request)
     with casi.Client(scripted.address, timeout=1) as client:
         first, late, last = client.stream(groups(3), return_exceptions=True)
-        assert wait_until(lambda: scripted.cancelled) == [scripted.requests[1].token]
+        assert wait_until(lambda: scripted.cancelled) == [in_order(scripted.requests)[1].token]
     assert (first.id, last.id) == ("0", "2")
     assert isinstance(late, casi.UnavailableError)
     assert "timeout of 1 s" in str(late)
 
 
-def test_time_spent_behind_answered_groups_is_not_held_against_a_group(scripted):
-    scripted.answer = lambda request: threading.Event().wait(0.1) or result(request)
-    with casi.Client(scripted.address, timeout=1) as client:
-        assert [each.id for each in client.stream(groups(15))] == ids(15)
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_stream_that_is_getting_answers_does_not_time_out(scripted, order):
+    scripted.answer = hold
+    with ThreadPoolExecutor() as pool, casi.Client(scripted.address, timeout=2) as client:
+        results = pool.submit(list, client.stream(groups(15)))
+        wait_until(lambda: len(scripted.requests) == 15)
+        for request in order(in_order(scripted.requests)):
+            time.sleep(0.2)
+            scripted.reply(result(request))
+        assert [each.id for each in results.result()] == ids(15)
+
+
+def test_a_silent_server_costs_a_window_one_timeout(scripted):
+    scripted.answer = hold
+    with casi.Client(scripted.address, timeout=0.5) as client:
+        start = time.monotonic()
+        errors = list(client.stream(groups(200), return_exceptions=True))
+    assert time.monotonic() - start < 30
+    assert [type(each) for each in errors] == [casi.UnavailableError] * 200
 
 
 @pytest.mark.parametrize(

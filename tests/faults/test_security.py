@@ -91,7 +91,7 @@ def test_tls_to_a_plain_server(server, pem):
 
 def test_plain_text_to_a_tls_server(with_token):
     with pytest.raises(casi.CasiError, match="TLS"):
-        assign(with_token, token=TOKEN, connect_timeout=0.2)
+        assign(with_token, token=TOKEN, connect_timeout=1.5)
 
 
 def test_mutual_tls(mutual, pem):
@@ -103,7 +103,7 @@ def test_mutual_tls_without_a_trusted_certificate(mutual, pem):
     stranger = {"tls_cert": pem["stranger_client_cert"], "tls_key": pem["stranger_client_key"]}
     for proof in ({}, stranger):
         with pytest.raises(casi.CasiError, match="TLS"):
-            assign(mutual, tls_ca=pem["ca"], connect_timeout=0.2, **proof)
+            assign(mutual, tls_ca=pem["ca"], connect_timeout=1.5, **proof)
 
 
 def test_a_key_that_is_not_the_certificates(pem):

@@ -1,5 +1,6 @@
-"""Carries encoded groups to replicas and their answers back, through faults.
+"""Carries encoded groups to the servers and their answers back, through faults.
 
-`window` keeps one caller's groups in order. `exchange` is the queue between callers and replicas.
-`replicas` finds the replicas and keeps a stream open to each. `session` holds them for one client.
+`window` keeps one caller's groups in order. `exchange` gathers groups into calls, and decides what
+is resent. `sender` makes those calls, on the channels that `connections` keeps to the addresses.
+`session` holds all of it for one client.
 """

@@ -1,17 +1,20 @@
-"""The queue between callers and replicas. It does no I/O, and one lock guards all of it.
+"""Gathers requests into short calls, and settles them. It does no I/O, and one lock guards it all.
 
-A request is in one place at a time: queued, resting before a retry, on one link, or settled. It
-leaves a link only by an answer or by that link's end, so it is settled exactly once.
+A request is in one place at a time: queued in its lane, resting before a retry, in one call, or
+settled. So it is settled exactly once.
 """
 
 from __future__ import annotations
 
 import copy
 import heapq
+import itertools
+import queue
+import secrets
 import threading
 import time
-from collections import deque
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -20,168 +23,244 @@ from casi.transport.backoff import backoff
 from casi.v1 import credit_pb2 as pb
 from casi.wire.responses import decode_error
 
-# The server computes a message as one batch, at a fixed cost of about a millisecond.
-MESSAGE_GROUPS = 32
-MESSAGE_BYTES = 4_000_000  # with its framing, within the 4 MiB that gRPC allows by default
-# How long a stream's group may wait for others to share its message, if the replica is busy.
+# The server computes a call's groups as one batch, at a fixed cost of about a millisecond.
+CALL_GROUPS = 32
+CALL_BYTES = 4_000_000  # with its framing, within the 4 MiB that gRPC allows by default
+# A full server holds on to the calls that it has no room for, so a lane sends it only this many.
+WAITING_CALLS = 2
+# How long a stream's group may wait for others to share its call, while earlier ones are open.
 _LINGER_SECONDS = 0.015
+
+Outcome = pb.Result | CasiError
 
 
 @dataclass(eq=False, slots=True)
 class Request:
     token: str
     encoded: bytes
-    outcome: Future[pb.Result | CasiError] = field(default_factory=Future)
+    lane: Hashable
+    """Requests of one lane may share a call. They never wait for those of another."""
+    outcome: Future[Outcome] = field(default_factory=Future)
+    call: Call | None = None
     retries: int = 0
     setback: CasiError | None = None
     """Why it was last resent."""
 
 
 @dataclass(eq=False)
-class Link:
-    """What one open stream to a replica owes and is owed."""
+class Lane:
+    key: Hashable
+    label: str = field(default_factory=lambda: secrets.token_hex(8))
+    """Tells the server which calls count as one sender's."""
+    queued: deque[Request] = field(default_factory=deque)
+    queued_bytes: int = 0
+    send_by: float = 0.0
+    calls: set[Call] = field(default_factory=set)
+    waiting_calls: set[Call] = field(default_factory=set)
+    """Those that the server has not yet accepted."""
 
+
+@dataclass(eq=False)
+class Call:
+    """One RPC, which carries one message of requests."""
+
+    lane: Lane
     unanswered: dict[str, Request] = field(default_factory=dict)
-    cancelled_tokens: list[str] = field(default_factory=list)
-    ended: bool = False
+    encoded: list[bytes] = field(default_factory=list)
+    cancelled_tokens: queue.SimpleQueue[list[str] | None] = field(default_factory=queue.SimpleQueue)
+    """To pass on to the server, until None."""
+    abandoned: Future[None] = field(default_factory=Future)
+    """Done if the last of its open requests was cancelled."""
 
 
 class Exchange:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._queue: deque[Request] = deque()
-        self._queued_bytes = 0
-        self._send_by = 0.0
-        self._resting: list[tuple[float, str, Request]] = []  # a heap, by the time to retry
-        self._links: set[Link] = set()
-        self._free_links: list[Link] = []  # waiting in `take`, longest first
+        self._lanes: dict[Hashable, Lane] = {}  # those with requests queued or calls open
+        self._resting: list[tuple[float, int, Request]] = []  # a heap, by the time to retry
+        self._order = itertools.count()
+        self._call_bytes = CALL_BYTES
         self._refusal: CasiError | None = None
+        self._closed = False
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Request, *, linger: bool) -> None:
+        """With `linger`, more are likely to follow, and are worth a short wait."""
         with self._changed:
             if self._refusal is not None:
                 request.outcome.set_result(copy.copy(self._refusal))
                 return
-            was_empty, was_full = not self._queue, self._has_full_message()
-            self._queue.append(request)
-            self._queued_bytes += len(request.encoded)
+            lane = self._lane(request.lane)
+            was_empty, was_full = not lane.queued, self._fills_a_call(lane)
+            lane.queued.append(request)
+            lane.queued_bytes += len(request.encoded)
             if was_empty:
-                self._send_by = time.monotonic() + _LINGER_SECONDS
-            if was_empty or was_full != self._has_full_message():
-                self._changed.notify_all()
+                lane.send_by = time.monotonic() + _LINGER_SECONDS if linger else 0.0
+            if was_empty or was_full != self._fills_a_call(lane):
+                self._changed.notify()
 
-    def flush(self) -> None:
-        """Sends what is queued without waiting for more."""
+    def flush(self, key: Hashable) -> None:
+        """Sends what a lane has queued without waiting for more."""
         with self._changed:
-            self._send_by = 0.0
-            self._changed.notify_all()
+            if lane := self._lanes.get(key):
+                lane.send_by = 0.0
+                self._changed.notify()
 
     def cancel(self, requests: Iterable[Request], error: CasiError) -> None:
-        """Settles with `error` the requests that are still open, and tells their replicas."""
+        """Settles with `error` the requests that are still open, and has the server stop them."""
         with self._changed:
-            unwanted = {request for request in requests if not request.outcome.done()}
-            for request in unwanted:
-                request.outcome.set_result(error)
-                for link in self._links:
-                    if link.unanswered.pop(request.token, None):
-                        link.cancelled_tokens.append(request.token)
-            self._queue = deque(request for request in self._queue if request not in unwanted)
-            self._queued_bytes = sum(len(request.encoded) for request in self._queue)
-            self._resting = sorted(entry for entry in self._resting if entry[2] not in unwanted)
-            self._changed.notify_all()
+            tokens: defaultdict[Call, list[str]] = defaultdict(list)
+            for request in requests:
+                if request.outcome.done():
+                    continue
+                request.outcome.set_result(copy.copy(error))
+                if call := request.call:
+                    del call.unanswered[request.token]
+                    tokens[call].append(request.token)
+            for call, cancelled in tokens.items():
+                if call.unanswered:
+                    call.cancelled_tokens.put(cancelled)
+                else:
+                    call.abandoned.set_result(None)
+            self._changed.notify()
 
-    def refuse(self, error: CasiError) -> None:
-        """Fails every open request, and each new one until a link opens."""
+    def refuse(self, error: CasiError | None) -> None:
+        """Fails every open request and each new one, until it is given None."""
         with self._changed:
             self._refusal = error
-            waiting = [*self._queue, *(request for *_, request in self._resting)]
-            sent = [request for link in self._links for request in link.unanswered.values()]
-            for request in waiting + sent:
-                request.outcome.set_result(copy.copy(error))
-            for link in self._links:
-                link.unanswered.clear()
-            self._queue.clear()
-            self._resting.clear()
-            self._queued_bytes = 0
+            if error is not None:
+                self.cancel(self._requests(), error)
 
-    def open_link(self) -> Link:
-        link = Link()
+    def close(self) -> None:
         with self._changed:
-            self._links.add(link)
-            self._refusal = None
-        return link
-
-    def end_link(self, link: Link, error: CasiError) -> None:
-        """Resends what the link left unanswered if the fault is a passing one, or else fails it."""
-        with self._changed:
-            link.ended = True
-            self._links.remove(link)
-            for request in link.unanswered.values():
-                self._settle(request, copy.copy(error))
+            self._closed = True
             self._changed.notify_all()
 
-    def take(self, link: Link) -> tuple[list[bytes], list[str]] | None:
-        """Waits for the link's next message, as requests and cancelled tokens. None at its end."""
+    def take(self) -> Call | None:
+        """Waits for the next call to make, which must then be given to `end`. None once closed."""
         with self._changed:
-            self._free_links.append(link)
-            while (seconds := self._seconds_to_wait(link)) != 0:
-                self._changed.wait(seconds)
-            self._free_links.remove(link)
-            cancelled, link.cancelled_tokens = link.cancelled_tokens, []
-            requests = [] if link.ended or cancelled else self._fill_message(link)
-            if self._queue:
-                self._changed.notify_all()
-            return None if link.ended else (requests, cancelled)
+            while not self._closed:
+                now = time.monotonic()
+                self._requeue_rested(now)
+                times = {lane: self._send_time(lane) for lane in list(self._lanes.values())}
+                lane = min(times, key=times.__getitem__, default=None)
+                if lane is not None and times[lane] <= now:
+                    call = self._open_call(lane)
+                    if lane.queued or self._resting or len(times) > 1:
+                        self._changed.notify()  # another thread takes over the watch
+                    return call
+                soonest = min([*times.values(), *(at for at, *_ in self._resting[:1]), now + 60])
+                self._changed.wait(soonest - now)
+            return None
 
-    def deliver(self, link: Link, responses: Iterable[pb.AssignResponse]) -> None:
+    def accept(self, call: Call) -> None:
+        """The server has made room for all of the call's requests."""
+        with self._changed:
+            call.encoded = []
+            call.lane.waiting_calls.discard(call)
+            if call.lane.queued:
+                self._changed.notify()
+
+    def deliver(self, call: Call, responses: Iterable[pb.AssignResponse]) -> None:
         with self._changed:
             for response in responses:
-                if request := link.unanswered.pop(response.token, None):
+                if response.token in call.unanswered:
                     served = response.HasField("result")
                     outcome = response.result if served else decode_error(response.error)
-                    self._settle(request, outcome)
-            if self._queue or self._resting:
-                self._changed.notify_all()
+                    self._settle(call, [response.token], outcome)
+            if not call.unanswered:
+                call.cancelled_tokens.put(None)
 
-    def _settle(self, request: Request, outcome: pb.Result | CasiError) -> None:
-        if isinstance(outcome, UnavailableError):
-            retry_at = time.monotonic() + backoff(request.retries)
-            request.retries += 1
-            request.setback = outcome
-            heapq.heappush(self._resting, (retry_at, request.token, request))
-        else:
-            request.outcome.set_result(outcome)
+    def split(self, call: Call, size: int) -> None:
+        """A proxy refused the call for its size, so its requests go again in smaller calls."""
+        with self._changed:
+            self._call_bytes = min(self._call_bytes, size // 2)
+            self._rest(self._withdraw(call, list(call.unanswered)), 0.0)
 
-    def _seconds_to_wait(self, link: Link) -> float | None:
-        """0 if the link should act now, and None if only a change can give it something to do."""
-        if link.ended or link.cancelled_tokens:
-            return 0
-        now = time.monotonic()
-        self._requeue_rested(now)
-        if self._queue and link is min(self._free_links, key=lambda free: len(free.unanswered)):
-            lingers = link.unanswered and not self._has_full_message()
-            return max(self._send_by - now, 0) if lingers else 0
-        return self._resting[0][0] - now if self._resting else None
+    def end(self, call: Call, error: CasiError) -> None:
+        """Resends what the call left unanswered if the fault is a passing one, or else fails it."""
+        with self._changed:
+            self._settle(call, list(call.unanswered), error)
+            call.cancelled_tokens.put(None)
+            lane = call.lane
+            lane.calls.remove(call)
+            lane.waiting_calls.discard(call)
+            if lane.queued:
+                self._changed.notify()
+            elif not lane.calls:
+                del self._lanes[lane.key]
+
+    def _lane(self, key: Hashable) -> Lane:
+        if key not in self._lanes:
+            self._lanes[key] = Lane(key)
+        return self._lanes[key]
+
+    def _requests(self) -> list[Request]:
+        requests = [request for *_, request in self._resting]
+        for lane in self._lanes.values():
+            requests += lane.queued
+            for call in lane.calls:
+                requests += call.unanswered.values()
+        return requests
+
+    def _fills_a_call(self, lane: Lane) -> bool:
+        return len(lane.queued) >= CALL_GROUPS or lane.queued_bytes >= self._call_bytes
+
+    def _send_time(self, lane: Lane) -> float:
+        """When the lane's next call is due. Forgets a lane that has nothing left to do."""
+        while lane.queued and lane.queued[0].outcome.done():  # cancelled while it waited
+            lane.queued_bytes -= len(lane.queued.popleft().encoded)
+        if not (lane.queued or lane.calls):
+            del self._lanes[lane.key]
+        if not lane.queued or len(lane.waiting_calls) >= WAITING_CALLS:
+            return float("inf")
+        lingers = any(call.unanswered for call in lane.calls) and not self._fills_a_call(lane)
+        return lane.send_by if lingers else 0.0
+
+    def _open_call(self, lane: Lane) -> Call:
+        call, size = Call(lane), 0
+        while lane.queued and len(call.encoded) < CALL_GROUPS:
+            if call.encoded and size + len(lane.queued[0].encoded) > self._call_bytes:
+                break
+            request = lane.queued.popleft()
+            lane.queued_bytes -= len(request.encoded)
+            if not request.outcome.done():
+                request.call = call
+                call.unanswered[request.token] = request
+                call.encoded.append(request.encoded)
+                size += len(request.encoded)
+        lane.calls.add(call)
+        lane.waiting_calls.add(call)
+        return call
+
+    def _settle(self, call: Call, tokens: list[str], outcome: Outcome) -> None:
+        requests = self._withdraw(call, tokens)
+        if not isinstance(outcome, UnavailableError):
+            for request in requests:
+                failed = isinstance(outcome, CasiError)
+                request.outcome.set_result(copy.copy(outcome) if failed else outcome)
+        elif requests:
+            self._rest(requests, backoff(min(request.retries for request in requests)))
+            for request in requests:
+                request.retries += 1
+                request.setback = outcome
+
+    def _withdraw(self, call: Call, tokens: list[str]) -> list[Request]:
+        requests = [call.unanswered.pop(token) for token in tokens]
+        for request in requests:
+            request.call = None
+        return requests
+
+    def _rest(self, requests: list[Request], seconds: float) -> None:
+        retry_at = time.monotonic() + seconds
+        for request in requests:
+            heapq.heappush(self._resting, (retry_at, next(self._order), request))
+        self._changed.notify()
 
     def _requeue_rested(self, now: float) -> None:
+        rested = []
         while self._resting and self._resting[0][0] <= now:
-            *_, request = heapq.heappop(self._resting)
-            self._queue.appendleft(request)  # its caller has waited longest
-            self._queued_bytes += len(request.encoded)
-            self._changed.notify_all()
-
-    def _has_full_message(self) -> bool:
-        return len(self._queue) >= MESSAGE_GROUPS or self._queued_bytes >= MESSAGE_BYTES
-
-    def _fill_message(self, link: Link) -> list[bytes]:
-        message: list[bytes] = []
-        size = 0
-        while self._queue and len(message) < MESSAGE_GROUPS:
-            if message and size + len(self._queue[0].encoded) > MESSAGE_BYTES:
-                break
-            request = self._queue.popleft()
-            link.unanswered[request.token] = request
-            message.append(request.encoded)
-            size += len(request.encoded)
-        self._queued_bytes -= size
-        return message
+            rested.append(heapq.heappop(self._resting)[-1])
+        for request in reversed(rested):  # to the front: their callers have waited longest
+            lane = self._lane(request.lane)
+            lane.queued.appendleft(request)
+            lane.queued_bytes += len(request.encoded)

@@ -13,8 +13,7 @@ from typing import Any
 from casi.credentials import Credentials
 from casi.errors import CasiError, ServerChangedError
 from casi.results import ServerInfo
-from casi.transport.addresses import Address
-from casi.transport.replicas import CLOSED, Replicas
+from casi.transport.sender import CLOSED, Sender
 
 _lock = threading.Lock()
 _grpc_process: int | None = None  # the one that started gRPC's threads, which a fork leaves behind
@@ -22,7 +21,7 @@ _grpc_process: int | None = None  # the one that started gRPC's threads, which a
 
 @dataclass(eq=False)
 class Session:
-    addresses: tuple[Address, ...]
+    addresses: tuple[str, ...]
     credentials: Credentials
     run: str
     timeout: float
@@ -32,9 +31,9 @@ class Session:
     first_seen: ServerInfo | None = None
     evaluator_calls: int = 0
     _why_closed: str | None = None
-    _replicas: Replicas | None = field(default=None, repr=False)
+    _sender: Sender | None = field(default=None, repr=False)
 
-    def replicas(self) -> Replicas:
+    def sender(self) -> Sender:
         """Connects on first use."""
         global _grpc_process
         if _grpc_process not in (None, os.getpid()):
@@ -47,14 +46,12 @@ class Session:
         with _lock:
             if self._why_closed is not None:
                 raise CasiError(self._why_closed)
-            if self._replicas is None:
+            if self._sender is None:
                 # Addresses that have worked are not mistyped, so an outage is waited out.
                 patience = self.connect_timeout if self.first_seen is None else math.inf
-                self._replicas = Replicas(
-                    self.addresses, self.credentials, time.monotonic() + patience
-                )
-                weakref.finalize(self, self._replicas.soon, self._replicas.close).atexit = False
-            return self._replicas
+                self._sender = Sender(self.addresses, self.credentials, time.monotonic() + patience)
+                weakref.finalize(self, self._sender.soon, self._sender.close).atexit = False
+            return self._sender
 
     def count_calls(self, calls: int) -> None:
         with _lock:
@@ -81,12 +78,12 @@ class Session:
         self._why_closed = self._why_closed or why
         if _grpc_process == os.getpid():  # in a forked child, the lock may be held for ever
             with _lock:
-                replicas = self._replicas
-            if replicas is not None:
-                replicas.close(self._why_closed)
+                sender = self._sender
+            if sender is not None:
+                sender.close(self._why_closed)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_replicas": None, "_why_closed": None}
+        return {**vars(self), "_sender": None, "_why_closed": None}
 
 
 def _facts(server: ServerInfo) -> dict[str, Any]:

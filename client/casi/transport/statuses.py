@@ -15,7 +15,13 @@ _PASSING = {_Code.UNAVAILABLE, _Code.CANCELLED, _Code.DEADLINE_EXCEEDED}
 _TLS_FAULT = re.compile(r"CERTIFICATE|_ALERT_|WRONG_VERSION_NUMBER|[Vv]erification|peer certif")
 # All that a caller sees of a missing client certificate, but also of a proxy with no server yet.
 _HANG_UP = re.compile(r"Socket closed|Connection reset|Broken pipe")
+# A proxy that loses its server in the middle of a call can only reset the call.
+_RESET = re.compile(r"RST_STREAM|Stream removed")
 _PREAMBLE = re.compile(r"^.*last error: (\w+: )?(ipv[46]:\S+: )?")
+
+
+def is_too_large_for_proxy(failure: grpc.RpcError) -> bool:
+    return "header with status: 413" in (failure.details() or "")
 
 
 def explain_greeting(failure: grpc.RpcError) -> CasiError:
@@ -31,7 +37,7 @@ def explain(failure: grpc.RpcError) -> CasiError:
     code, details = failure.code(), _PREAMBLE.sub("", failure.details() or "")
     if code == _Code.UNAVAILABLE and _TLS_FAULT.search(details):
         return CasiError(f"TLS failed; check the TLS settings at both ends ({details})")
-    if code in _PASSING or (code == _Code.UNKNOWN and "Stream removed" in details):
+    if code in _PASSING or (code in (_Code.INTERNAL, _Code.UNKNOWN) and _RESET.search(details)):
         return UnavailableError(details)
     if code == _Code.UNAUTHENTICATED:
         return CasiError(f"the token is missing or wrong ({details})")

@@ -17,7 +17,7 @@ import numpy as np
 from casi.errors import CasiError, InvalidInputError, UnavailableError
 from casi.groups import Group
 from casi.results import ServerInfo
-from casi.transport.exchange import Request
+from casi.transport.exchange import Outcome, Request
 from casi.transport.session import Session
 from casi.v1 import credit_pb2 as pb
 from casi.wire.requests import encode_request
@@ -45,13 +45,19 @@ VALUES = Question(
 
 
 class Window(Generic[T]):
-    """Leaving it as a context manager cancels the groups that are still in it."""
+    """Leaving it as a context manager cancels the groups that are still in it.
 
-    def __init__(self, session: Session, question: Question[T]) -> None:
+    A stream has a lane of its own. Lone groups share one with others for the same evaluator, so
+    that many at once travel together, and none waits for another evaluator.
+    """
+
+    def __init__(self, session: Session, question: Question[T], *, lone: bool = False) -> None:
         self._session = session
         self._question = question
-        self._replicas = session.replicas()
-        self._tokens = map(f"{secrets.token_hex(12)}-{{}}".format, itertools.count())
+        self._lone = lone
+        self._sender = session.sender()
+        self._label = secrets.token_hex(12)
+        self._tokens = map(f"{self._label}-{{}}".format, itertools.count())
         self._requests: deque[tuple[Request, float]] = deque()  # each with the time it was pushed
         self._bytes = 0
         self._last_answer = 0.0
@@ -63,8 +69,9 @@ class Window(Generic[T]):
     def __exit__(self, *_: object) -> None:
         if self._requests:
             abandoned = [request for request, _ in self._requests]
+            self._requests.clear()
             error = CasiError("the group was cancelled")
-            self._replicas.soon(functools.partial(self._replicas.exchange.cancel, abandoned, error))
+            self._sender.soon(functools.partial(self._sender.exchange.cancel, abandoned, error))
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -79,7 +86,7 @@ class Window(Generic[T]):
 
     @property
     def seconds_left(self) -> float:
-        """Until the first group's deadline. Its time behind groups that were answered is free."""
+        """Until the first group's deadline, which any answer to the stream puts off."""
         started = max(self._requests[0][1], self._last_answer)
         return max(started + self._session.timeout - time.monotonic(), 0)
 
@@ -89,23 +96,33 @@ class Window(Generic[T]):
         return bool(self._requests) and (self.next_outcome.done() or not self.seconds_left)
 
     def push(self, group: Group) -> None:
-        exchange = self._session.replicas().exchange  # raises after a close or a fork
-        request = Request(next(self._tokens), b"")
+        exchange = self._session.sender().exchange  # raises after a close or a fork
+        request = Request(next(self._tokens), b"", self._label)
         try:
             request.encoded = encode_request(
-                group, token=request.token, run=self._session.run, mode=self._question.mode
+                group,
+                token=request.token,
+                run=self._session.run,
+                mode=self._question.mode,
+                stream=self._label,
             )
         except InvalidInputError as error:
             request.outcome.set_result(error)
         self._requests.append((request, time.monotonic()))
         self._bytes += len(request.encoded)
-        if request.encoded:
-            exchange.submit(request)
+        if not request.encoded:
+            return
+        if self._lone:
+            request.lane = (self._question.mode, getattr(group.options, "evaluator", None))
+            exchange.submit(request, linger=False)
+        else:
+            request.outcome.add_done_callback(self._note_answer)
+            exchange.submit(request, linger=True)
             self._share_interpreter()
 
     def flush(self) -> None:
         """Says that no more groups are coming."""
-        self._replicas.exchange.flush()
+        self._sender.exchange.flush(self._label)
 
     def pop(self) -> T:
         outcome = self.pop_or_error()
@@ -118,9 +135,7 @@ class Window(Generic[T]):
         request, _ = self._requests.popleft()
         self._bytes -= len(request.encoded)
         if not request.outcome.done():
-            self._replicas.exchange.cancel([request], self._timed_out(request))
-        elif request.encoded:
-            self._last_answer = time.monotonic()
+            self._sender.exchange.cancel([request], self._timed_out(request))
         outcome = request.outcome.result()
         if isinstance(outcome, CasiError):
             return outcome
@@ -129,6 +144,10 @@ class Window(Generic[T]):
         # This is no one group's failure, so it is always raised.
         self._session.check(ServerInfo(decode_stated_options(outcome.defaults), outcome.evaluator))
         return self._question.decode(outcome)
+
+    def _note_answer(self, outcome: Future[Outcome]) -> None:
+        if not isinstance(outcome.result(), UnavailableError):
+            self._last_answer = time.monotonic()
 
     def _share_interpreter(self) -> None:
         """gRPC's threads need the GIL several times for a message, and would wait 5 ms each time.
@@ -141,7 +160,11 @@ class Window(Generic[T]):
             self._turn_ends = resumed + max(_TURN_SECONDS, resumed - paused)
 
     def _timed_out(self, request: Request) -> UnavailableError:
-        cause = self._replicas.outage() or request.setback or "a slow evaluator needs more time"
+        cause = (
+            self._sender.connections.outage()
+            or request.setback
+            or "a slow evaluator needs more time"
+        )
         return UnavailableError(
             f"no answer within the timeout of {self._session.timeout:g} s: {cause}"
         )

@@ -23,7 +23,12 @@ _Numbering = dict[Any, int]
 
 
 def encode_request(
-    group: Group, *, token: str, run: str, mode: pb.Mode.ValueType = pb.MODE_UNSPECIFIED
+    group: Group,
+    *,
+    token: str,
+    run: str,
+    mode: pb.Mode.ValueType = pb.MODE_UNSPECIFIED,
+    stream: str = "",
 ) -> bytes:
     """A serialised `AssignRequest`, which later changes to `group` do not reach."""
     place = "group"
@@ -57,7 +62,9 @@ def encode_request(
         raise InvalidInputError(
             f"the group takes {len(body):,} bytes; the limit is {limits.MAX_GROUP_BYTES:,}"
         )
-    return pb.AssignRequest(token=token, run=run, mode=mode).SerializeToString() + body
+    return (
+        pb.AssignRequest(token=token, run=run, mode=mode, stream=stream).SerializeToString() + body
+    )
 
 
 def encode_stream_request(requests: Iterable[bytes], cancelled_tokens: Iterable[str] = ()) -> bytes:

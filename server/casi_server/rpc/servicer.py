@@ -56,6 +56,7 @@ class Servicer:
 
     async def assign_stream(self, messages: AsyncIterable[bytes], context: _Context) -> None:
         number = pb.AssignStreamResponse.RESPONSES_FIELD_NUMBER
+        await context.send_initial_metadata(())  # tells the client that it may send another call
         try:
             async with aclosing(self._replies(messages)) as replies:
                 async for responses in replies:

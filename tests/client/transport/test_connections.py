@@ -5,8 +5,6 @@ import grpc
 import pytest
 
 import casi
-from casi.transport import replicas
-from casi.transport.addresses import Address
 from casi.v1 import credit_pb2 as pb
 from tests.client.scripted import ScriptedServer, error, group, groups, hold, ids, result
 from tests.servers import free_port, wait_until
@@ -26,6 +24,7 @@ def failing_first(count, fault):
         lambda _: Code.UNAVAILABLE,
         lambda _: Code.CANCELLED,
         lambda _: Code.OK,
+        lambda _: (Code.INTERNAL, "Received RST_STREAM with error code 2"),
     ],
 )
 def test_a_passing_fault_is_resent_with_the_same_token(fault):
@@ -41,6 +40,7 @@ def test_a_passing_fault_is_resent_with_the_same_token(fault):
         (lambda request: error(request, pb.ERROR_CODE_EVALUATOR), casi.EvaluatorError),
         (lambda request: error(request, pb.ERROR_CODE_BUDGET), casi.BudgetError),
         (lambda request: error(request, pb.ERROR_CODE_UNSPECIFIED), casi.CasiError),
+        (lambda _: Code.INTERNAL, casi.CasiError),
         (lambda _: Code.RESOURCE_EXHAUSTED, casi.CasiError),
     ],
 )
@@ -77,50 +77,72 @@ def test_groups_are_spread_and_a_dead_address_is_passed_over():
 def test_only_unanswered_groups_move_to_another_replica():
     port = free_port()
 
-    def answer_even(request):
-        return None if int(request.group.id) % 2 else result(request)
-
-    with ThreadPoolExecutor() as pool:
-        with ScriptedServer(answer_even) as dying:
-            client = casi.Client([dying.address, f"127.0.0.1:{port}"])
-            results = pool.submit(list, client.stream(groups(10)))
-            wait_until(lambda: len(dying.requests) == 10)
-            client.assign(group(10))  # its answer follows the others
-        with ScriptedServer(port=port) as heir, client:
-            assert [each.id for each in results.result()] == ids(10)
-    assert sorted(each.group.id for each in heir.requests) == ids(10)[1::2]
+    with ScriptedServer(lambda each: result(each) if each.group.id < "5" else None) as dying:
+        client = casi.Client([dying.address, f"127.0.0.1:{port}"])
+        results = client.stream(groups(10))
+        assert [next(results).id for _ in range(5)] == ids(5)
+    with ScriptedServer(port=port) as heir, client:
+        assert [each.id for each in results] == ids(10)[5:]
+    assert sorted(each.group.id for each in heir.requests) == ids(10)[5:]
 
 
-def test_a_name_is_resolved_again_and_new_replicas_are_used(monkeypatch):
-    monkeypatch.setattr(replicas, "_RESOLVE_SECONDS", 0.05)
-    with ScriptedServer() as old, ScriptedServer() as new:
-        listed = {Address.parse(old.address)}
-        monkeypatch.setattr(Address, "resolve", lambda _: set(listed))
-        with casi.Client("localhost:1") as client:
-            client.assign(group(0))
-            listed.add(Address.parse(new.address))
-            wait_until(lambda: client.assign(group(1)) and new.requests)
+def test_a_connection_is_replaced_at_the_servers_maximum_age():
+    with (
+        ScriptedServer(options=[("grpc.max_connection_age_ms", 200)]) as server,
+        casi.Client(server.address) as client,
+    ):
+        wait_until(lambda: len(list(client.stream(groups(50)))) == 50 and len(server.peers) > 2)
+
+
+def test_a_stopping_server_may_answer_what_it_has_accepted():
+    with (
+        ThreadPoolExecutor() as pool,
+        ScriptedServer(hold) as server,
+        casi.Client(server.address, timeout=30) as client,
+    ):
+        accepted = pool.submit(client.assign, group(0))
+        (request,) = wait_until(lambda: server.requests)
+        server.stop(60)
+        turned_away = pool.submit(client.assign, group(1))
+        assert wait([turned_away], 1).not_done
+        server.reply(result(request))
+        assert accepted.result().id == "0"
+
+
+TOO_LARGE = (Code.UNKNOWN, "Received http2 header with status: 413")
+
+
+def test_calls_shrink_to_what_a_proxy_takes_and_a_larger_group_is_told_the_remedy():
+    def answer(request):
+        size = next(
+            each.ByteSize() for each in reversed(server.messages) if request in each.requests
+        )
+        return TOO_LARGE if size > 2**20 else result(request)
+
+    sent = [*groups(100, 100_000), group("large", 2**21), group("last")]
+    with ScriptedServer(answer) as server, casi.Client(server.address) as client:
+        *served, refused, last = client.stream(sent, return_exceptions=True)
+    assert [each.id for each in [*served, last]] == [*ids(100), "last"]
+    assert "client_max_body_size" in str(refused)
 
 
 def test_an_address_that_never_answers_fails_every_call_without_the_full_timeout():
-    address = f"localhost:{free_port()}"
+    port = free_port()
+    address = f"localhost:{port}"
     with casi.Client(address, connect_timeout=0.2) as client:
         errors = list(client.stream(groups(1000), return_exceptions=True))
         with pytest.raises(casi.UnavailableError, match=f"cannot reach {address}.*refused"):
             client.describe()
         assert [type(each) for each in errors] == [casi.UnavailableError] * 1000
-        with ScriptedServer(port=Address.parse(address).port):
+        with ScriptedServer(port=port):
             wait_until(lambda: next(client.stream_plans([group(0)], return_exceptions=True)) == 3)
 
 
-def test_a_name_that_does_not_resolve(monkeypatch):
-    def fail(*_, **__):
-        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
-
-    monkeypatch.setattr(socket, "getaddrinfo", fail)
+def test_a_name_that_does_not_resolve():
+    name = "a" * 70  # too long for a label, so no name server is asked
     with (
-        casi.Client("localhost:1", connect_timeout=0.1) as client,
-        pytest.raises(casi.UnavailableError, match=r"localhost:1.*not known"),
+        casi.Client(f"{name}:1", connect_timeout=0.1) as client,
+        pytest.raises(casi.UnavailableError, match=f"cannot reach {name}:1.*resolving"),
     ):
         client.assign(group(0))
 
