@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from casi.cli.connection import connect, local_options, server_options
-from casi.cli.inputs import files_argument, read_files, total_bytes
+from casi.cli.inputs import Inputs, input_options
 from casi.cli.option_flags import option_flags
 from casi.cli.terminal import console, plain_errors, printable, progress
 from casi.client import Client
@@ -23,13 +23,13 @@ from casi.results import Result, RolloutResult
 
 
 @click.command()
-@files_argument
+@input_options
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON for each group.")
 @option_flags()
 @server_options
 @local_options
 @plain_errors()
-def assign(files: list[str], as_json: bool, options: Options, **connection: Any) -> None:
+def assign(inputs: Inputs, as_json: bool, options: Options, **connection: Any) -> None:
     """Prints each action's credit and advantage, for the groups in FILES.
 
     A file is one JSON group, a JSON list of groups or JSON Lines, and may be gzipped; - is standard
@@ -38,8 +38,8 @@ def assign(files: list[str], as_json: bool, options: Options, **connection: Any)
     """
     show = _print_json if as_json else _print_table
     count = refused = 0
-    with connect(**connection) as client, progress("Assigning", total_bytes(files)) as set_done:
-        for entry, outcome in _outcomes(client, read_files(files, options)):
+    with connect(**connection) as client, progress("Assigning", inputs.total) as set_done:
+        for entry, outcome in _outcomes(client, inputs.entries(client, options)):
             if isinstance(outcome, UnavailableError):  # every later group would wait as long
                 raise UnavailableError(f"stopped at {entry.locate(outcome)}")
             show(entry, outcome)

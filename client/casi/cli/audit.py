@@ -6,7 +6,7 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 import rich.table
@@ -20,14 +20,10 @@ from casi.audit.report import DryRun, Report, dry_run, run_audit
 from casi.audit.study import SET_BY_THE_AUDIT
 from casi.audit.tables import Figure, Table, refusals, scope, tables
 from casi.cli.connection import connect, local_options, server_options
-from casi.cli.inputs import files_argument, read_files, total_bytes
+from casi.cli.inputs import Inputs, input_options
 from casi.cli.option_flags import option_flags
 from casi.cli.terminal import console, plain_errors, printable, progress
-from casi.client import Client
 from casi.options import Options
-
-if TYPE_CHECKING:
-    from casi.files.trec import Collection
 
 _FILE = click.Path(exists=True, dir_okay=False)
 
@@ -40,8 +36,7 @@ def _in_a_writable_folder(_: click.Context, __: click.Parameter, path: Path | No
 
 
 @click.command()
-@files_argument
-@click.option("--qrels", type=_FILE, help="TREC or BEIR qrels. FILES are then TREC runs.")
+@input_options
 @click.option("--reference", type=_FILE, multiple=True, help="Subset values to compare with.")
 @click.option("--dry-run", "plan_only", is_flag=True, help="Only say how many calls, at most.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
@@ -58,8 +53,7 @@ def _in_a_writable_folder(_: click.Context, __: click.Parameter, path: Path | No
 @local_options
 @plain_errors()
 def audit(
-    files: list[str],
-    qrels: str | None,
+    inputs: Inputs,
     reference: list[str],
     plan_only: bool,
     as_json: bool,
@@ -78,19 +72,14 @@ def audit(
     threadpoolctl.threadpool_limits(1)  # the products are small, and the server needs a core
     options = options.over(Options(backend="pr_rerun"))
     replays = Reference.read(reference)
-    collection = _read_trec(files, qrels) if qrels else None
     outcome: Report | DryRun
-    total = len(collection.topics) if collection else total_bytes(files)
-    with connect(**connection) as client, progress("Auditing", total) as set_done:
-        if collection:
-            entries = collection.entries(options.over(_trec_defaults(client)))
-        else:
-            entries = read_files(files, options)
+    with connect(**connection) as client, progress("Auditing", inputs.total) as set_done:
+        entries = inputs.entries(client, options)
         if plan_only:
             outcome = dry_run(client, entries, set_done)
         else:
             chooser = Chooser(explain, explain_rollout)
-            outcome = run_audit(client, entries, set_done, replays, chooser, collection)
+            outcome = run_audit(client, entries, set_done, replays, chooser, inputs.collection)
     if as_json:
         with_nans = json.dumps(dataclasses.asdict(outcome))
         click.echo(json.dumps(json.loads(with_nans, parse_constant=lambda _: None)))
@@ -100,21 +89,6 @@ def audit(
         html.write_text(render_page(outcome), encoding="utf-8")
     if outcome.errors:
         raise click.ClickException(f"groups refused and left out: {len(outcome.errors):,}")
-
-
-def _read_trec(runs: list[str], qrels: str) -> Collection:
-    try:
-        from casi.files.trec import Collection
-    except ModuleNotFoundError:
-        raise click.ClickException(
-            "TREC files need: pip install ir-measures (the trec extra)"
-        ) from None
-    return Collection.read(runs, qrels)
-
-
-def _trec_defaults(client: Client) -> Options:
-    """Runs' scores are not comparable, and a user's evaluator takes no discount."""
-    return Options(fusion="rrf", discount="dcg" if client.describe().defaults.discount else None)
 
 
 def _print(outcome: Report | DryRun) -> None:

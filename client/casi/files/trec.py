@@ -5,46 +5,47 @@ from __future__ import annotations
 import heapq
 import math
 import os
-import sys
-from array import array
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
-import ir_measures
+import numpy as np
 
 from casi import limits
 from casi.errors import InvalidInputError
-from casi.files.opening import FilePath, file_name, open_text, require_utf8
+from casi.files.opening import FilePath, file_name
 from casi.files.reading import Entry
+from casi.files.runs import Floats, Qrels, Run, read_qrels, read_run
 from casi.groups import Action, Group, Rollout
 from casi.options import Options
-
-_BEIR_COLUMNS = ["query-id", "corpus-id", "score"]
-_Row = TypeVar("_Row")
-_Run = dict[str, tuple[list[str], "array[float]"]]  # documents and scores, by topic
 
 
 @dataclass(frozen=True)
 class Collection:
     """Runs, by label, and the grades of documents, by topic."""
 
-    runs: list[tuple[str, _Run]]
-    grades: dict[str, dict[str, int]]
+    runs: list[tuple[str, Run]]
+    grades: Qrels
     topics: list[str]
     """Those that some run has."""
 
     @classmethod
     def read(cls, runs: Sequence[FilePath], qrels: FilePath) -> Collection:
-        grades = _read_qrels(qrels)
-        read = [_read_run(path) for path in runs]
+        grades = read_qrels(qrels)
+        read = [read_run(path) for path in runs]
         for path, run in zip(runs, read, strict=True):
             if run.keys().isdisjoint(grades):
                 raise InvalidInputError(
                     f"{file_name(path)} has no topic in common with {file_name(qrels)}: "
                     f"their topics begin with {min(run)!r:.80} and {min(grades)!r:.80}"
                 )
+        if not any(_has_judged_documents(run, grades) for run in read):
+            topic = min(read[0].keys() & grades.keys())
+            found, judged = read[0][topic][0][:3], list(grades[topic])[:3]
+            raise InvalidInputError(
+                f"the runs have no document in common with {file_name(qrels)}, so their ids are "
+                f"probably written differently: for topic {topic!r:.80}, {file_name(runs[0])} has "
+                f"{found!r:.200} and the qrels have {judged!r:.200}"
+            )
         labels = [os.path.basename(path).removesuffix(".gz") for path in runs]
         if len(set(labels)) < len(labels):
             labels = [file_name(path) for path in runs]
@@ -52,12 +53,16 @@ class Collection:
 
     def entries(self, options: Options) -> Iterator[Entry]:
         """One rollout for each topic. The query is the topic's id, which is all that we know."""
+        # Elsewhere scores are compared across runs, and must stay as they are.
+        keeps_order = len(self.runs) == 1 or options.fusion == "rrf"
         for count, topic in enumerate(self.topics, 1):
             grades, actions = self.grades.get(topic, {}), []
             for label, run in self.runs:
-                keys, scores = run.get(topic, ([], ()))
+                keys, scores = run.get(topic, ([], np.empty(0)))
+                if keeps_order:
+                    keys, scores = _rank_as_trec_eval(keys, scores)
                 actions.append(Action(label, keys, scores, [grades.get(key, 0) for key in keys]))
-            group = Group([Rollout(actions)], id=topic, query=topic, options=options)
+            group = Group([Rollout(actions, 0.0)], id=topic, query=topic, options=options)
             yield Entry(group, topic, f"topic {topic!r:.80}", count)
 
     def ideal(self, topic: Group) -> Group:
@@ -72,73 +77,31 @@ class Collection:
         for label, run in self.runs:
             if missing := len(self.topics) - len(run):
                 yield f"Topics missing from {label}, whose action is empty there: {missing:,}."
+            if not _has_judged_documents(run, self.grades):
+                yield f"No document of {label} is in the qrels: are its ids written differently?"
         if unjudged := len(set(self.topics) - self.grades.keys()):
             yield f"Topics missing from the qrels, kept with a value of 0: {unjudged:,}."
         if unanswered := len(self.grades.keys() - self.topics):
             yield f"Topics of the qrels that are in no run, left out: {unanswered:,}."
 
 
-def _read_run(path: FilePath) -> _Run:
-    run: _Run = defaultdict(lambda: ([], array("d")))
-    for _, row in _rows(path, _run_row, "topic, Q0, document, rank, score and tag"):
-        keys, scores = run[row.query_id]
-        keys.append(sys.intern(row.doc_id))
-        scores.append(row.score)
-    return run
+def _has_judged_documents(run: Run, grades: Qrels) -> bool:
+    return any(not grades.get(topic, {}).keys().isdisjoint(run[topic][0]) for topic in run)
 
 
-def _read_qrels(path: FilePath) -> dict[str, dict[str, int]]:
-    grades: dict[str, dict[str, int]] = defaultdict(dict)
-    layout = "topic, iteration (not in BEIR), document and a whole-number grade"
-    for number, row in _rows(path, _qrel_row, layout):
-        grade = max(row.relevance, 0)  # as in trec_eval, a grade below 0 means not relevant
-        if (earlier := grades[row.query_id].setdefault(row.doc_id, grade)) != grade:
-            raise InvalidInputError(
-                f"{file_name(path)}, line {number}: document {row.doc_id!r:.80} of topic "
-                f"{row.query_id!r:.80} has grade {row.relevance}, but {earlier} on an earlier line"
-            )
-    return grades
+def _rank_as_trec_eval(keys: list[str], scores: Floats) -> tuple[list[str], Floats]:
+    """By score in single precision, then by id, both highest first.
 
-
-def _run_row(line: str) -> ir_measures.ScoredDoc:
-    row = next(ir_measures.read_trec_run(line))
-    if not math.isfinite(row.score):
-        raise ValueError("the score is not finite")
-    return row
-
-
-def _qrel_row(line: str) -> ir_measures.Qrel:
-    fields = line.split()
-    if len(fields) == len(_BEIR_COLUMNS):
-        fields.insert(1, "0")
-    grade_as_integer = " ".join(fields).removesuffix(".0")  # as a data frame writes it
-    return next(ir_measures.read_trec_qrels(grade_as_integer + "\n"))
-
-
-def _is_header(fields: list[str]) -> bool:
-    if set(fields) >= set(_BEIR_COLUMNS) and fields != _BEIR_COLUMNS:
-        raise ValueError(f"BEIR's columns are {', '.join(_BEIR_COLUMNS)}, in that order")
-    return not any(char.isdigit() for field in fields if field.upper() != "Q0" for char in field)
-
-
-def _rows(path: FilePath, parse: Callable[[str], _Row], layout: str) -> Iterator[tuple[int, _Row]]:
-    """Each line's number and row. ir_measures gets a line at a time, as its errors name none."""
-    width = 0
-    with open_text(path) as (text, _):
-        for number, line in enumerate(text, 1):
-            fields = line.lstrip("\ufeff").split()
-            try:
-                if not fields or fields[0].startswith("#") or (not width and _is_header(fields)):
-                    continue
-                require_utf8(line)
-                if len(fields) != (width := width or len(fields)):
-                    raise ValueError(f"{len(fields)} columns, where earlier lines have {width}")
-                row = parse(" ".join(fields) + "\n")
-            except ValueError as error:
-                raise InvalidInputError(
-                    f"{file_name(path)}, line {number}: expected {layout}, "
-                    f"not {line.strip()!r:.120}: {error}"
-                ) from None
-            yield number, row
-    if not width:
-        raise InvalidInputError(f"{file_name(path)}: found no line with {layout}")
+    A pool breaks ties the other way, so each tied score is put just below the one before it.
+    """
+    with np.errstate(over="ignore"):
+        rounded = scores.astype(np.float32)
+    order = sorted(
+        range(len(keys)),
+        key=list(zip(rounded.tolist(), keys, strict=True)).__getitem__,
+        reverse=True,
+    )
+    scores, rounded = scores[order], rounded[order]
+    for i in np.flatnonzero(rounded[1:] == rounded[:-1]):
+        scores[i + 1] = min(scores[i + 1], math.nextafter(scores[i], -math.inf))
+    return [keys[i] for i in order], scores

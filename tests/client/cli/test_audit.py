@@ -1,6 +1,5 @@
 import json
 import math
-import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -290,12 +289,6 @@ def test_trec_runs_give_trec_evals_ndcg(audit, tmp_path):
     assert (report["groups"], report["groups_without_reward"]) == (9, 2)
     assert [each["label"] for each in report["actions_by_position"]] == ["a.run", "b.run"]
     assert report["actions_by_position"][1]["empty"]["estimate"] == 6 / 9
-
-
-def test_trec_runs_without_the_extra_say_what_to_install(run, monkeypatch):
-    monkeypatch.delitem(sys.modules, "casi.files.trec", raising=False)
-    monkeypatch.setitem(sys.modules, "ir_measures", None)
-    assert "pip install ir-measures" in run(EXAMPLE, "--qrels", EXAMPLE).stderr
 
 
 def test_a_scorer_is_called_once_for_each_candidate(audit, write, tmp_path):

@@ -1,6 +1,9 @@
 import gzip
+import json
+import random
 
 import pytest
+import pytrec_eval
 
 import casi
 from casi.files.trec import Collection
@@ -33,7 +36,7 @@ def actions(collection):
             (each.key, each.keys, list(each.rank_scores), each.values)
             for each in entry.content.rollouts[0].actions
         ]
-        for entry in collection.entries(casi.Options())
+        for entry in collection.entries(casi.Options(fusion="rrf"))
     }
 
 
@@ -58,11 +61,60 @@ def test_files_as_people_save_them(read, save):
         {"qrels": "1\t007\t2\n2\td1\t1\n2\td1\t1\n"},
         {"qrels": "1\t007\t2.0\n2\td1\t1.0\n"},
         {"qrels": "topic iteration document grade\n" + FILES["qrels"]},
+        {"qrels": "query-id score corpus-id\n1 2 007\n2 1 d1\n"},
+        {"qrels": '\n{"1": {"007": 2, "d3": -1},\n "2": {"d1": 1.0}, "4": {}}'},
+        {"a": '{"1": {"007": 0.1, "d1": 2.5}, "2": {"d1": -3}}'},
         {"a": "qid Q0 docno rank score tag\n" + FILES["a.run"]},
+        {"a": "a b c d e f\n" + FILES["a.run"]},
+        {"a": "qid Q0 docno score rank tag\n1 Q0 d1 2.5 1 a\n1 Q0 007 .1 2 a\n2 Q0 d1 -3 1 a"},
+        {"a": "Doc_ID Query_ID rank distance\nd1 1 1 -2.5\n007 1 2 -.1\nd1 2 1 3"},
+        {"a": "1\td1\t2.5\n1\t007\t0.1\n2\td1\t-3\n"},
     ],
 )
-def test_beir_qrels_and_header_rows(read, changed):
+def test_other_layouts(read, changed):
     assert actions(read(**changed)) == EXPECTED
+
+
+@pytest.mark.parametrize("header", ["", "qid\tpid\trank\n"])
+def test_ms_marcos_third_column_is_a_rank(read, header):
+    collection = read(b=header + "1\t7\t1\n1\t9\t3\n1\t8\t2\n")
+    assert actions(collection)["1"][1][1:3] == (["7", "8", "9"], [-1, -2, -3])
+
+
+def test_a_grade_may_be_a_fraction(read):
+    assert actions(read(qrels="1 0 d1 0.25\n"))["1"][0][3] == [0.25, 0]
+
+
+def test_a_reranked_run_may_keep_its_old_ranks(read):
+    lines = [f"1 Q0 d{rank} {rank} {score} x\n" for rank, score in enumerate([0.2, 0.7, 0.9, 0.5])]
+    assert actions(read(b="".join(lines)))["1"][1][1] == ["d2", "d1", "d3", "d0"]
+
+
+def test_scores_that_are_compared_across_runs_are_left_as_they_are(read):
+    entry = next(read(b="1 Q0 x 1 9 b\n1 Q0 y 2 9 b\n").entries(casi.Options(fusion="none")))
+    assert list(entry.content.rollouts[0].actions[1].rank_scores) == [9, 9]
+
+
+@pytest.mark.parametrize("fusion", ["rrf", "max", "none"])
+def test_a_runs_ndcg_is_trec_evals_whatever_its_ties(server, tmp_path, fusion):
+    rng = random.Random(0)
+    scores = [0, 1, 1 + 1e-9, 1 - 1e-9, -2.5, 1e-60, 1e60, 1e70, 2**24, 2**24 + 1]
+    ids = [*map(str, range(5, 15)), "B", "a", "é", "d-1", "d10"]
+    run = {str(t): {d: rng.choice(scores) for d in rng.sample(ids, 14)} for t in range(40)}
+    qrels = {topic: {d: rng.randint(0, 3) for d in rng.sample(ids, 12)} for topic in run}
+    lines = [f"{t} Q0 {d} 0 {score} x\n" for t in run for d, score in run[t].items()]
+    (tmp_path / "run").write_text("".join(rng.sample(lines, len(lines))))
+    (tmp_path / "qrels").write_text(json.dumps(qrels))
+    theirs = pytrec_eval.RelevanceEvaluator(qrels, {"ndcg_cut.10"}).evaluate(run)
+    collection = Collection.read([tmp_path / "run"], tmp_path / "qrels")
+    with casi.Client(server.address) as client:
+        for entry in collection.entries(casi.Options(fusion=fusion, discount="dcg")):
+            ndcg = client.values(entry.content) / client.values(collection.ideal(entry.content))
+            assert ndcg[0] == pytest.approx(theirs[entry.id]["ndcg_cut_10"], abs=1e-12)
+
+
+def test_a_run_with_no_judged_document_is_named(read):
+    assert "No document of b.run is in the qrels" in str(list(read(b="1 x 1\n").gaps()))
 
 
 def test_topics_that_some_file_lacks_are_stated(read):
@@ -84,7 +136,19 @@ def test_topics_that_some_file_lacks_are_stated(read):
         ({"b": "001 Q0 d1 1 2 b\n"}, "b.run has no topic in common.*'001' and '1'"),
         ({"qrels": "1 0 d1 high\n"}, "qrels, line 1: .*'high'"),
         ({"qrels": "q1\td1\thigh\nq1\td2\t1\n"}, "qrels, line 1: .*'high'"),
-        ({"qrels": "query-id score corpus-id\n1 2 7\n"}, "qrels, line 1: .*in that order"),
+        ({"qrels": "1 0 7 1\n1 0 d3.0 1\n"}, r"no document in common.*'007'\].*\['7'"),
+        ({"qrels": "qid docno rank\n1 d1 1\n"}, "qrels, line 1: .*no column holds the grades"),
+        ({"qrels": '{"1": {"d1": "high"}}'}, "qrels: expected one JSON object"),
+        ({"qrels": '{"1": {"d1": "nan"}}'}, "qrels: .*not finite"),
+        ({"b": '{"actions": []}'}, "b.run: .*without --qrels"),
+        ({"b": "1 Q0 a 1 0.1 x\n1 Q0 c 3 0.9 x\n1 Q0 b 2 0.5 x\n"}, "b.run: .*as distances do"),
+        ({"b": "1 Q0 a 9 1 x\n1 Q0 b 7 2 x\n"}, "b.run: its fifth column looks like ranks"),
+        ({"b": "1 Q0 b 0.5 2 x\n1 Q0 a 0.7 1 x\n"}, "b.run: its fifth column looks like ranks"),
+        ({"b": "1 a 0.1\n1 b 0.5\n"}, "b.run: its third column could be"),
+        ({"b": "1 a 9\n1 b 4\n"}, "b.run: its third column could be"),
+        ({"b": "1 a 1\n1 b 1\n"}, "b.run: its third column could be"),
+        ({"b": "docno Q0 x y z tag\n"}, "b.run, line 1: .*header is not understood"),
+        ({"b": "1,Q0,a,1,9,x\n"}, "b.run, line 1: .*between spaces or tabs"),
         ({"qrels": "1 0 d1 1\n1 0 2\n"}, "qrels, line 2: .*3 columns"),
         ({"qrels": "1 0 d1 1\n1 0 d1 2\n"}, "qrels, line 2: .*grade 2, but 1"),
         ({"qrels": FILES["a.run"]}, "qrels, line 1: expected topic, iteration"),

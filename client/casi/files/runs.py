@@ -1,0 +1,287 @@
+"""Reads runs and qrels, as trec_eval, MS MARCO, BEIR and ranx lay them out.
+
+ir_measures' readers drop the rank column, which is what shows a run of distances, and take only
+whole grades. Without them, a line is one `split`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import re
+import sys
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from casi.errors import InvalidInputError
+from casi.files.opening import FilePath, file_name, open_text, require_utf8
+
+Floats = NDArray[np.float64]
+Run = dict[str, tuple[list[str], Floats]]
+"""Each topic's documents and their scores. Higher is better."""
+Qrels = dict[str, dict[str, float]]
+"""Each topic's grades, by document."""
+
+# What a header may call each column, in lower case and without punctuation.
+_NAMES = {
+    "topic": "topic topicid qid query queryid questionid",
+    "document": "document documentid doc docid docno corpusid pid passage passageid did",
+    "rank": "rank position",
+    "score": "score sim similarity grade rel relevance label judgment judgement",
+    "distance": "distance dist",
+}
+_MEANINGS = {name: meaning for meaning, names in _NAMES.items() for name in names.split()}
+
+
+@dataclass(frozen=True)
+class _Format:
+    expected: str
+    layouts: Mapping[int, Sequence[str]]
+    """The meaning of each column where there is no header, by the number of columns."""
+
+
+_RUN = _Format(
+    "topic, Q0, document, rank, score and tag, or topic, document and rank",
+    {6: ("topic", "", "document", "rank", "score", ""), 3: ("topic", "document", "score")},
+)
+_QRELS = _Format(
+    "topic, iteration (not in BEIR), document and grade",
+    {4: ("topic", "", "document", "score"), 3: ("topic", "document", "score")},
+)
+
+
+@dataclass
+class _Topic:
+    """A topic's rows, in the order of the file."""
+
+    documents: list[str] = field(default_factory=list)
+    scores: array[float] = field(default_factory=lambda: array("d"))
+    ranks: array[float] = field(default_factory=lambda: array("d"))
+    lines: array[int] = field(default_factory=lambda: array("I"))
+
+
+@dataclass
+class _Rows:
+    topics: dict[str, _Topic]
+    named: bool
+    """Whether the file itself says what its numbers are."""
+
+
+def read_run(path: FilePath) -> Run:
+    rows = _read(path, _RUN)
+    scores = [np.asarray(topic.scores) for topic in rows.topics.values()]
+    ranks = [np.asarray(topic.ranks) for topic in rows.topics.values()]
+    try:
+        if len(ranks[0]):
+            if not rows.named:
+                _refuse_swapped_columns(scores, ranks)
+            _refuse_distances(scores, ranks)
+        elif not rows.named and _are_ranks(scores):
+            scores = [-each for each in scores]
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{file_name(path)}: {error}") from None
+    return {
+        name: (topic.documents, each)
+        for (name, topic), each in zip(rows.topics.items(), scores, strict=True)
+    }
+
+
+def read_qrels(path: FilePath) -> Qrels:
+    qrels: Qrels = {}
+    for name, topic in _read(path, _QRELS).topics.items():
+        grades = qrels[name] = {}
+        for row, (document, given) in enumerate(zip(topic.documents, topic.scores, strict=True)):
+            grade = max(given, 0.0)  # as in trec_eval, a grade below 0 means not relevant
+            if (earlier := grades.setdefault(document, grade)) != grade:
+                raise InvalidInputError(
+                    f"{file_name(path)}, line {topic.lines[row]}: document {document!r:.80} of "
+                    f"topic {name!r:.80} has grade {given:g}, but {earlier:g} on an earlier line"
+                )
+    return qrels
+
+
+def looks_like_a_run(line: str) -> bool:
+    """Whether this could be a run's first line."""
+    fields = line.split()
+    if _is_header(fields):
+        return {"topic", "document"} <= set(map(_meaning, fields))
+    return len(fields) in _RUN.layouts and "," not in line and any(map(_is_number, fields[2:]))
+
+
+def scores_oppose_ranks(score_steps: Floats, rank_steps: Floats) -> bool:
+    """Whether lower scores are plainly the better, given the steps between neighbours in a list.
+
+    A reranker may leave the old ranks beside its scores, so some disagreement proves nothing.
+    """
+    direction = np.sign(score_steps) * np.sign(rank_steps)
+    return bool((direction > 0).sum() > 9 * (direction < 0).sum())
+
+
+def _refuse_distances(scores: list[Floats], ranks: list[Floats]) -> None:
+    by_rank = [each[rank.argsort()] for each, rank in zip(scores, ranks, strict=True)]
+    if scores_oppose_ranks(_steps(by_rank), _steps(map(np.sort, ranks))):
+        raise InvalidInputError(
+            "its scores rise with its ranks, as distances do, but a higher score must be better. "
+            "Negate them, or put the header `qid Q0 docno rank distance tag` on the first line"
+        )
+
+
+def _refuse_swapped_columns(scores: list[Floats], ranks: list[Floats]) -> None:
+    counts_lines = all(each[0] in (0, 1) for each in scores) and set(_steps(scores)) == {1}
+    ranks_fall = (_steps(ranks) < 0).any()
+    if (counts_lines and ranks_fall) or (_are_whole(scores) and not _are_whole(ranks)):
+        raise InvalidInputError(
+            "its fifth column looks like ranks, and its fourth like scores. Name the columns on "
+            "the first line, as in `qid Q0 docno score rank tag`"
+        )
+
+
+def _are_ranks(numbers: list[Floats]) -> bool:
+    """MS MARCO's third column is a rank, but some tools write a score there."""
+    steps = _steps(numbers)
+    rises, falls = (steps > 0).any(), (steps < 0).any()
+    if not _are_whole(numbers):
+        if falls or not rises:
+            return False
+    elif (rises or not falls) and _steps(map(np.sort, numbers)).all():
+        return True
+    raise InvalidInputError(
+        "its third column could be ranks, scores or distances. Name it on the first line, as in "
+        "`qid docno rank`, `qid docno score` or `qid docno distance`"
+    )
+
+
+def _steps(lists: Iterable[Floats]) -> Floats:
+    return np.concatenate([np.diff(each) for each in lists])
+
+
+def _are_whole(lists: list[Floats]) -> bool:
+    return not any((each % 1 > 0).any() for each in lists)
+
+
+def _read(path: FilePath, format: _Format) -> _Rows:
+    with open_text(path) as (text, _):
+        lines = itertools.dropwhile(lambda each: each[1].isspace(), enumerate(text, 1))
+        number, first = next(lines, (1, ""))
+        try:
+            if first.lstrip().startswith(("{", "[")):
+                rows = _read_json(first + text.read())
+            else:
+                rows = _read_lines(itertools.chain([(number, first)], lines), format)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{file_name(path)}{error}") from None
+    if not rows.topics:
+        raise InvalidInputError(f"{file_name(path)}: found no line with {format.expected}")
+    return rows
+
+
+def _read_json(text: str) -> _Rows:
+    try:
+        require_utf8(text)
+        topics = msgspec.json.decode(text, type=dict[str, dict[str, float]], strict=False)
+        if not all(math.isfinite(sum(numbers.values())) for numbers in topics.values()):
+            raise InvalidInputError("a number is not finite")
+    except (msgspec.DecodeError, InvalidInputError) as error:
+        hint = ". Group files are read without --qrels" if '"actions"' in text else ""
+        raise InvalidInputError(
+            f': expected one JSON object, {{"TOPIC": {{"DOCUMENT": NUMBER}}}}: {error}{hint}'
+        ) from None
+    return _Rows(
+        {name: _Topic(list(each), array("d", each.values())) for name, each in topics.items()},
+        named=True,
+    )
+
+
+def _read_lines(lines: Iterable[tuple[int, str]], format: _Format) -> _Rows:
+    topics: dict[str, _Topic] = defaultdict(_Topic)
+    layout = None
+    for number, line in lines:
+        fields = line.lstrip("\ufeff").split()
+        if not fields or fields[0].startswith("#"):
+            continue
+        try:
+            if not line.isascii():
+                require_utf8(line)
+            if layout is None:
+                layout = _Layout(fields, format)
+            if fields != layout.header:  # files that were joined repeat it
+                layout.add(fields, number, topics)
+        except ValueError as error:
+            raise InvalidInputError(
+                f", line {number}: expected {format.expected}, not {line.strip()!r:.120}: {error}"
+            ) from None
+    return _Rows(topics, layout is not None and layout.named)
+
+
+class _Layout:
+    """Which column is which, by the header or else by the number of columns."""
+
+    def __init__(self, first: list[str], format: _Format) -> None:
+        self.header = first if _is_header(first) else None
+        self._width = len(first)
+        meanings = _meanings(self.header or [""] * len(first), format)
+        self.named = self.header is not None and meanings == list(map(_meaning, first))
+        self._topic, self._document = meanings.index("topic"), meanings.index("document")
+        if format is _QRELS and "score" not in meanings:
+            raise ValueError("no column holds the grades")
+        measure = next(each for each in ("score", "distance", "rank") if each in meanings)
+        self._score, self._sign = meanings.index(measure), 1 if measure == "score" else -1
+        self._rank = meanings.index("rank") if "rank" in meanings else None
+
+    def add(self, fields: list[str], line: int, topics: dict[str, _Topic]) -> None:
+        if len(fields) != self._width:
+            raise ValueError(f"{len(fields)} columns, where earlier lines have {self._width}")
+        score = float(fields[self._score])
+        if not math.isfinite(score):
+            raise ValueError("the number is not finite")
+        topic = topics[fields[self._topic]]
+        topic.documents.append(sys.intern(fields[self._document]))
+        topic.scores.append(self._sign * score)
+        topic.lines.append(line)
+        if self._rank is not None:
+            try:
+                topic.ranks.append(float(fields[self._rank]))
+            except ValueError:  # trec_eval takes anything there
+                topic.ranks.append(math.nan)
+
+
+def _meanings(header: list[str], format: _Format) -> list[str]:
+    """A header's names decide. If too few are known, those few must be in their usual places."""
+    named = list(map(_meaning, header))
+    known = [meaning for meaning in named if meaning]
+    usual = format.layouts.get(len(header), ())
+    # A rank alone will do only where no other column could hold the scores.
+    measures = {"score", "distance", "rank"} if len(header) == 3 else {"score", "distance"}
+    is_complete = {"topic", "document"} <= set(known) and not measures.isdisjoint(known)
+    if is_complete and len(set(known)) == len(known):
+        return named
+    if not usual:
+        raise ValueError(f"{len(header)} columns, between spaces or tabs")
+    if any(meaning not in ("", place) for meaning, place in zip(named, usual, strict=True)):
+        raise ValueError(
+            "the header is not understood; call the columns qid, docno, rank and score"
+        )
+    return list(usual)
+
+
+def _meaning(name: str) -> str:
+    return _MEANINGS.get(re.sub(r"[\W_]", "", name.lower()), "")
+
+
+def _is_header(fields: list[str]) -> bool:
+    if any(map(_meaning, fields[:3])):
+        return not any(map(_is_number, fields[2:]))
+    return not any(char.isdigit() for field in fields if field.upper() != "Q0" for char in field)
+
+
+def _is_number(field: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return math.isfinite(float(field))
+    return False
