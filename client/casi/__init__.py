@@ -12,7 +12,7 @@ from casi.errors import (
 )
 from casi.groups import Action, Group, Rollout
 from casi.options import Options
-from casi.pools import Candidate, Pool
+from casi.pools import Candidate, Pool, PoolTable
 from casi.results import Budget, Result, RolloutResult, ServerInfo
 from casi.retrieval import Retriever
 from casi.tokens import token_advantages
@@ -30,6 +30,7 @@ __all__ = [
     "InvalidInputError",
     "Options",
     "Pool",
+    "PoolTable",
     "Result",
     "Retriever",
     "Rollout",

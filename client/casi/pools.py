@@ -26,6 +26,27 @@ class Pool:
     payloads: Sequence[bytes] | None = None
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class PoolTable:
+    """Many pools at once, as indexes into the columns of the candidates that they share.
+
+    `rows` and `rank_scores` have the shape (pools, longest). Each pool has its best first, and is
+    padded with -1 and -inf. A key can repeat in the columns, but never within a pool.
+    """
+
+    query: str
+    context: Mapping[str, str]
+    keys: Sequence[str]
+    rows: NDArray[np.intp]
+    rank_scores: NDArray[np.float64]
+    values: NDArray[np.float64] | None = None
+    texts: Sequence[str] | None = None
+    payloads: Sequence[bytes] | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
 @dataclass(frozen=True, slots=True)
 class Candidate:
     """One candidate for a scorer, with the query that it was retrieved for."""

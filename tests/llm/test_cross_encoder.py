@@ -53,10 +53,10 @@ def test_rank_scores_alone_and_a_version_that_follows_the_weights(logits):
     plugin = load(f"cross-encoder:{MODEL}", {"provides": "rank_score"})
     assert not plugin.declaration.provides_value
     good, textless = casi.Candidate(QUERY, {}, "a", TEXTS["boil"]), casi.Candidate(QUERY, {}, "b")
-    refusal, answer = plugin.answer([textless, good])
+    refusal, answer = plugin.call([textless, good])
     assert answer == pytest.approx({"rank_score": logits["boil"]}, abs=1e-3)
     assert "candidate 'b' has none" in str(refusal)
-    assert isinstance(plugin.answer([textless])[0], casi.CasiError)
+    assert isinstance(plugin.call([textless])[0], casi.CasiError)
 
     scorer = plugin.method.__self__
     assert scorer.version.endswith(scorer._weights_digest())

@@ -1,6 +1,21 @@
 """Write an evaluator or a scorer, and serve it from a process of its own."""
 
-from casi.evaluators.protocols import Evaluator, PoolAnswer, ScoreAnswer, Scorer
+from casi.evaluators.protocols import (
+    Evaluator,
+    PoolAnswer,
+    ScoreAnswer,
+    Scorer,
+    TableEvaluator,
+    TryLater,
+)
 from casi.evaluators.serving import serve
 
-__all__ = ["Evaluator", "PoolAnswer", "ScoreAnswer", "Scorer", "serve"]
+__all__ = [
+    "Evaluator",
+    "PoolAnswer",
+    "ScoreAnswer",
+    "Scorer",
+    "TableEvaluator",
+    "TryLater",
+    "serve",
+]

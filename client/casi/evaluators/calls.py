@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -27,6 +28,9 @@ class CandidateTable:
     def __len__(self) -> int:
         return self.packed_keys.count(0)
 
+    def keys(self) -> list[str]:
+        return self.packed_keys.decode().split("\0")[:-1]
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PoolCalls:
@@ -43,6 +47,10 @@ class PoolCalls:
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    def row_scores(self) -> NDArray[np.float64]:
+        """The score of each of `rows`."""
+        return self.rank_scores if self.fused else self.rank_scores.take(self.rows)
 
 
 Calls = PoolCalls | CandidateTable
@@ -64,3 +72,43 @@ class Answers:
     """Why a call failed, by its row, which is then ignored. The words follow the plug-in's name."""
     deferred: Mapping[int, float | None] = field(default_factory=dict)
     """The calls that were turned away unanswered, with the seconds to wait if those were stated."""
+    seconds: float = 0.0
+    """How long the batch was worked on, without its wait for a turn. A runner sets it."""
+
+
+def turned_away(count: int, retry_after: float | None) -> Answers:
+    return Answers(np.zeros((count, 2)), deferred=dict.fromkeys(range(count), retry_after))
+
+
+def join_answers(parts: Sequence[Answers]) -> Answers:
+    """The answers to several batches, as those to one."""
+    if len(parts) == 1:
+        return parts[0]
+    shapes = np.array([part.numbers.shape for part in parts])
+    numbers = np.zeros((shapes[:, 0].sum(), shapes[:, 1].max()))
+    errors: dict[int, str] = {}
+    deferred: dict[int, float | None] = {}
+    start = 0
+    for part, (count, width) in zip(parts, shapes.tolist(), strict=True):
+        numbers[start : start + count, :width] = part.numbers
+        errors |= {start + row: error for row, error in part.errors.items()}
+        deferred |= {start + row: seconds for row, seconds in part.deferred.items()}
+        start += count
+    return Answers(numbers, errors, deferred, sum(part.seconds for part in parts))
+
+
+def pool_rows(outcomes: Sequence[float | list[float]] | NDArray[np.float64]) -> NDArray[np.float64]:
+    """`Answers.numbers`, from each pool's total or list of gains, or from an array of gains."""
+    if isinstance(outcomes, np.ndarray):
+        rows = np.column_stack([np.zeros(len(outcomes)), np.ones(len(outcomes)), outcomes])
+    else:
+        lists = [[0.0, 1.0, *each] if isinstance(each, list) else [each, 0.0] for each in outcomes]
+        lengths = np.fromiter(map(len, lists), np.intp, len(lists))
+        rows = np.zeros((len(lists), lengths.max(initial=2)))
+        given = np.fromiter(itertools.chain.from_iterable(lists), float)
+        rows[np.arange(rows.shape[1]) < lengths[:, None]] = given
+    if rows.shape[1] > 2:
+        # Added from left to right, since `sum` would round by the width, which other pools set.
+        with np.errstate(all="ignore"):
+            rows[:, 0] += rows[:, 2:].cumsum(axis=1)[:, -1]
+    return rows

@@ -6,6 +6,7 @@ import asyncio
 import functools
 import hashlib
 import inspect
+import itertools
 import json
 import numbers
 import operator
@@ -29,28 +30,39 @@ _MODELS = {
     "cross-encoder": "casi.evaluators.cross_encoder:CrossEncoderScorer",
     "logprob": "casi.context.probe:LogProbEvaluator",
 }
-_METHODS: dict[Kind, str] = {"evaluator": "evaluate", "scorer": "score"}
+_VERSION = "a string that changes whenever the answers do"
+_METHODS: dict[Kind, tuple[str, ...]] = {
+    "evaluator": ("evaluate_table", "evaluate"),
+    "scorer": ("score",),
+}
 
 
 @dataclass(frozen=True)
 class Plugin:
-    kind: Kind
-    declaration: pb.Declaration
-    method: Callable[[list[Any]], Any]
+    instance: object
+    method_name: str
+    method: Callable[[Any], Any]
+    as_loaded: pb.Declaration
 
-    def answer(self, batch: list[Any]) -> list[Any]:
-        """One answer for each item, not yet checked."""
-        answers = _awaited(self.method(batch))
-        if isinstance(answers, Mapping | str | bytes) or not hasattr(answers, "__iter__"):
-            raise CasiError(f"returned {type(answers).__name__}, not a list of answers")
-        # Copied, since the plug-in may reuse its buffers while these are still being packed.
-        answers = answers.tolist() if hasattr(answers, "tolist") else answers
-        return [answer.copy() if isinstance(answer, dict) else answer for answer in answers]
+    @property
+    def declaration(self) -> pb.Declaration:
+        """With the version as it now stands."""
+        declaration = pb.Declaration()
+        declaration.CopyFrom(self.as_loaded)
+        version = getattr(self.instance, "version", None)
+        if not isinstance(version, str | numbers.Integral | None) or version == "":
+            raise CasiError(f"`version` must be {_VERSION}, not {version!r}")
+        declaration.version = "" if version is None else str(version)
+        declaration.unversioned = version is None
+        return declaration
+
+    def call(self, argument: object) -> Any:
+        return _awaited(self.method(argument))
 
 
 def load(target: object, settings: Mapping[str, Any], kind: Kind | None = None) -> Plugin:
     """Builds the plug-in that `target` names or is. Without `kind`, its methods decide."""
-    title = target if isinstance(target, str) else _name_of(target)
+    named = isinstance(target, str)
     try:
         with Sources() as sources:
             if isinstance(target, str):
@@ -58,21 +70,27 @@ def load(target: object, settings: Mapping[str, Any], kind: Kind | None = None) 
                 factory, name = _find(spec, sources)
             else:
                 factory, name = target, _name_of(target)
-            instance = _build(factory, settings)
+            function = not (named or settings) and _is_function_of_a_batch(factory)
+            instance = factory if function else _build(factory, settings)
         # What was imported before the plug-in was named can only be read as it now stands.
         digests = {**_digests(factory, type(instance)), **sources.digests}
         revision = json.dumps([name, settings, sorted(digests.values())], sort_keys=True)
-        kind = kind or ("evaluator" if hasattr(instance, "evaluate") else "scorer")
-        if not callable(method := getattr(instance, _METHODS[kind], None)):
-            raise CasiError(
-                f"{type(instance).__name__} has no `{_METHODS[kind]}` method. An evaluator "
-                "(--evaluator) has `evaluate`, and a scorer (--scorer) has `score`"
-            )
-        declaration = _declare(instance, kind, name)
+        kind = kind or ("scorer" if _is_scorer(instance) else "evaluator")
+        method_name = _METHODS[kind][-1] if function else _method_name(instance, kind)
+        declaration = _declare(instance, kind, name, function)
         declaration.revision = hashlib.sha256(revision.encode()).hexdigest()
+        declaration.version_changes = (instance is target) or isinstance(
+            inspect.getattr_static(instance, "version", None), property
+        )
+        method: Any = instance if function else getattr(instance, method_name)
+        plugin = Plugin(instance, method_name, method, declaration)
+        if plugin.declaration.unversioned and named:
+            raise CasiError(f"`version` must be {_VERSION}, not None")
     except (Exception, SystemExit) as error:
-        raise CasiError(f"cannot load {title}: {explain(error)}") from error
-    return Plugin(kind, declaration, method)
+        raise CasiError(
+            f"cannot load {target if named else _name_of(target)}: {explain(error)}"
+        ) from error
+    return plugin
 
 
 def _expand(spec: str, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -103,13 +121,40 @@ def _find(spec: str, sources: Sources) -> tuple[object, str]:
     return operator.attrgetter(name)(module), name
 
 
+def _is_instance(target: object) -> bool:
+    methods = itertools.chain(*_METHODS.values())
+    return not inspect.isclass(target) and any(hasattr(target, name) for name in methods)
+
+
+def _is_function_of_a_batch(target: object) -> bool:
+    """As against one that builds a plug-in, which has no required argument."""
+    if not callable(target) or inspect.isclass(target) or _is_instance(target):
+        return False
+    parameters = inspect.signature(target).parameters.values()
+    return any(each.default is each.empty and each.kind != each.VAR_KEYWORD for each in parameters)
+
+
 def _build(factory: object, settings: Mapping[str, Any]) -> object:
-    built = not inspect.isclass(factory) and any(hasattr(factory, m) for m in _METHODS.values())
-    if callable(factory) and not built:
+    if callable(factory) and not _is_instance(factory):
         return _awaited(factory(**settings))
     if settings:
         raise CasiError("settings need a class or a function to take them, not an instance")
     return factory
+
+
+def _is_scorer(instance: object) -> bool:
+    evaluates = any(hasattr(instance, name) for name in _METHODS["evaluator"])
+    return not evaluates and (hasattr(instance, "score") or hasattr(instance, "provides"))
+
+
+def _method_name(instance: object, kind: Kind) -> str:
+    for name in _METHODS[kind]:
+        if callable(getattr(instance, name, None)):
+            return name
+    raise CasiError(
+        f"{type(instance).__name__} has no `{_METHODS[kind][-1]}` method. An evaluator "
+        "(--evaluator) has `evaluate` or `evaluate_table`, and a scorer (--scorer) has `score`"
+    )
 
 
 def _name_of(target: object) -> str:
@@ -126,7 +171,7 @@ def _digests(*definitions: object) -> dict[str, str]:
     }
 
 
-def _declare(instance: object, kind: Kind, name: str) -> pb.Declaration:
+def _declare(instance: object, kind: Kind, name: str, function: bool) -> pb.Declaration:
     def declared(attribute: str, kinds: Any, expected: str, default: object = None) -> Any:
         value = getattr(instance, attribute, default)
         if not isinstance(value, kinds):
@@ -139,18 +184,17 @@ def _declare(instance: object, kind: Kind, name: str) -> pb.Declaration:
             raise CasiError(f"`{attribute}` must be at least 1 and below 2**32, not {most}")
         return int(most or 0)
 
-    version = declared("version", str | int, "a string that changes whenever the answers do")
     tolerance = declared("tolerance", numbers.Real | None, "a number")
     provides = set()
     if kind == "scorer":
         expected = '"rank_score", "value" or a list of both'
-        names = declared("provides", str | list | tuple | set | frozenset, expected)
+        default = ["rank_score", "value"] if function else None
+        names = declared("provides", str | list | tuple | set | frozenset, expected, default)
         provides = {names} if isinstance(names, str) else set(names)
         if not provides or not provides <= {"rank_score", "value"}:
             raise CasiError(f"`provides` must be {expected}, not {names!r}")
     return pb.Declaration(
         name=declared("name", str, "a string", name),
-        version=str(version),
         depth=limit("depth"),
         tolerance=None if tolerance is None else float(tolerance),
         ignores_query=not declared("uses_query", bool, "True or False", True),

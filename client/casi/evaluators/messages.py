@@ -1,146 +1,163 @@
-"""A plug-in's side of evaluator.proto. Whether the numbers are usable is the server's to judge."""
+"""Calls and answers as the messages of Evaluate and Score, in both directions.
+
+A reply that cannot be read raises a `ValueError`, worded to follow the evaluator's name.
+"""
 
 from __future__ import annotations
 
-import itertools
-import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from casi.errors import CasiError
-from casi.evaluators.failures import explain
-from casi.pools import Candidate, Pool
+from casi.evaluators.calls import Answers, Calls, CandidateTable, PoolCalls, pool_rows
+from casi.evaluators.failures import MAX_MESSAGE_LENGTH
+from casi.evaluators.protocols import TryLater
 from casi.v1 import evaluator_pb2 as pb
+from casi.wire.framing import frame
 
-Answerer = Callable[[list[Any]], list[Any]]
+_FAILED = "failed: "
+_SCORE_NAMES = ("rank_score", "value")
 
-_PLAIN_NUMBERS = frozenset({float, int, np.float64, np.float32})
+
+def write_calls(batch: Sequence[Calls]) -> bytes:
+    """An EvaluateRequest or a ScoreRequest, which number their one field alike."""
+    field = pb.EvaluateRequest.ROLLOUTS_FIELD_NUMBER
+    return b"".join(
+        frame(field, _write_pools(calls) if isinstance(calls, PoolCalls) else _write_table(calls))
+        for calls in batch
+    )
 
 
-def evaluate(
-    request: pb.EvaluateRequest, declaration: pb.Declaration, answerer: Answerer
+def _write_pools(calls: PoolCalls) -> bytes:
+    return b"".join(
+        [
+            pb.Pools(sizes=calls.sizes.tolist()).SerializeToString(),
+            frame(pb.Pools.CANDIDATES_FIELD_NUMBER, _write_table(calls.candidates)),
+            frame(pb.Pools.ROWS_FIELD_NUMBER, calls.rows.astype("<u4").tobytes()),
+            frame(pb.Pools.RANK_SCORES_FIELD_NUMBER, calls.row_scores().astype("<f8").tobytes()),
+        ]
+    )
+
+
+def _write_table(table: CandidateTable) -> bytes:
+    return pb.Candidates(
+        query=table.query,
+        context=table.context,
+        keys=table.keys(),
+        values=None if table.values is None else table.values.tolist(),
+        texts=table.texts,
+        payloads=table.payloads,
+    ).SerializeToString()
+
+
+def read_calls(request: pb.EvaluateRequest | pb.ScoreRequest) -> list[Calls]:
+    if isinstance(request, pb.ScoreRequest):
+        return list(map(_read_table, request.rollouts))
+    return [
+        PoolCalls(
+            _read_table(pools.candidates),
+            np.array(pools.sizes, np.intp),
+            np.array(pools.rows, np.intp),
+            np.array(pools.rank_scores, float),
+            fused=True,
+        )
+        for pools in request.rollouts
+    ]
+
+
+def _read_table(table: pb.Candidates) -> CandidateTable:
+    return CandidateTable(
+        table.query,
+        dict(table.context),
+        "\0".join([*table.keys, ""]).encode(),
+        np.array(table.values, float) if table.values else None,
+        table.texts[:] or None,
+        table.payloads[:] or None,
+    )
+
+
+def write_values(
+    answers: Answers, batch: Sequence[Any], declaration: pb.Declaration
 ) -> pb.EvaluateResponse:
-    pools: list[Pool] = []
-    # A plug-in may reorder its pool's list of keys, so gains are placed by a list it never sees.
-    places: list[tuple[list[str], slice]] = []
-    for rollout in request.rollouts:
-        table, rows = rollout.candidates, np.array(rollout.rows, np.intp)
-        query, context = table.query, dict(table.context)
-        keys, texts, payloads = (_take(c, rows) for c in (table.keys, table.texts, table.payloads))
-        rank_scores = np.array(rollout.rank_scores, np.float64)
-        values = np.array(table.values, np.float64)[rows] if table.values else None
-        for bounds in itertools.pairwise(itertools.accumulate(rollout.sizes, initial=0)):
-            part = slice(*bounds)
-            places.append((keys, part))
-            pools.append(
-                Pool(
-                    query,
-                    context.copy(),
-                    keys[part],
-                    rank_scores[part],
-                    None if values is None else values[part],
-                    texts[part] or None,
-                    payloads[part] or None,
-                )
-            )
     response = pb.EvaluateResponse(declaration=declaration)
-    for answer, place in zip(_answers(answerer, pools), places, strict=True):
-        _record(response.answers.add(), _set_outcome, answer, *place)
+    for (total, has_gains, *gains), size in zip(
+        answers.numbers.tolist(), _sizes(batch), strict=True
+    ):
+        if has_gains:
+            response.answers.add(gains=pb.Gains(values=gains[:size]))
+        else:
+            response.answers.add(total=total)
+    _write_exceptions(answers, response.answers)
     return response
 
 
-def score(
-    request: pb.ScoreRequest, declaration: pb.Declaration, answerer: Answerer
-) -> pb.ScoreResponse:
-    candidates = []
-    for table in request.rollouts:
-        query, context = table.query, dict(table.context)
-        columns = itertools.zip_longest(table.keys, table.texts, table.payloads)
-        candidates += [Candidate(query, context.copy(), *row) for row in columns]
-    names = [name for name in ("rank_score", "value") if getattr(declaration, f"provides_{name}")]
+def read_values(response: pb.EvaluateResponse, batch: Sequence[Any]) -> Answers:
+    sizes = _sizes(batch)
+    errors, deferred = _read_exceptions(response.answers, len(sizes))
+    outcomes: list[float | list[float]] = []
+    for row, (answer, size) in enumerate(zip(response.answers, sizes, strict=True)):
+        kind = answer.WhichOneof("outcome")
+        if kind is None:
+            errors[row] = "returned an answer with no total, gains or error"
+        elif kind == "gains" and len(answer.gains.values) > size:
+            errors[row] = f"returned {len(answer.gains.values)} gains for a pool of {size}"
+        usable = kind == "gains" and row not in errors
+        outcomes.append(answer.gains.values[:] if usable else answer.total)
+    return Answers(pool_rows(outcomes), errors, deferred)
+
+
+def write_scores(answers: Answers, declaration: pb.Declaration) -> pb.ScoreResponse:
     response = pb.ScoreResponse(declaration=declaration)
-    for answer in _answers(answerer, candidates):
-        _record(response.answers.add(), _set_scores, answer, names)
+    for rank_score, value in answers.numbers.tolist():
+        response.answers.add(
+            rank_score=rank_score if declaration.provides_rank_score else None,
+            value=value if declaration.provides_value else None,
+        )
+    _write_exceptions(answers, response.answers)
     return response
 
 
-def _take(column: Sequence[Any], rows: np.ndarray[Any, Any]) -> list[Any]:
-    return np.array(column[:], object).take(rows).tolist() if column else []
+def read_scores(response: pb.ScoreResponse, count: int) -> Answers:
+    errors, deferred = _read_exceptions(response.answers, count)
+    numbers = np.zeros((count, 2))
+    name: Any
+    for column, name in enumerate(_SCORE_NAMES):
+        if getattr(response.declaration, f"provides_{name}"):
+            numbers[:, column] = [getattr(answer, name) for answer in response.answers]
+            for row in np.flatnonzero(numbers[:, column] == 0).tolist():
+                if not (response.answers[row].HasField(name) or row in deferred):
+                    errors.setdefault(row, f"returned no {name}")
+    return Answers(numbers, errors, deferred)
 
 
-def _answers(answerer: Answerer, batch: list[Any]) -> list[Any]:
-    count = len(batch)
-    answers = answerer(batch)
-    if len(answers) != count:
-        raise CasiError(f"returned {len(answers)} answers for a batch of {count}")
-    return answers
+def read_wait(refusal: pb.TryLater) -> float | None:
+    stated = refusal.HasField("retry_after_seconds")
+    return TryLater(refusal.retry_after_seconds).retry_after if stated else None
 
 
-def _record(
-    message: pb.Answer | pb.Score, fill: Callable[..., None], answer: Any, *details: Any
-) -> None:
-    if isinstance(answer, BaseException):
-        message.error = explain(answer)
-        return
-    try:
-        fill(message, answer, *details)
-    except Exception as error:
-        message.error = explain(error)
+def _sizes(batch: Sequence[PoolCalls]) -> list[int]:
+    return [size for calls in batch for size in calls.sizes.tolist()]
 
 
-def _set_outcome(message: pb.Answer, answer: Any, keys: list[str], part: slice) -> None:
-    if type(answer) in _PLAIN_NUMBERS:
-        message.total = answer
-    elif isinstance(answer, Mapping):
-        message.gains.SetInParent()
-        message.gains.values.extend(_gains(answer, keys, part))
-    else:
-        message.total = _number(answer, "a total, a dict of gains by key, or an exception")
+def _write_exceptions(answers: Answers, messages: Sequence[pb.Answer | pb.Score]) -> None:
+    for row, error in answers.errors.items():
+        messages[row].Clear()
+        messages[row].error = error.removeprefix(_FAILED)
+    for row, seconds in answers.deferred.items():
+        messages[row].Clear()
+        messages[row].try_later.CopyFrom(pb.TryLater(retry_after_seconds=seconds))
 
 
-def _gains(answer: Mapping[Any, Any], keys: list[str], part: slice) -> list[float]:
-    gains = list(answer.values())
-    if not _PLAIN_NUMBERS.issuperset(map(type, gains)):
-        gains = [_number(gain, "a gain") for gain in gains]
-    leading = keys[part.start : min(part.start + len(gains), part.stop)]
-    return gains if list(answer) == leading else _in_pool_order(answer, gains, keys[part])
-
-
-def _in_pool_order(named: Iterable[Any], gains: list[float], keys: list[str]) -> list[float]:
-    positions = dict(zip(keys, itertools.count()))
-    ordered = [0.0] * len(keys)
-    end = 0
-    for key, gain in zip(named, gains, strict=True):
-        position = positions.get(key)
-        if position is None and isinstance(key, numbers.Integral):
-            position = positions.get(str(key))
-        if position is None:
-            raise CasiError(f"returned a gain for an unknown key, {key!r}: it is not in the pool")
-        ordered[position] += float(gain)
-        end = max(end, position + 1)
-    return ordered[:end]
-
-
-def _set_scores(message: pb.Score, answer: Any, names: list[str]) -> None:
-    if isinstance(answer, Mapping):
-        if answer.keys() != set(names):
-            raise CasiError(f"returned {list(answer)}, but it provides {names}")
-        scores = [answer[name] for name in names]
-    elif isinstance(answer, list | tuple) or getattr(answer, "ndim", False):
-        scores = list(answer)
-    else:
-        scores = [answer] * len(names)
-    if len(scores) != len(names):
-        raise CasiError(f"returned {len(scores)} numbers for a candidate, but it provides {names}")
-    for name, number in zip(names, scores, strict=True):
-        setattr(message, name, _number(number, f"a {name}"))
-
-
-def _number(value: Any, expected: str) -> float:
-    """Takes the scalars of NumPy and torch too, but not the strings that `float` would parse."""
-    unfit = isinstance(value, str | bytes | np.complexfloating) or getattr(value, "ndim", False)
-    if unfit or not hasattr(value, "__float__"):
-        raise CasiError(f"returned {type(value).__name__}, not {expected}")
-    return float(value)
+def _read_exceptions(
+    messages: Sequence[pb.Answer | pb.Score], count: int
+) -> tuple[dict[int, str], dict[int, float | None]]:
+    if len(messages) != count:
+        raise ValueError(f"returned {len(messages)} answers for a batch of {count}")
+    errors, deferred = {}, {}
+    for row, message in enumerate(messages):
+        if message.HasField("error"):
+            errors[row] = _FAILED + message.error[: 2 * MAX_MESSAGE_LENGTH]
+        elif message.HasField("try_later"):
+            deferred[row] = read_wait(message.try_later)
+    return errors, deferred

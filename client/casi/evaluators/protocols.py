@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Awaitable, Collection, Iterable, Mapping
 from typing import Protocol
 
-from casi.pools import Candidate, Pool
+from numpy.typing import ArrayLike
+
+from casi.pools import Candidate, Pool, PoolTable
 
 PoolAnswer = float | Mapping[str, float] | Exception
 ScoreAnswer = float | tuple[float, float] | Mapping[str, float] | Exception
+
+
+class TryLater(Exception):
+    """Turns calls away, as a rate limit does. Raise it for a batch, or return it for one item.
+
+    They are not charged, and are sent again after `retry_after` seconds, or after a back-off.
+    """
+
+    def __init__(self, retry_after: float | None = None) -> None:
+        super().__init__(retry_after)
+        seconds = math.nan if retry_after is None else float(retry_after)
+        self.retry_after = max(seconds, 0.0) if math.isfinite(seconds) else None
 
 
 class Evaluator(Protocol):
@@ -24,6 +39,17 @@ class Evaluator(Protocol):
 
     def evaluate(self, pools: list[Pool]) -> Iterable[PoolAnswer] | Awaitable[Iterable[PoolAnswer]]:
         """For each pool: its total, gains by key (omitted keys gain 0), or an exception."""
+
+
+class TableEvaluator(Protocol):
+    """An evaluator written in NumPy or torch, which takes many pools as one table."""
+
+    @property
+    def version(self) -> str:
+        """Part of every cache key."""
+
+    def evaluate_table(self, table: PoolTable) -> ArrayLike | Awaitable[ArrayLike]:
+        """Totals of shape (pools,), or gains shaped like `table.rows`, whose padding is ignored."""
 
 
 class Scorer(Protocol):

@@ -16,7 +16,8 @@ import grpc
 from casi import limits
 from casi.credentials import File, carries_token, check_token, is_exposed, server_credentials
 from casi.errors import CasiError
-from casi.evaluators import messages
+from casi.evaluators import messages, packed
+from casi.evaluators.answering import answer
 from casi.evaluators.failures import explain
 from casi.evaluators.loading import Plugin, load
 from casi.v1 import evaluator_pb2 as pb
@@ -24,6 +25,7 @@ from casi.v1 import evaluator_pb2_grpc as pb_grpc
 
 _GRACE_SECONDS = 25
 _WAITING_BATCHES = 256  # each holds a thread, and Identify must still find one
+_ACCEPTS = pb.Declaration(accepts_packed=True, max_request_bytes=2 * limits.MAX_MESSAGE_BYTES)
 _OPTIONS = (
     ("grpc.max_receive_message_length", 2 * limits.MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),
@@ -119,30 +121,40 @@ class Service(pb_grpc.EvaluatorServiceServicer):
 
     def Identify(self, request: pb.IdentifyRequest, context: Any) -> pb.IdentifyResponse:
         self._authorise(context)
-        return pb.IdentifyResponse(declaration=self._plugin.declaration)
+        declaration = self._plugin.declaration
+        declaration.MergeFrom(_ACCEPTS)
+        return pb.IdentifyResponse(declaration=declaration)
 
     def Evaluate(self, request: pb.EvaluateRequest, context: Any) -> Any:
-        return self._respond(messages.evaluate, request, context)
+        batch = messages.read_calls(request)
+        answers, declaration = self._run(batch, self._plugin.declaration.version, context)
+        return messages.write_values(answers, batch, declaration)
 
     def Score(self, request: pb.ScoreRequest, context: Any) -> Any:
-        return self._respond(messages.score, request, context)
+        batch = messages.read_calls(request)
+        return messages.write_scores(*self._run(batch, self._plugin.declaration.version, context))
 
-    def _respond(self, respond: Callable[..., Any], request: Any, context: Any) -> Any:
+    def RunPacked(self, request: pb.RunPackedRequest, context: Any) -> Any:
+        answers, declaration = self._run(packed.read_calls(request), request.version, context)
+        declaration.MergeFrom(_ACCEPTS)
+        return packed.write_answers(answers, declaration)
+
+    def _run(self, batch: Any, version: str, context: Any) -> Any:
         self._authorise(context)
         try:
-            return respond(request, self._plugin.declaration, lambda b: self._submit(b, context))
+            return self._submit(batch, version, context)
         except BaseException as error:  # a plug-in's sys.exit() fails its batch, like any raise
             context.abort(grpc.StatusCode.UNKNOWN, explain(error))
 
-    def _submit(self, batch: list[Any], context: Any) -> list[Any]:
-        answers: Future[list[Any]] = Future()
+    def _submit(self, batch: Any, version: str, context: Any) -> Any:
+        answers: Future[Any] = Future()
         metadata = dict(context.invocation_metadata())
 
         def job() -> None:
             if answers.set_running_or_notify_cancel():
                 self._mark(metadata)
                 try:
-                    answers.set_result(self._plugin.answer(batch))
+                    answers.set_result(answer(self._plugin, batch, version))
                 except BaseException as error:
                     answers.set_exception(error)
                 self._mark(metadata)

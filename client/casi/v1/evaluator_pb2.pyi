@@ -14,8 +14,8 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class Declaration(google.protobuf.message.Message):
-    """Who is answering. Every field but max_batch_size is part of every cache key, and the address is
-    not: whatever can change an answer must change one of them.
+    """Who is answering. The fields up to provides_value are part of every cache key, and the address
+    is not: whatever can change an answer must change one of them.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -30,10 +30,14 @@ class Declaration(google.protobuf.message.Message):
     PROVIDES_RANK_SCORE_FIELD_NUMBER: builtins.int
     PROVIDES_VALUE_FIELD_NUMBER: builtins.int
     MAX_BATCH_SIZE_FIELD_NUMBER: builtins.int
+    MAX_REQUEST_BYTES_FIELD_NUMBER: builtins.int
+    ACCEPTS_PACKED_FIELD_NUMBER: builtins.int
+    VERSION_CHANGES_FIELD_NUMBER: builtins.int
+    UNVERSIONED_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Required."""
     version: builtins.str
-    """Required."""
+    """Required, unless `unversioned` is set."""
     revision: builtins.str
     """Anything else that the answers depend on, such as a digest of the code and its settings."""
     depth: builtins.int
@@ -48,6 +52,16 @@ class Declaration(google.protobuf.message.Message):
     provides_value: builtins.bool
     max_batch_size: builtins.int
     """The most pools or candidates in a request, if below the server's --batch-size. 0 means no limit."""
+    max_request_bytes: builtins.int
+    """The largest request that it takes. 0 means 4 MiB, which is gRPC's default."""
+    accepts_packed: builtins.bool
+    """It implements RunPacked."""
+    version_changes: builtins.bool
+    """`version` can change while it runs, as a model's does in training. No group is then served,
+    even from the cache, before an Identify that began after the group arrived has been answered.
+    """
+    unversioned: builtins.bool
+    """It has no version, so its answers are shared within a group and never beyond."""
     def __init__(
         self,
         *,
@@ -61,9 +75,13 @@ class Declaration(google.protobuf.message.Message):
         provides_rank_score: builtins.bool = ...,
         provides_value: builtins.bool = ...,
         max_batch_size: builtins.int = ...,
+        max_request_bytes: builtins.int = ...,
+        accepts_packed: builtins.bool = ...,
+        version_changes: builtins.bool = ...,
+        unversioned: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_tolerance", b"_tolerance", "tolerance", b"tolerance"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_tolerance", b"_tolerance", "depth", b"depth", "ignores_context", b"ignores_context", "ignores_query", b"ignores_query", "max_batch_size", b"max_batch_size", "name", b"name", "provides_rank_score", b"provides_rank_score", "provides_value", b"provides_value", "revision", b"revision", "tolerance", b"tolerance", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_tolerance", b"_tolerance", "accepts_packed", b"accepts_packed", "depth", b"depth", "ignores_context", b"ignores_context", "ignores_query", b"ignores_query", "max_batch_size", b"max_batch_size", "max_request_bytes", b"max_request_bytes", "name", b"name", "provides_rank_score", b"provides_rank_score", "provides_value", b"provides_value", "revision", b"revision", "tolerance", b"tolerance", "unversioned", b"unversioned", "version", b"version", "version_changes", b"version_changes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_tolerance", b"_tolerance"]) -> typing.Literal["tolerance"] | None: ...
 
 global___Declaration = Declaration
@@ -97,7 +115,9 @@ global___IdentifyResponse = IdentifyResponse
 
 @typing.final
 class Candidates(google.protobuf.message.Message):
-    """Candidates of one rollout, in columns. A column that the rollout left out is empty."""
+    """Candidates that share a query and a context, in columns. A column that was left out is empty.
+    A key can repeat, since rollouts may disagree about it, but never within a pool.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -152,7 +172,7 @@ global___Candidates = Candidates
 
 @typing.final
 class Pools(google.protobuf.message.Message):
-    """Pools of one rollout. The first pool is the first `sizes[0]` entries of `rows` and `rank_scores`,
+    """Pools over one table. The first pool is the first `sizes[0]` entries of `rows` and `rank_scores`,
     the second is the next `sizes[1]`, and so on. A pool is never empty, and its best comes first.
     """
 
@@ -237,6 +257,7 @@ class Answer(google.protobuf.message.Message):
     TOTAL_FIELD_NUMBER: builtins.int
     GAINS_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    TRY_LATER_FIELD_NUMBER: builtins.int
     total: builtins.float
     """The pool's value. It serves only the pr_rerun backend."""
     error: builtins.str
@@ -245,18 +266,41 @@ class Answer(google.protobuf.message.Message):
     def gains(self) -> global___Gains:
         """The pool's value is their sum. They serve both backends."""
 
+    @property
+    def try_later(self) -> global___TryLater: ...
     def __init__(
         self,
         *,
         total: builtins.float = ...,
         gains: global___Gains | None = ...,
         error: builtins.str = ...,
+        try_later: global___TryLater | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["error", b"error", "gains", b"gains", "outcome", b"outcome", "total", b"total"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "gains", b"gains", "outcome", b"outcome", "total", b"total"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["outcome", b"outcome"]) -> typing.Literal["total", "gains", "error"] | None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error", "gains", b"gains", "outcome", b"outcome", "total", b"total", "try_later", b"try_later"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "gains", b"gains", "outcome", b"outcome", "total", b"total", "try_later", b"try_later"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["outcome", b"outcome"]) -> typing.Literal["total", "gains", "error", "try_later"] | None: ...
 
 global___Answer = Answer
+
+@typing.final
+class TryLater(google.protobuf.message.Message):
+    """The call was turned away. It is not charged, and is sent again after a wait."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RETRY_AFTER_SECONDS_FIELD_NUMBER: builtins.int
+    retry_after_seconds: builtins.float
+    """Unset leaves the wait to the server, which backs off."""
+    def __init__(
+        self,
+        *,
+        retry_after_seconds: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_retry_after_seconds", b"_retry_after_seconds", "retry_after_seconds", b"retry_after_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_retry_after_seconds", b"_retry_after_seconds", "retry_after_seconds", b"retry_after_seconds"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_retry_after_seconds", b"_retry_after_seconds"]) -> typing.Literal["retry_after_seconds"] | None: ...
+
+global___TryLater = TryLater
 
 @typing.final
 class Gains(google.protobuf.message.Message):
@@ -319,25 +363,29 @@ global___ScoreResponse = ScoreResponse
 
 @typing.final
 class Score(google.protobuf.message.Message):
-    """Set what the declaration provides, or `error`. Numbers are limited as in Answer."""
+    """Set what the declaration provides, `error` or `try_later`. Numbers are limited as in Answer."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RANK_SCORE_FIELD_NUMBER: builtins.int
     VALUE_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    TRY_LATER_FIELD_NUMBER: builtins.int
     rank_score: builtins.float
     value: builtins.float
     error: builtins.str
+    @property
+    def try_later(self) -> global___TryLater: ...
     def __init__(
         self,
         *,
         rank_score: builtins.float | None = ...,
         value: builtins.float | None = ...,
         error: builtins.str | None = ...,
+        try_later: global___TryLater | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_error", b"_error", "_rank_score", b"_rank_score", "_value", b"_value", "error", b"error", "rank_score", b"rank_score", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_error", b"_error", "_rank_score", b"_rank_score", "_value", b"_value", "error", b"error", "rank_score", b"rank_score", "value", b"value"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_error", b"_error", "_rank_score", b"_rank_score", "_value", b"_value", "error", b"error", "rank_score", b"rank_score", "try_later", b"try_later", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_error", b"_error", "_rank_score", b"_rank_score", "_value", b"_value", "error", b"error", "rank_score", b"rank_score", "try_later", b"try_later", "value", b"value"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_error", b"_error"]) -> typing.Literal["error"] | None: ...
     @typing.overload
@@ -346,3 +394,177 @@ class Score(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_value", b"_value"]) -> typing.Literal["value"] | None: ...
 
 global___Score = Score
+
+@typing.final
+class RunPackedRequest(google.protobuf.message.Message):
+    """Every array in the messages below is little-endian."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    CALLS_FIELD_NUMBER: builtins.int
+    TEXTS_FIELD_NUMBER: builtins.int
+    PAYLOADS_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    """The version that is being asked. One that has moved on may reply with its declaration alone."""
+    @property
+    def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PackedCalls]: ...
+    @property
+    def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Each distinct text and payload of the request, once."""
+
+    @property
+    def payloads(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        version: builtins.str = ...,
+        calls: collections.abc.Iterable[global___PackedCalls] | None = ...,
+        texts: collections.abc.Iterable[builtins.str] | None = ...,
+        payloads: collections.abc.Iterable[builtins.bytes] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "payloads", b"payloads", "texts", b"texts", "version", b"version"]) -> None: ...
+
+global___RunPackedRequest = RunPackedRequest
+
+@typing.final
+class PackedCalls(google.protobuf.message.Message):
+    """For a scorer, a table of candidates. For an evaluator, pools over such a table, as in Pools."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class ContextEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    QUERY_FIELD_NUMBER: builtins.int
+    CONTEXT_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    TEXT_INDEXES_FIELD_NUMBER: builtins.int
+    PAYLOAD_INDEXES_FIELD_NUMBER: builtins.int
+    SIZES_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    WIDE_ROWS_FIELD_NUMBER: builtins.int
+    RANK_SCORES_FIELD_NUMBER: builtins.int
+    FUSED_FIELD_NUMBER: builtins.int
+    query: builtins.str
+    keys: builtins.bytes
+    """Each key in UTF-8, followed by a zero byte."""
+    values: builtins.bytes
+    """float64. This and the next two are empty if the column was left out."""
+    text_indexes: builtins.bytes
+    """uint32 indexes into the request's `texts` and `payloads`."""
+    payload_indexes: builtins.bytes
+    sizes: builtins.bytes
+    """uint32."""
+    rows: builtins.bytes
+    """uint16, or uint32 if `wide_rows`."""
+    wide_rows: builtins.bool
+    rank_scores: builtins.bytes
+    """float64: one for each of `rows` if `fused`, and otherwise one for each candidate."""
+    fused: builtins.bool
+    @property
+    def context(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        query: builtins.str = ...,
+        context: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        keys: builtins.bytes = ...,
+        values: builtins.bytes = ...,
+        text_indexes: builtins.bytes = ...,
+        payload_indexes: builtins.bytes = ...,
+        sizes: builtins.bytes = ...,
+        rows: builtins.bytes = ...,
+        wide_rows: builtins.bool = ...,
+        rank_scores: builtins.bytes = ...,
+        fused: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context", "fused", b"fused", "keys", b"keys", "payload_indexes", b"payload_indexes", "query", b"query", "rank_scores", b"rank_scores", "rows", b"rows", "sizes", b"sizes", "text_indexes", b"text_indexes", "values", b"values", "wide_rows", b"wide_rows"]) -> None: ...
+
+global___PackedCalls = PackedCalls
+
+@typing.final
+class RunPackedResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class ErrorsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class TryLaterEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___TryLater: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___TryLater | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    DECLARATION_FIELD_NUMBER: builtins.int
+    NUMBERS_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
+    ERRORS_FIELD_NUMBER: builtins.int
+    TRY_LATER_FIELD_NUMBER: builtins.int
+    numbers: builtins.bytes
+    """float64, a row of `width` for each call. A scorer's row is [rank_score, value]. A pool's is
+    [total, 0], or [sum of gains, 1, gains in pool order], and is padded with zeros.
+    """
+    width: builtins.int
+    @property
+    def declaration(self) -> global___Declaration:
+        """As in EvaluateResponse."""
+
+    @property
+    def errors(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
+        """By row, whose numbers are then ignored. An error is worded to follow the evaluator's name."""
+
+    @property
+    def try_later(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___TryLater]: ...
+    def __init__(
+        self,
+        *,
+        declaration: global___Declaration | None = ...,
+        numbers: builtins.bytes = ...,
+        width: builtins.int = ...,
+        errors: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+        try_later: collections.abc.Mapping[builtins.int, global___TryLater] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["declaration", b"declaration"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["declaration", b"declaration", "errors", b"errors", "numbers", b"numbers", "try_later", b"try_later", "width", b"width"]) -> None: ...
+
+global___RunPackedResponse = RunPackedResponse

@@ -26,13 +26,16 @@ if _version_not_supported:
 
 
 class EvaluatorServiceStub(object):
-    """A user's evaluator or scorer, which casi-server calls. Implement Identify and one of the others.
+    """A user's evaluator or scorer, which casi-server calls. Implement Identify, and Evaluate or Score.
 
     To fail one pool or candidate, set its `error`. Any status but OK fails the batch, which is then
-    sent again group by group. UNAVAILABLE instead makes the clients wait and resend.
+    sent again group by group, with two exceptions. UNAVAILABLE makes the clients wait and resend.
+    RESOURCE_EXHAUSTED is a TryLater for the whole request, whose wait may be given in the trailer
+    `grpc-retry-pushback-ms`.
 
-    A request is under 4 MiB, unless one pool or candidate alone is larger. A token, if the server
-    has one, arrives as `authorization: Bearer TOKEN`.
+    A request is under `max_request_bytes`. Where one pool or candidate alone is larger, a request
+    can be a quarter larger than that one. A token, if the server has one, arrives as
+    `authorization: Bearer TOKEN`.
     """
 
     def __init__(self, channel):
@@ -56,20 +59,29 @@ class EvaluatorServiceStub(object):
                 request_serializer=casi_dot_v1_dot_evaluator__pb2.ScoreRequest.SerializeToString,
                 response_deserializer=casi_dot_v1_dot_evaluator__pb2.ScoreResponse.FromString,
                 _registered_method=True)
+        self.RunPacked = channel.unary_unary(
+                '/casi.v1.EvaluatorService/RunPacked',
+                request_serializer=casi_dot_v1_dot_evaluator__pb2.RunPackedRequest.SerializeToString,
+                response_deserializer=casi_dot_v1_dot_evaluator__pb2.RunPackedResponse.FromString,
+                _registered_method=True)
 
 
 class EvaluatorServiceServicer(object):
-    """A user's evaluator or scorer, which casi-server calls. Implement Identify and one of the others.
+    """A user's evaluator or scorer, which casi-server calls. Implement Identify, and Evaluate or Score.
 
     To fail one pool or candidate, set its `error`. Any status but OK fails the batch, which is then
-    sent again group by group. UNAVAILABLE instead makes the clients wait and resend.
+    sent again group by group, with two exceptions. UNAVAILABLE makes the clients wait and resend.
+    RESOURCE_EXHAUSTED is a TryLater for the whole request, whose wait may be given in the trailer
+    `grpc-retry-pushback-ms`.
 
-    A request is under 4 MiB, unless one pool or candidate alone is larger. A token, if the server
-    has one, arrives as `authorization: Bearer TOKEN`.
+    A request is under `max_request_bytes`. Where one pool or candidate alone is larger, a request
+    can be a quarter larger than that one. A token, if the server has one, arrives as
+    `authorization: Bearer TOKEN`.
     """
 
     def Identify(self, request, context):
-        """Called up to 20 times a second while groups arrive, cached ones too. Answer at once.
+        """Called up to 20 times a second while groups arrive, cached ones too, and more often with
+        `version_changes`. Answer at once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -84,6 +96,14 @@ class EvaluatorServiceServicer(object):
 
     def Score(self, request, context):
         """Scores a batch of candidates.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RunPacked(self, request, context):
+        """Optional, and called in place of the last two if `accepts_packed` is set. It carries the same
+        calls and answers as raw arrays, which an array library reads with no loop.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -107,6 +127,11 @@ def add_EvaluatorServiceServicer_to_server(servicer, server):
                     request_deserializer=casi_dot_v1_dot_evaluator__pb2.ScoreRequest.FromString,
                     response_serializer=casi_dot_v1_dot_evaluator__pb2.ScoreResponse.SerializeToString,
             ),
+            'RunPacked': grpc.unary_unary_rpc_method_handler(
+                    servicer.RunPacked,
+                    request_deserializer=casi_dot_v1_dot_evaluator__pb2.RunPackedRequest.FromString,
+                    response_serializer=casi_dot_v1_dot_evaluator__pb2.RunPackedResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'casi.v1.EvaluatorService', rpc_method_handlers)
@@ -116,13 +141,16 @@ def add_EvaluatorServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class EvaluatorService(object):
-    """A user's evaluator or scorer, which casi-server calls. Implement Identify and one of the others.
+    """A user's evaluator or scorer, which casi-server calls. Implement Identify, and Evaluate or Score.
 
     To fail one pool or candidate, set its `error`. Any status but OK fails the batch, which is then
-    sent again group by group. UNAVAILABLE instead makes the clients wait and resend.
+    sent again group by group, with two exceptions. UNAVAILABLE makes the clients wait and resend.
+    RESOURCE_EXHAUSTED is a TryLater for the whole request, whose wait may be given in the trailer
+    `grpc-retry-pushback-ms`.
 
-    A request is under 4 MiB, unless one pool or candidate alone is larger. A token, if the server
-    has one, arrives as `authorization: Bearer TOKEN`.
+    A request is under `max_request_bytes`. Where one pool or candidate alone is larger, a request
+    can be a quarter larger than that one. A token, if the server has one, arrives as
+    `authorization: Bearer TOKEN`.
     """
 
     @staticmethod
@@ -196,6 +224,33 @@ class EvaluatorService(object):
             '/casi.v1.EvaluatorService/Score',
             casi_dot_v1_dot_evaluator__pb2.ScoreRequest.SerializeToString,
             casi_dot_v1_dot_evaluator__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RunPacked(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/casi.v1.EvaluatorService/RunPacked',
+            casi_dot_v1_dot_evaluator__pb2.RunPackedRequest.SerializeToString,
+            casi_dot_v1_dot_evaluator__pb2.RunPackedResponse.FromString,
             options,
             channel_credentials,
             insecure,

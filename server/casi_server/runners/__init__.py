@@ -1,1 +1,38 @@
 """The places where a user's evaluator or scorer runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from casi.credentials import Credentials
+from casi.errors import InvalidInputError
+from casi.evaluators.loading import Kind
+from casi_server.runners.base import Runner
+from casi_server.runners.identity import Identity
+from casi_server.runners.remote import open_remote
+from casi_server.runners.worker import open_worker
+
+_REMOTE_PREFIX = "grpc://"
+
+
+def open_runner(
+    kind: Kind,
+    spec: str,
+    settings: Mapping[str, Any],
+    *,
+    repeats: int,
+    concurrency: int | None,
+    timeout: float,
+    credentials: Credentials,
+) -> AbstractAsyncContextManager[Runner]:
+    """Starts or reaches what `spec` names. Raises a `CasiError` if it cannot."""
+    identity = Identity(kind, repeats)
+    if spec.startswith(_REMOTE_PREFIX):
+        if settings:
+            raise InvalidInputError(f"a remote {kind} takes its settings where it is started")
+        address = spec.removeprefix(_REMOTE_PREFIX)
+        return open_remote(address, credentials, identity, concurrency or 2, timeout)
+    orders = {"kind": kind, "spec": spec, "settings": settings, "concurrency": concurrency or 1}
+    return open_worker(orders, identity, timeout)

@@ -65,3 +65,8 @@ class Runner(Protocol):
         Raises a `BatchFailure`, or `UnavailableError` if that evaluator has been replaced or is
         away through no fault of this batch.
         """
+
+
+def timed_out(seconds: float, *, crowded: bool = False) -> BatchFailure:
+    message = f"timed out after {seconds:g} s; raise --evaluator-timeout or lower --batch-size"
+    return BatchFailure(message, "timeout", crowded=crowded)

@@ -51,7 +51,7 @@ def fresh(tmp_path, monkeypatch):
 def test_classes_functions_and_instances_each_have_their_own_identity(fresh, place):
     plugins = [fresh(f"{place}:{name}") for name in ("Auction", "dearer", "later", "built")]
     plugins.append(fresh(f"{place}:Auction", {"reserve": 2}))
-    assert [plugin.answer(["pool"]) for plugin in plugins] == [[1], [5], [6], [7], [2]]
+    assert [plugin.call(["pool"]) for plugin in plugins] == [[1], [5], [6], [7], [2]]
     assert len({plugin.declaration.revision for plugin in plugins}) == 5
 
 
@@ -78,13 +78,13 @@ def test_an_edit_that_stale_bytecode_would_hide_is_run(fresh, tmp_path, spec, na
     file.write_text(file.read_text().replace(old, new))
     os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     after = fresh(spec)
-    assert after.answer(["pool"]) == [2]
+    assert after.call(["pool"]) == [2]
     assert after.declaration.revision != before.declaration.revision
 
 
 def test_a_file_may_share_its_name_with_a_library(fresh, tmp_path):
     (tmp_path / "json.py").write_text(SOURCE)
-    assert fresh("json.py:Auction").answer(["pool"]) == [1]
+    assert fresh("json.py:Auction").call(["pool"]) == [1]
     assert hasattr(sys.modules["json"], "dumps")
 
 
@@ -108,7 +108,7 @@ def test_what_cannot_be_loaded_is_explained(fresh, spec, settings, kind, message
 @pytest.mark.parametrize(
     "declared",
     [
-        {"version": None},
+        {"version": 1.5},
         {"depth": 0},
         {"depth": 2.5},
         {"max_batch_size": 0},

@@ -17,7 +17,7 @@ class Constant:
 
 def test_listening_beyond_loopback_needs_a_credential():
     # The plug-in cannot be loaded, so nothing would listen even if the guard were gone.
-    with pytest.raises(CasiError, match="needs TLS .* insecure=True"):
+    with pytest.raises(CasiError, match=r"needs TLS .* insecure=True"):
         serve(object, host="0.0.0.0")
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from casi import EvaluatorError
 from casi.v1.evaluator_pb2 import Declaration
-from casi_server.evaluators.identities import identify
+from casi_server.runners.identity import describe
 
 PLAIN = {"name": "auction", "version": "1"}
 
@@ -19,23 +19,25 @@ def test_all_that_can_change_an_answer_changes_the_label_and_the_digest():
         "provides_rank_score": True,
         "provides_value": True,
     }
-    assert {*changes, "max_batch_size"} == set(Declaration.DESCRIPTOR.fields_by_name)
-    identities = [identify("evaluator", Declaration(**PLAIN), repeats) for repeats in (1, 3)]
+    changes["unversioned"] = True
+    transport = {"max_batch_size", "max_request_bytes", "accepts_packed", "version_changes"}
+    assert {*changes, *transport} == set(Declaration.DESCRIPTOR.fields_by_name)
+    identities = [describe("evaluator", Declaration(**PLAIN), repeats) for repeats in (1, 3)]
     for field, value in changes.items():
         kind = "scorer" if field.startswith("provides") else "evaluator"
-        identities.append(identify(kind, Declaration(**PLAIN | {field: value}), 1))
+        identities.append(describe(kind, Declaration(**PLAIN | {field: value}), 1))
     assert len({each.digest for each in identities}) == len(identities)
     assert len({each.label for each in identities}) == len(identities)
 
 
 def test_the_batch_size_keeps_the_identity_and_so_the_cache():
-    limited = identify("evaluator", Declaration(**PLAIN, max_batch_size=8), 1)
-    assert limited == identify("evaluator", Declaration(**PLAIN), 1)
+    limited = describe("evaluator", Declaration(**PLAIN, max_batch_size=8), 1)
+    assert limited == describe("evaluator", Declaration(**PLAIN), 1)
 
 
 def test_defaults_and_digest_are_pinned():
     """Replicas of different releases share a cache, and clients remember the label."""
-    identity = identify("evaluator", Declaration(**PLAIN), 1)
+    identity = describe("evaluator", Declaration(**PLAIN), 1)
     assert (identity.label, identity.depth, identity.tolerance) == (
         "auction@1+8f619820",
         None,
@@ -56,4 +58,4 @@ def test_defaults_and_digest_are_pinned():
 )
 def test_an_unusable_declaration_is_refused(kind, fields, message):
     with pytest.raises(EvaluatorError, match=message):
-        identify(kind, Declaration(**PLAIN | fields), 1)
+        describe(kind, Declaration(**PLAIN | fields), 1)

@@ -1,0 +1,189 @@
+"""Keeps a plug-in running in a worker process, where it cannot stall or crash the server."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import math
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any
+
+import structlog
+
+from casi.errors import CasiError, UnavailableError
+from casi.evaluators.calls import Answers, Calls
+from casi_server.runners.base import BatchFailure, EvaluatorInfo
+from casi_server.runners.identity import Identity
+from casi_server.runners.link import Link, NeverStarted
+
+_EXIT_SECONDS = 2.0
+_MAX_LINE_BYTES = 8192
+
+# A process apart, because a plug-in that holds the GIL would stop any thread of the worker's own.
+# Its input closes when the server says so, or dies in any way.
+_REAPER = "import os, sys; sys.stdin.read(); os.killpg(int(sys.argv[1]), 9)"
+
+log = structlog.get_logger()
+
+
+@contextlib.asynccontextmanager
+async def open_worker(
+    orders: Mapping[str, Any], identity: Identity, timeout: float
+) -> AsyncIterator[WorkerRunner]:
+    runner = WorkerRunner(orders, identity, timeout)
+    try:
+        await runner.start()
+        yield runner
+    finally:
+        await runner.close()
+
+
+class WorkerRunner:
+    def __init__(self, orders: Mapping[str, Any], identity: Identity, timeout: float) -> None:
+        self.slots: int = orders["concurrency"] + 1  # the next batch is already there
+        self._orders = orders
+        self._identity = identity
+        self._timeout = timeout
+        self._restart_seconds = math.inf
+        self._restarting: asyncio.Task[str | None] | None = None
+        self._process = _Process(orders, identity, timeout)
+
+    async def start(self) -> None:
+        begun = time.monotonic()
+        await self._process.loaded()
+        self._restart_seconds = self._timeout + 60 + 10 * (time.monotonic() - begun)
+
+    async def close(self) -> None:
+        if self._restarting:
+            self._restarting.cancel()
+        await self._process.close()
+
+    @property
+    def info(self) -> EvaluatorInfo:
+        return self._identity.info
+
+    async def identify(self) -> EvaluatorInfo:
+        if self._identity.declaration.version_changes:
+            await self.ready()
+            await self._process.link.refresh()
+        return self.info
+
+    async def ready(self) -> None:
+        if self._restarting is None or self._restarting.done():
+            if self._process.alive:
+                return
+            self._restarting = asyncio.create_task(self._restart())
+        if cause := await asyncio.shield(self._restarting):
+            raise UnavailableError(f"cannot restart the plug-in: {cause}")
+
+    async def run(self, batch: Sequence[Calls], info: EvaluatorInfo) -> Answers:
+        """A batch that was still waiting when the worker died cost nothing, and is sent again."""
+        suspected = False
+        while True:
+            await self.ready()
+            try:
+                return await self._process.link.run(batch, info)
+            except NeverStarted as death:
+                if suspected and not death.crowded:
+                    raise
+                suspected = suspected or not death.crowded
+
+    async def _restart(self) -> str | None:
+        """Returns why it could not."""
+        log.warning("restarting the plug-in", cause=await asyncio.shield(self._process.ended))
+        self._process = _Process(self._orders, self._identity, self._timeout)
+        try:
+            await asyncio.wait_for(self._process.loaded(), self._restart_seconds)
+        except (CasiError, asyncio.TimeoutError) as error:
+            await self._process.close()
+            return str(error) or "it hangs while loading"
+        return None
+
+
+class _Process:
+    """One life of a worker. `ended` says how it went, once all that it started has gone too."""
+
+    def __init__(self, orders: Mapping[str, Any], identity: Identity, timeout: float) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            arguments = ["-u", "-m", "casi.evaluators.worker"]
+            self._process = _spawn(arguments, stdout=subprocess.PIPE, pass_fds=[theirs.fileno()])
+            self._orders = json.dumps({**orders, "descriptor": theirs.fileno()}).encode()
+        self._reaper = _spawn(
+            ["-I", "-S", "-c", _REAPER, str(self._process.pid)], stdout=subprocess.DEVNULL
+        )
+        self._killed = False
+        self.link = Link(ours, identity, timeout, self._kill)
+        self.ended = asyncio.create_task(self._watch())
+
+    @property
+    def alive(self) -> bool:
+        return self._process.returncode is None and not self._killed
+
+    async def loaded(self) -> None:
+        try:
+            await self.link.ask_identity()
+        except NeverStarted:
+            ending = await asyncio.shield(self.ended)
+            raise CasiError(f"the plug-in {ending} while it was loading") from None
+        except BatchFailure as refusal:
+            raise CasiError(str(refusal).removeprefix("failed: ")) from None
+
+    async def close(self) -> None:
+        """Gives the process a moment to flush its files and go by itself."""
+        self.link.hang_up()
+        await asyncio.wait([self.ended], timeout=_EXIT_SECONDS)
+        self._kill()
+        await asyncio.shield(self.ended)
+
+    def _kill(self) -> None:
+        self._killed = True
+        self._process.kill()
+
+    async def _watch(self) -> str:
+        loop = asyncio.get_running_loop()
+        threads = ThreadPoolExecutor(2)
+        assert self._process.stdout is not None
+        relaying = loop.run_in_executor(threads, _relay, self._process.stdout)
+        status = await loop.run_in_executor(threads, self._outlive)
+        threads.shutdown(wait=False)
+        await asyncio.wait([self.link.reading, relaying], timeout=_EXIT_SECONDS)
+        if status < 0:
+            ending = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        else:
+            ending = f"exited with status {status}"
+        self.link.close(ending)
+        return ending
+
+    def _outlive(self) -> int:
+        """Hands over the orders, waits for the end, and has the reaper clear up."""
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError), self._process.stdin as orders:
+            orders.write(self._orders)
+        status = self._process.wait()
+        self._reaper.communicate()
+        return status
+
+
+def _spawn(arguments: list[str], **options: Any) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that a terminal's Ctrl-C leaves the server time to drain."""
+    return subprocess.Popen(
+        [sys.executable, *arguments],
+        stdin=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+        **options,
+    )
+
+
+def _relay(output: IO[bytes]) -> None:
+    with output:
+        while line := output.readline(_MAX_LINE_BYTES):
+            log.info("plug-in output", line=line.decode(errors="replace").rstrip())
