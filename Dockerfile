@@ -10,7 +10,7 @@ COPY --from=build /opt/casi /opt/casi
 # Model libraries want a user with a name and a home, and /tmp is all that may be writable.
 RUN useradd --uid 10001 --home-dir /tmp --no-create-home casi
 # A container's loopback is out of reach, so the server listens on every interface. It then
-# refuses to start without CASI_TOKEN, mutual TLS or CASI_INSECURE.
+# refuses to start without TLS and a check on callers, unless it is given CASI_INSECURE.
 ENV PATH=/opt/casi/bin:$PATH \
     CASI_HOST=0.0.0.0 \
     CASI_METRICS_HOST=0.0.0.0 \

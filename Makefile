@@ -56,9 +56,11 @@ stubs: .venv-stubs/.ready
 dashboard: $(VENV)/.test-deploy
 	$(BIN)/python deploy/grafana/dashboard.py > deploy/grafana/casi.json
 
+DEPLOY_PROGRAMS := buildah haproxy nginx prometheus redis-server
+
 # Needs Debian, root and micromamba, and no container engine.
 test-deploy: $(VENV)/.test $(VENV)/.test-deploy .tools/deploy/.ready .tools/debian/.ready
-	which buildah prometheus redis-server || ($(APT) buildah prometheus redis-server)
+	which $(DEPLOY_PROGRAMS) || ($(APT) $(DEPLOY_PROGRAMS))
 	PATH="$(CURDIR)/.tools/deploy/bin:$$PATH" $(BIN)/pytest tests/deploy
 
 test-packaging: $(VENV)/.test

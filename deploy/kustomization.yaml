@@ -1,7 +1,7 @@
 # kubectl apply -k deploy
 #
 # Each folder stands alone: leave out the ones that your cluster already has.
-# docs/operations.md says how to make the Secret that the server and Redis wait for.
+# docs/guides/operate.md says how to make the Secrets that the server and Redis wait for.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: casi

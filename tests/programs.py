@@ -1,10 +1,12 @@
 """Runs other programs, for the checks of the deployment files and the packaging."""
 
 import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "deploy"
+CASI = Path(sys.executable).with_name("casi")
 
 
 def attempt(*command, **options):

@@ -19,6 +19,7 @@ spec:
       terminationGracePeriodSeconds: 35
       securityContext:
         runAsNonRoot: true
+        fsGroup: 10001 # so that the server can read its key
         seccompProfile: { type: RuntimeDefault }
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
@@ -67,5 +68,8 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: tmp, mountPath: /tmp }
+            - { name: tls, mountPath: /etc/casi/tls, readOnly: true }
       volumes:
         - { name: tmp, emptyDir: {} }
+        - name: tls
+          secret: { secretName: casi-tls, defaultMode: 0440 }

@@ -7,16 +7,21 @@ from pathlib import Path
 
 import redis
 
-from tests.programs import DEPLOY, attempt, output
+from casi.credentials import server_credentials
+from tests.programs import CASI, DEPLOY, attempt, output
 from tests.servers import RedisServer
 
 LOCAL = ["docker-compose", "--file", DEPLOY / "compose.yaml"]
 NETWORK = [*LOCAL, "--file", DEPLOY / "compose.network.yaml"]
 
 
-def services(compose, token=""):
+def configuration(compose, token=""):
     environment = {**os.environ, "CASI_TOKEN": token}
-    return json.loads(output(*compose, "config", "--format=json", env=environment))["services"]
+    return json.loads(output(*compose, "config", "--format=json", env=environment))
+
+
+def services(compose, token=""):
+    return configuration(compose, token)["services"]
 
 
 def published(services):
@@ -39,6 +44,21 @@ def test_only_the_server_can_be_opened_and_only_with_a_token():
     opened = services(NETWORK, token="chosen")
     assert published(opened) == published(services(LOCAL)) | {"casi": ["everywhere"]}
     assert opened["casi"]["environment"]["CASI_TOKEN"] == "chosen"
+
+
+def test_the_opened_server_gets_tls_from_the_files_that_one_command_makes(tmp_path):
+    output(CASI, "certificates", "casi.example", "--out", tmp_path / "tls")
+    config = configuration(NETWORK, token="chosen")
+    variables = config["services"]["casi"]["environment"]
+    sources = {each["source"] for each in config["services"]["casi"]["secrets"]}
+    on_host = {
+        f"/run/secrets/{name}": tmp_path / Path(config["secrets"][name]["file"]).relative_to(DEPLOY)
+        for name in sources
+    }
+    assert variables["CASI_INSECURE"] == "false"
+    assert server_credentials(
+        on_host[variables["CASI_TLS_CERT"]], on_host[variables["CASI_TLS_KEY"]]
+    )
 
 
 def test_every_mounted_file_exists():

@@ -18,7 +18,7 @@ import yaml
 
 import casi
 from tests.deploy.prometheus import Prometheus
-from tests.programs import DEPLOY, ROOT, output
+from tests.programs import CASI, DEPLOY, ROOT, output
 from tests.servers import CasiServer, RedisServer, wait_until
 
 DASHBOARD = json.loads((DEPLOY / "grafana/casi.json").read_text())
@@ -68,7 +68,7 @@ class Site:
         self.prometheus.catch_up()
 
     def budget(self, *arguments):
-        command = [Path(sys.executable).with_name("casi"), "budget", *arguments, "--json"]
+        command = [CASI, "budget", *arguments, "--json"]
         return json.loads(output(*command, "--server", self.replicas[0].address))
 
     def send(self, run):

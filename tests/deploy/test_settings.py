@@ -1,6 +1,7 @@
 """The deployment files agree with the server and with each other."""
 
 import re
+from pathlib import Path
 
 import yaml
 
@@ -32,3 +33,19 @@ def test_the_probes_ask_the_health_port_and_shutdown_outlasts_the_grace():
     )
     compose = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]["casi"]
     assert float(compose["stop_grace_period"].removesuffix("s")) > read_settings([]).grace
+
+
+def test_the_pods_have_tls_from_a_kubernetes_tls_secret(monkeypatch):
+    built = yaml.safe_load_all(output("kustomize", "build", DEPLOY / "server"))
+    manifests = {manifest["kind"]: manifest for manifest in built}
+    for name, value in manifests["ConfigMap"]["data"].items():
+        monkeypatch.setenv(name, value)
+    settings = read_settings(["--host", "0.0.0.0", "--token", "from-the-secret"])
+    pod = manifests["Deployment"]["spec"]["template"]["spec"]
+    (secret,) = [volume for volume in pod["volumes"] if "secret" in volume]
+    mounts = {each["name"]: each["mountPath"] for each in pod["containers"][0]["volumeMounts"]}
+    folder = Path(mounts[secret["name"]])
+    assert not settings.insecure
+    assert (settings.tls_cert, settings.tls_key) == (folder / "tls.crt", folder / "tls.key")
+    assert secret["secret"]["defaultMode"] == 0o440
+    assert f"USER 10001:{pod['securityContext']['fsGroup']}" in DOCKERFILE

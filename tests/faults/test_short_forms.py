@@ -1,20 +1,19 @@
-"""Short forms of the runs in benchmarks/. They check outcomes, and leave the timing to those."""
+"""Short forms of the runs in docs/reliability.md. They check outcomes, and not times."""
 
 import sys
 
 import pytest
 
 import casi
-from benchmarks import faults, fuzz, limits, overload, soak
-from tests.faults import workload
+from tests.faults import fuzz, limits, overload, sabotage, soak, workload
 from tests.servers import CasiServer
 
 
 def test_no_group_is_lost_repeated_or_changed_by_faults():
     chosen = ["SIGKILL replica 1", "SIGTERM replica 2", "SIGKILL Redis", "flush Redis"]
-    results, stalls = faults.disturbed_run(500, chosen, flags=[])
+    results, stalls = sabotage.disturbed_run(500, chosen, flags=[])
     assert stalls.keys() >= set(chosen)
-    assert results == faults.undisturbed_run(len(results), flags=[])
+    assert results == sabotage.undisturbed_run(len(results), flags=[])
 
 
 def test_sixty_four_streams_get_their_own_results(server):

@@ -1,6 +1,6 @@
 """Sends raw requests past each limit to a server under a memory cap, and times the refusals.
 
-    python -m benchmarks.limits
+    python -m tests.faults.limits
 
 Linux only. Each limit is passed twice where it can be: by one, and by as much as a message holds.
 """

@@ -1,6 +1,6 @@
 """Sends seeded mutations of valid requests. Each must get a finite result or a refusal.
 
-python -m benchmarks.fuzz [--requests 20000] [--seed 0] [--plug-in]
+python -m tests.faults.fuzz [--requests 20000] [--seed 0] [--plug-in]
 """
 
 import argparse
