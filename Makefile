@@ -82,14 +82,19 @@ test-packaging: $(VENV)/.test
 .PHONY: test-trl test-verl
 
 OLDEST_TRL := .venv-trl/oldest
+OLDEST_TRANSFORMERS := .venv-verl/oldest
+PROBE_TESTS := $(addprefix tests/llm/test_,chat.py decoding.py families.py probe.py)
 
 # The newest TRL that the extra allows, then the oldest, which PYTHONPATH puts in front of it.
 test-trl: .venv-trl/.ready
 	.venv-trl/bin/pytest tests/trainers/trl
 	PYTHONPATH="$(CURDIR)/$(OLDEST_TRL)" .venv-trl/bin/pytest tests/trainers/trl
 
+# The probe must run in a verl job: on the newest transformers that verl allows, then the oldest.
 test-verl: .venv-verl/.ready
 	.venv-verl/bin/pytest tests/trainers/verl
+	.venv-verl/bin/pytest $(PROBE_TESTS)
+	PYTHONPATH="$(CURDIR)/$(OLDEST_TRANSFORMERS)" .venv-verl/bin/pytest $(PROBE_TESTS)
 
 .venv-trl/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
@@ -101,8 +106,10 @@ test-verl: .venv-verl/.ready
 .venv-verl/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.13.0
-	$(@D)/bin/pip install --quiet --editable . hypothesis pytest pytest-asyncio \
+	$(@D)/bin/pip install --quiet --editable ".[llm]" hypothesis pytest pytest-asyncio \
 		verl==0.9.1 TransferQueue==0.1.11 fastapi pillow uvicorn
+	$(@D)/bin/pip install --quiet --no-deps --upgrade --target $(OLDEST_TRANSFORMERS) \
+		transformers==5.5.3
 	touch $@
 
 .PHONY: test-llm

@@ -40,7 +40,7 @@ def normalize(text: str) -> str:
 def exact_match(prediction: str, answers: Answers) -> bool:
     """Whether `prediction` is one of `answers`, once both are normalised."""
     normalized = normalize(prediction)
-    return normalized in map(normalize, _listed(answers)) and bool(normalized)
+    return normalized in map(normalize, list_answers(answers)) and bool(normalized)
 
 
 def holds_answer(text: str, answers: Answers) -> bool:
@@ -50,11 +50,11 @@ def holds_answer(text: str, answers: Answers) -> bool:
 
 def answer_labels(texts: Iterable[str], answers: Answers) -> list[bool]:
     """`holds_answer` for each of `texts`."""
-    patterns = [pattern for pattern in map(_pattern, set(_listed(answers))) if pattern]
+    patterns = [pattern for pattern in map(_pattern, set(list_answers(answers))) if pattern]
     return [any(_found(pattern, text) for pattern in patterns) for text in map(_fold, texts)]
 
 
-def _listed(answers: Answers) -> list[str]:
+def list_answers(answers: object) -> list[str]:
     """Data sets give one answer or several, and a year or a count as a number."""
     given = [answers] if isinstance(answers, str) or not isinstance(answers, Iterable) else answers
     return [_spelled(answer) for answer in given]

@@ -41,6 +41,8 @@ def test_rounds_are_saved_shown_and_not_redone(portfolio, tmp_path):
         (id, number, count) for id, count in [("a", 2), ("b", 1), ("c", 0)] for number in (1, 2)
     ]
     assert "[1/3] Which shoes?\\x1b[2J" in result.stdout
+    assert '1 of 3 questions have no gold "answers"' in result.stderr
+    assert "1 of 3 questions have no passages" in result.stderr
     assert "PR@T 2, ECR 2, passages 3" in result.stdout
     assert "written with seed 0, not 1" in portfolio("--seed", "1").stderr
 

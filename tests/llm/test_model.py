@@ -1,7 +1,6 @@
 import shutil
 
 import pytest
-from transformers import MambaConfig, MambaForCausalLM
 
 from casi import InvalidInputError
 from casi.context import LanguageModel
@@ -60,9 +59,3 @@ def test_the_fingerprint_follows_what_decides_a_probability(folder, model, tmp_p
 def test_bad_settings_get_a_plain_error(folder, settings):
     with pytest.raises(InvalidInputError):
         LanguageModel.load(folder, **settings)
-
-
-def test_a_recurrent_model_is_refused():
-    network = MambaForCausalLM(MambaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1))
-    with pytest.raises(InvalidInputError, match="rewound"):
-        LanguageModel(network, tiny.tokenizer())

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import casi
-from benchmarks.context_probe import captum_leave_one_out
 from casi.context import LanguageModel, LogProbEvaluator
 from casi.evaluators.loading import load
 from tests.llm import tiny
@@ -18,20 +17,25 @@ def close(expected):
     return pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("kind", "config"),
-    [("llama", {}), ("gpt2", {}), ("mistral", {"sliding_window": 200}), ("qwen3", {})],
-)
-def test_leave_one_out_equals_plain_passes(kind, config, device):
-    model = LanguageModel(tiny.network(kind, **config).to(device), tiny.tokenizer())
+def test_leave_one_out_equals_plain_passes(model):
     raw = LogProbEvaluator(model).leave_one_out(QUESTION, PASSAGES, ANSWER)
     assert np.abs(raw).max() > 0.01
     assert raw == close(tiny.plain_leave_one_out(model, PASSAGES))
 
 
 def test_leave_one_out_equals_captum(model):
+    attr = pytest.importorskip("captum.attr", reason="verl's environment has no captum")
+
+    def chat(*texts):
+        kept = {label: text for label, text in zip(PASSAGES, texts, strict=True) if text}
+        return model.tokenizer.decode(tiny.plain_prompt(model, kept))
+
+    target = torch.tensor(model.answer_tokens(ANSWER))
+    ablation = attr.LLMAttribution(attr.FeatureAblation(model.network), model.tokenizer)
+    inputs = attr.TextTemplateInput(chat, values=list(PASSAGES.values()))
+    theirs = ablation.attribute(inputs, target=target, forward_in_tokens=False).seq_attr
     raw = LogProbEvaluator(model).leave_one_out(QUESTION, PASSAGES, ANSWER)
-    assert raw == close(captum_leave_one_out(model, QUESTION, PASSAGES, ANSWER))
+    assert raw == close(theirs.cpu().numpy() / len(target))
 
 
 def test_a_batch_may_mix_subsets_and_answers_in_any_order(model):
@@ -44,7 +48,7 @@ def test_a_batch_may_mix_subsets_and_answers_in_any_order(model):
 def test_each_shared_prefix_is_computed_once(model):
     subsets = tiny.subsets(PASSAGES)
     answer = model.answer_tokens(ANSWER)
-    inputs = [tiny.plain_prompt(model, subset) + answer[:-1] for subset in [{}, *subsets]]
+    inputs = [tiny.plain_prompt(model, subset) + answer for subset in [{}, *subsets]]
     prefixes = {tuple(tokens[: n + 1]) for tokens in inputs for n in range(len(tokens))}
     fed = []
     model.network.register_forward_pre_hook(lambda _, args: fed.append(args[0].shape[1]))

@@ -73,12 +73,11 @@ def plain_prompt(model, passages, question=QUESTION):
 
 @torch.no_grad()
 def plain_log_prob(model, passages, answer=ANSWER):
-    """The mean over the answer's tokens, from transformers' own loss."""
+    """The mean over the answer's tokens, from one plain pass."""
     prompt, target = plain_prompt(model, passages), model.tokenizer.encode(answer)
-    tokens, labels = torch.tensor(
-        [[prompt + target], [[-100] * len(prompt) + target]], device=model.network.device
-    )
-    return -model.network(tokens, labels=labels).loss.item()
+    tokens = torch.tensor([prompt + target], device=model.network.device)
+    logits = model.network(tokens).logits[0, len(prompt) - 1 : -1]
+    return -torch.nn.functional.cross_entropy(logits, tokens[0, len(prompt) :]).item()
 
 
 def plain_value(model, passages, answer=ANSWER):

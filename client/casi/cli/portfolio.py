@@ -78,10 +78,10 @@ def portfolio(
 ) -> None:
     """Answers each question in FILE several times, scheduling passages by their measured use.
 
-    FILE is JSON Lines, with "question", "docs" and optionally gold "answers". Each round is saved
-    as it is written, and the same command carries on after an interruption. Repeat --scheduler, -k
-    or --rounds to compare every combination with the first. A question that fails is reported, the
-    rest go on, and the exit status is 1.
+    FILE is JSON Lines or a JSON list, with "question", "docs" and optionally gold "answers", or a
+    file of ALCE or FlashRAG. Each round is saved as it is written, and the same command carries on
+    after an interruption. Repeat --scheduler, -k or --rounds to compare every combination with the
+    first. A question that fails is reported, the rest go on, and the exit status is 1.
     """
     plans = list(dict.fromkeys(itertools.starmap(Plan, itertools.product(schedulers, ks, rounds))))
     entries = list(itertools.islice(read_questions(file), limit))
@@ -91,6 +91,7 @@ def portfolio(
             _warn(place, error)
     if not questions:
         raise InvalidInputError(f"{file}: there is no question to answer")
+    _say_what_is_missing([question for _, question in questions])
     if plot and importlib.util.find_spec("matplotlib") is None:
         raise CasiError("--plot needs matplotlib; in casi's folder, run pip install '.[plot]'")
     output = output or Path(f"{'stdin' if file == '-' else Path(file).stem}.rounds.jsonl")
@@ -107,6 +108,16 @@ def portfolio(
         click.echo(f"The rounds are in {printable(str(output))}", err=True)
     if failed := len(entries) - len(results):
         raise click.ClickException(f"{failed:,} of {len(entries):,} questions failed")
+
+
+def _say_what_is_missing(questions: Sequence[Question]) -> None:
+    """A field under a name that we do not know must not vanish in silence."""
+    for count, missing in [
+        (sum(not each.docs for each in questions), "passages, and are answered without any"),
+        (sum(not each.answers for each in questions), 'gold "answers", and are left out of PR@T'),
+    ]:
+        if count:
+            click.echo(f"{count:,} of {len(questions):,} questions have no {missing}", err=True)
 
 
 def _open(

@@ -17,8 +17,6 @@ from casi.errors import InvalidInputError
 if TYPE_CHECKING:
     from rich.console import Console
 
-_DIGITS = {"PR@T": ".3f", "ECR": ".3f"}
-
 
 def to_json(summaries: Sequence[Summary]) -> str:
     """An undefined number is null."""

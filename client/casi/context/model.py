@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from casi.context.chat import chat_frame, control_tokens
+from casi.context.families import Reuse, reuse
 from casi.context.prompts import DEFAULT_TEMPLATE, Prompt
 from casi.errors import CasiError, InvalidInputError
 
@@ -16,16 +17,14 @@ try:
     from transformers import (
         AutoModelForCausalLM,
         AutoTokenizer,
-        DynamicCache,
         PreTrainedModel,
         PreTrainedTokenizerBase,
     )
-    from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 except ModuleNotFoundError as error:
     raise CasiError(f"{error}; in casi's folder, run pip install '.[llm]'") from error
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_MESSAGE = "\0message\0"
+_WINDOW_NAMES = "max_position_embeddings", "max_seq_len", "max_target_positions"
 
 
 class LanguageModel:
@@ -38,21 +37,19 @@ class LanguageModel:
         *,
         prompt: str = DEFAULT_TEMPLATE,
     ) -> None:
-        if not _can_rewind(network):
-            raise InvalidInputError(
-                f"{type(network).__name__} has no key-value cache that can be rewound; "
-                "use a decoder-only attention model"
-            )
         self.network = network
         self.tokenizer = tokenizer
         self.prompt = Prompt(prompt)
+        if not self._is_causal():
+            raise InvalidInputError(
+                f"{type(network).__name__} would see the answer that it is to predict; "
+                "use a causal, decoder-only model"
+            )
         config = network.config.get_text_config()
-        self.window: int = (
-            getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
-        )
-        # Rendered once, because some chat templates write today's date.
-        self._before, _, self._after = _chat_frame(tokenizer).partition(_MESSAGE)
-        self._special = _special_token_pattern(tokenizer)
+        limits = (getattr(config, name, None) for name in _WINDOW_NAMES)
+        self.window: int = next(filter(None, limits), tokenizer.model_max_length)
+        self._before, self._after = chat_frame(tokenizer)
+        self._special = control_tokens(tokenizer, self._before + self._after)
         self._longest_token = max(map(len, tokenizer.get_vocab()))
 
     @classmethod
@@ -120,6 +117,18 @@ class LanguageModel:
             for module in training:
                 module.training = True
 
+    def _is_causal(self) -> bool:
+        """Whether the first logits stay the same when the later tokens change."""
+        if self.network.config.is_encoder_decoder:
+            return False
+        if reuse(self.network.config) is not Reuse.NONE:
+            return True
+        inputs = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 10]], device=self.network.device)
+        with self.inference():
+            first, second = self.network(inputs, use_cache=False).logits[:, :2].float()
+        rounding = max(1e-5, 8 * self.epsilon) * first.abs().max()
+        return not (first - second).abs().max() > rounding
+
     def fingerprint(self) -> str:
         """A digest of all that decides a probability. It reads every weight, as they are now."""
         config = self.network.config.to_diff_dict()
@@ -131,27 +140,3 @@ class LanguageModel:
             digest.update(f"{name} {weights.dtype}".encode())
             digest.update(weights.cpu().reshape(-1).view(torch.uint8).numpy())
         return digest.hexdigest()[:16]
-
-
-def _can_rewind(network: PreTrainedModel) -> bool:
-    """A recurrent layer, for one, folds the past into a state that cannot be taken apart."""
-    layers = {type(layer) for layer in DynamicCache(config=network.config).layers}
-    plain = layers <= {DynamicLayer, DynamicSlidingWindowLayer}
-    return plain and not network.config.is_encoder_decoder
-
-
-def _chat_frame(tokenizer: PreTrainedTokenizerBase) -> str:
-    if tokenizer.chat_template is None:
-        return f"{tokenizer.bos_token or ''}{_MESSAGE}\nAnswer:\n"
-    frame = tokenizer.apply_chat_template(
-        [{"role": "user", "content": _MESSAGE}],
-        add_generation_prompt=True,
-        tokenize=False,
-        enable_thinking=False,
-    )
-    return str(frame)
-
-
-def _special_token_pattern(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
-    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    return re.compile("|".join(map(re.escape, special)) or "(?!)")

@@ -95,11 +95,12 @@ class LogProbEvaluator:
         """Each answer's mean log-probability. An empty answer is certain, whatever the prompt."""
         scores = dict.fromkeys(variants, 0.0)
         needed = [variant for variant in scores if variant.answer]
-        inputs = [[*variant.prompt, *variant.answer[:-1]] for variant in needed]
+        # The last token predicts nothing, but it counts in the length that LongRoPE goes by.
+        inputs = [[*variant.prompt, *variant.answer] for variant in needed]
         with self.model.inference():
             for i in cache.order(inputs):
                 answer = needed[i].answer
-                logits = cache.logits(inputs[i], last=len(answer))
+                logits = cache.logits(inputs[i], last=len(answer) + 1)
                 chosen = logits.log_softmax(dim=-1)[range(len(answer)), answer]
                 scores[needed[i]] = chosen.cpu().double().mean().item()
         return scores

@@ -1,17 +1,27 @@
-"""Questions with their retrieved passages, and the JSON Lines files that hold them."""
+"""Questions with their passages, from files in our layout or ALCE's, FlashRAG's or DPR's."""
 
 from __future__ import annotations
 
 import hashlib
+import itertools
+import json
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import msgspec
 
+from casi.answers import list_answers
 from casi.errors import InvalidInputError
 from casi.files.opening import FilePath, file_name, open_text, require_utf8
 
 MAX_PASSAGES = 16_384  # for one question
+
+_Answer = str | int | float
+_Unit = _Answer | list[_Answer]
+_JSON = json.JSONDecoder()  # unlike msgspec's, it takes the NaN that Python writes for a score
+_SPACE = re.compile(r"\s*")
 
 
 class Passage(msgspec.Struct, frozen=True):
@@ -57,18 +67,169 @@ class Question(msgspec.Struct, frozen=True):
 
 
 def read_questions(path: FilePath) -> Iterator[tuple[str, Question | InvalidInputError]]:
-    """Each line's place, for messages, with its question or what is wrong with it."""
-    with open_text(path) as (lines, _):
-        for number, line in enumerate(lines, 1):
-            if not line.isspace():
-                yield f"{file_name(path)}, line {number}", _parse(line)
+    """Each question's place, for messages, with the question or what is wrong with it."""
+    name = file_name(path)
+    with open_text(path) as (text, _):
+        for line, value in _values(text):
+            place = f"{name}, line {line}"
+            if isinstance(value, dict) and "question" not in value:
+                value = value.get("data", value)  # ALCE's results
+            if isinstance(value, list):
+                for number, each in enumerate(value, 1):
+                    yield f"{place}, question {number}", _question(each)
+            else:
+                yield place, value if isinstance(value, InvalidInputError) else _question(value)
 
 
-def _parse(line: str) -> Question | InvalidInputError:
+def _values(text: Iterable[str]) -> Iterator[tuple[int, Any]]:
+    """JSON values by their first lines. In JSON Lines, broken JSON spoils only its own line."""
+    lines = enumerate((line.lstrip("\ufeff") for line in text), 1)
+    filled = ((number, line) for number, line in lines if line.strip())
+    head = list(itertools.islice(filled, 2))
+    if len(head) == 2 and _runs_on(head[0][1], head[1][1]):
+        (start, first), (number, second) = head
+        rest = "".join(line for _, line in lines)
+        yield from _decode(first + "\n" * (number - start - 1) + second + rest, start)
+    else:
+        for number, line in itertools.chain(head, filled):
+            yield from _decode(line.rstrip(), number)
+
+
+def _runs_on(first: str, second: str) -> bool:
+    """Whether the first line opens a list, or an object that is laid out over many lines."""
+    if first.rstrip().endswith(("}", "]")) and not second.lstrip().startswith((",", "]")):
+        return False
+    opening = first.lstrip()[0]
+    return opening == "[" or (opening == "{" and not second.startswith("{"))
+
+
+def _decode(source: str, line: int) -> Iterator[tuple[int, Any]]:
+    start = end = 0
+    while (space := _SPACE.match(source, end)) and space.end() < len(source):
+        line += source.count("\n", start, space.end())
+        start = space.end()
+        try:
+            value, end = _JSON.raw_decode(source, start)
+        except (ValueError, RecursionError) as error:
+            broken_at = getattr(error, "pos", start)
+            yield line + source.count("\n", start, broken_at), _not_json(error, source)
+            return
+        yield line, value
+
+
+def _not_json(error: Exception, source: str) -> InvalidInputError:
     try:
-        require_utf8(line)
-        return msgspec.json.decode(line.lstrip("\ufeff"), type=Question)
-    except (InvalidInputError, msgspec.ValidationError) as error:
+        require_utf8(source)
+    except InvalidInputError as encoding_error:
+        return encoding_error
+    cause = (
+        f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+    )
+    return InvalidInputError(
+        f"not valid JSON ({cause}); give a JSON list, or one question on each line"
+    )
+
+
+def _question(data: Any) -> Question | InvalidInputError:
+    try:
+        require_utf8(json.dumps(data, ensure_ascii=False))
+        record = msgspec.convert(data, _Record)
+        return Question(record.question, record.passages(), record.units(), record.id)
+    except (InvalidInputError, msgspec.ValidationError, RecursionError) as error:
         return InvalidInputError(str(error))
-    except (msgspec.DecodeError, RecursionError) as error:
-        return InvalidInputError(f"{error}; the file must have one question on each line")
+
+
+class _Document(msgspec.Struct):
+    text: str | None = None
+    contents: str | None = None  # FlashRAG's: the title in quotes, then the text on a new line
+    title: str | None = None
+    id: str | int | None = None
+
+    def __post_init__(self) -> None:
+        if self.text is None and self.contents is None:
+            raise ValueError("a passage needs `text` or `contents`")
+
+    def passage(self) -> Passage:
+        return Passage(self.text or self.contents or "", self.id, self.title)
+
+
+class _Context(msgspec.Struct):
+    """The paragraphs, as sentences, that come with FlashRAG's HotpotQA and 2WikiMultihopQA."""
+
+    title: list[str]
+    sentences: list[list[str]] = []
+    content: list[list[str]] = []
+
+    def __post_init__(self) -> None:
+        if len(self.title) != len(self.sentences or self.content):
+            raise ValueError("there must be as many paragraphs as titles")
+
+    def passages(self) -> list[Passage]:
+        paragraphs = (" ".join(map(str.strip, each)) for each in self.sentences or self.content)
+        return [Passage(text, title=t) for t, text in zip(self.title, paragraphs, strict=True)]
+
+
+class _Pair(msgspec.Struct):
+    short_answers: list[_Answer]
+
+
+class _Record(msgspec.Struct):
+    """A question as a file has it. Of the names for one thing, the first that is given counts."""
+
+    question: str
+    id: str | int | None = None
+
+    docs: list[str | _Document] | None = None
+    documents: list[str | _Document] | None = None
+    ctxs: list[str | _Document] | None = None
+    output: Any = None
+    metadata: Any = None
+
+    answers: _Answer | list[_Unit] | None = None
+    qa_pairs: list[_Pair] | None = None
+    gold_answers: _Answer | list[_Unit] | None = None
+    golden_answers: _Answer | list[_Unit] | None = None
+    choices: Any = None
+
+    def passages(self) -> list[Passage]:
+        retrieved = _inside(self.output, "retrieval_result")
+        for given in self.docs, self.documents, self.ctxs, retrieved:
+            if given is not None:
+                docs = msgspec.convert(given, list[str | _Document])
+                return [Passage(doc) if isinstance(doc, str) else doc.passage() for doc in docs]
+        context = _inside(self.metadata, "context")
+        if isinstance(context, dict):
+            return msgspec.convert(context, _Context).passages()
+        if self.golden_answers is not None:  # most of FlashRAG's sets come with no passages
+            return []
+        raise InvalidInputError("the passages are missing: give `docs`, `documents` or `ctxs`")
+
+    def units(self) -> list[str | list[str]] | None:
+        """A flat list is several answers in some layouts, and aliases of one answer in others."""
+        if self.answers:
+            return _units(self.answers, aliases=self.docs is None and self.ctxs is not None)
+        if self.qa_pairs:
+            return _units([pair.short_answers for pair in self.qa_pairs], aliases=False)
+        if self.gold_answers:
+            return _units(self.gold_answers, aliases=False)
+        if self.golden_answers:
+            return _units(self._chosen(self.golden_answers), aliases=True)
+        return None
+
+    def _chosen(self, answers: _Answer | list[_Unit]) -> _Answer | list[_Unit]:
+        """A multiple-choice question gives its answers as places in `choices`."""
+        if not (isinstance(self.choices, list) and isinstance(answers, list)):
+            return answers
+        choices = dict(enumerate(map(str, self.choices)))
+        return [choices.get(each, each) if isinstance(each, int) else each for each in answers]
+
+
+def _inside(section: Any, name: str) -> Any:
+    return section.get(name) if isinstance(section, dict) else None
+
+
+def _units(given: _Answer | list[_Unit], *, aliases: bool) -> list[str | list[str]]:
+    listed = given if isinstance(given, list) else [given]
+    if aliases and not any(isinstance(unit, list) for unit in listed):
+        return [list_answers(listed)]
+    return [list_answers(u) if isinstance(u, list) else list_answers(u)[0] for u in listed]

@@ -1,8 +1,14 @@
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
 import pytest
 
 from casi import CasiError, InvalidInputError
 from casi.context import Passage, Plan, Question, Round
 from casi.context.journal import Journal
+from casi.context.questions import read_questions
 
 QUESTION = Question("Who?", [Passage("a")], id="q")
 
@@ -60,3 +66,16 @@ def test_some_other_file_is_left_as_it_is(tmp_path, content):
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(CasiError, match=r"absent.*cannot be written"):
         run(tmp_path / "absent" / "out.jsonl", Plan())
+
+
+def test_rounds_of_format_1_keep_opening(tmp_path):
+    """`casi portfolio -k 2 --rounds 2` of release 0.1.0 wrote the sample."""
+    here = Path(__file__).parent
+    path = shutil.copy(here / "rounds-format-1.jsonl", tmp_path)
+    lines = [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+    journal, loop = Journal(path, lines[0]["settings"]), Counting()
+    questions = [each for _, each in read_questions(here / "rounds-format-1.questions.jsonl")]
+    rounds = [list(journal.rounds(loop, each, Plan(k=2, rounds=3))) for each in questions]
+    assert loop.written == len(questions) == 2
+    for old, line in zip(rounds[0][:2] + rounds[1][:2], lines, strict=True):
+        assert asdict(old).items() <= line.items()

@@ -20,6 +20,9 @@ def test_recall_counts_a_unit_once_whichever_answer_or_alias_asserts_it():
     ("answer", "alias", "found"),
     [
         ("in 1997", "19", False),
+        ("It had 4210 people.", "4,210 people", True),
+        ("The US.", "U.S.", True),
+        ("about 2.5", "5", False),
         ("Beatles, I think", "The Beatles", True),
         ("Hewlett Packard", "Hewlett-Packard", True),
         ("CE\u0301SAR", "César", True),
