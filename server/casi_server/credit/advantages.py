@@ -10,8 +10,6 @@ import numpy as np
 
 from casi_server.credit.subsets import Floats, Indexes, ordered_sum
 
-_TINY = np.finfo(float).tiny
-
 
 def centre(credits: Floats) -> Floats:
     """d = c - mean(c), within each set of peers."""
@@ -22,9 +20,8 @@ def centre(credits: Floats) -> Floats:
 def group_stds(centred: Floats, groups: Indexes, magnitudes: Floats, tolerances: Floats) -> Floats:
     """The population standard deviation of each group's centred credits, or 0 if it is rounding.
 
-    `groups` goes by action, and `magnitudes` and `tolerances` by group.
+    `groups` goes by action, and `magnitudes`, which are positive, and `tolerances` by group.
     """
-    magnitudes = np.maximum(magnitudes, _TINY)
     # In this unit, squaring neither overflows nor underflows.
     squares = np.bincount(groups, (centred / magnitudes[groups]) ** 2, len(magnitudes))
     relative = np.sqrt(squares / np.maximum(np.bincount(groups, minlength=len(squares)), 1))

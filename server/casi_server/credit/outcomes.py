@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from casi.options import Baseline
 from casi_server.credit.advantages import centre, group_stds, project
+from casi_server.credit.noise import without_noise
 from casi_server.credit.plans import Plan
 from casi_server.credit.rules import Rules
 from casi_server.credit.snapshot import Snapshot
@@ -90,7 +91,7 @@ def shape(
     bounds = np.cumsum([0] + [len(snapshot.counts) for snapshot in snapshots])
     rollouts = np.arange(len(snapshots)).repeat(bounds[1:] - bounds[:-1])
     values, magnitudes = np.empty((2, len(snapshots)))
-    credits, errors, centred, offsets = np.zeros((4, len(rollouts)))
+    credits, errors = np.empty((2, len(rollouts)))
     exact = np.empty(len(snapshots), bool)
     subset_values: dict[int, Floats] = {}
     for block in blocks:
@@ -101,17 +102,24 @@ def shape(
         if block.subset_values is not None:
             subset_values.update(zip(rows.tolist(), block.subset_values, strict=True))
 
-    peers = _peers(snapshots, groups, rollouts, rules.options.baseline)
-    peer_sets = list(_sets_by_size(peers))
-    for actions in peer_sets:
-        centred[actions] = centre(credits[actions])
     firsts = groups.searchsorted(np.arange(groups[-1] + 1))
     epsilons = np.maximum.reduceat([snapshot.value_epsilon for snapshot in snapshots], firsts)
-    largest = np.maximum.reduceat(magnitudes, firsts)
-    stds = group_stds(centred, groups[rollouts], largest, np.maximum(epsilons, rules.tolerance))
-    scaled = centred / np.where(stds > 0, stds, np.inf)[groups[rollouts]]
-    for actions in peer_sets:
-        offsets[actions] = project(scaled[actions], rules.options.kappa)
+    tolerances = np.maximum(epsilons, rules.tolerance)
+    units = np.maximum(np.maximum.reduceat(magnitudes, firsts), np.finfo(float).tiny)
+    peers, of_group = _peers(snapshots, groups, rollouts, rules.options.baseline), groups[rollouts]
+    sets = list(_sets_by_size(peers))
+
+    centred = _by_set(centre, credits, sets)
+    stds = group_stds(centred, of_group, units, tolerances)
+    if errors.any():
+        turns = _numbered(rollouts, _turn_numbers(snapshots))
+        centred = _by_set(
+            centre, without_noise(credits, errors, turns, of_group, units[of_group]), sets
+        )
+        # Scaling by the spread that is left would make it as large as before.
+        stds *= group_stds(centred, of_group, units, tolerances) > 0
+    scaled = centred / np.where(stds > 0, stds, np.inf)[of_group]
+    offsets = _by_set(lambda u: project(u, rules.options.kappa), scaled, sets)
     return Outcome(
         group_stds=stds,
         bounds=bounds,
@@ -135,9 +143,25 @@ def _peers(
     by_turn = has_turns if baseline == "auto" else np.full(len(has_turns), baseline == "group")
     if not by_turn.any():
         return rollouts
+    within_group = np.where(by_turn[groups[rollouts]], _turn_numbers(snapshots), rollouts)
+    return _numbered(groups[rollouts], within_group)
+
+
+def _turn_numbers(snapshots: Sequence[Snapshot]) -> Indexes:
     turns = [turn for each in snapshots for turn in each.turns or [0] * len(each.counts)]
-    within_group = np.where(by_turn[groups[rollouts]], np.array(turns, np.intp), rollouts)
-    return np.unique(groups[rollouts] << 32 | within_group, return_inverse=True)[1]
+    return np.array(turns, np.intp)
+
+
+def _numbered(outer: Indexes, inner: Indexes) -> Indexes:
+    """Numbers the distinct pairs, from 0."""
+    return np.unique(outer << 32 | inner, return_inverse=True)[1]
+
+
+def _by_set(apply: Callable[[Floats], Floats], numbers: Floats, sets: list[Indexes]) -> Floats:
+    applied = np.empty(len(numbers))
+    for actions in sets:
+        applied[actions] = apply(numbers[actions])
+    return applied
 
 
 def _sets_by_size(peers: Indexes) -> Iterator[Indexes]:
