@@ -7,16 +7,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from casi import limits, options
-from casi.errors import InvalidInputError
-from casi_server.credit.estimation import SamplePlan, plan_permutation, plan_shapley
+from casi_server.credit.estimation.permutation import (
+    Orders,
+    draw_orders,
+    draw_orders_within,
+    most_pools,
+)
+from casi_server.credit.estimation.players import Players
+from casi_server.credit.estimation.shapley import plan_shapley
 from casi_server.credit.games import Game, Odds
 from casi_server.credit.rules import Rules
 from casi_server.credit.subsets import (
@@ -30,7 +35,8 @@ from casi_server.credit.subsets import (
 from casi_server.credit.turns import TurnTable
 
 _ESTIMATE_WORK = 2**23
-_PERMUTATION_WORK = 2**18
+_ORDERS_WORK = 2**14
+_POOL_NAMING_WORK = 2**18
 
 
 class Cost(NamedTuple):
@@ -152,8 +158,19 @@ class Shapley:
     def plan(self, turn: TurnTable) -> list[TurnPlan]:
         if self._is_affordable(turn.turn.size, turn.rules):
             return _over_every_subset(turn, self.odds)
+        return [self._estimate(turn, row) for row in range(len(turn))]
+
+    @staticmethod
+    def _estimate(turn: TurnTable, row: int) -> TurnPlan:
         max_pools = turn.rules.options.max_evaluations
-        return _sampled(turn, functools.partial(plan_shapley, max_pools=max_pools))
+        with turn.placing_errors(row):
+            sample = plan_shapley(turn.overlap(row), max_pools=max_pools, rng=turn.generator(row))
+
+        def credit(game: Game, positions: Indexes) -> tuple[Floats, Floats]:
+            credits, errors = sample.credit(game.subset_values(sample.masks)[0])
+            return credits[None], errors[None]
+
+        return TurnPlan(np.sort(sample.masks), credit, sample.exact)
 
     @staticmethod
     def _is_affordable(actions: int, rules: Rules) -> bool:
@@ -169,16 +186,43 @@ class Permutation:
         if actions <= 1:
             return Cost(actions, actions)
         prefixes = rules.options.permutations * actions
-        subsets = min(prefixes, 2**actions - 1, self._max_pools(rules) or prefixes)
-        return Cost(subsets, subsets, _PERMUTATION_WORK + 64 * prefixes)
+        most = min(prefixes, 2**actions - 1)
+        subsets = min(most, self._max_pools(rules) or most)
+        planning = _ORDERS_WORK if subsets == most else _POOL_NAMING_WORK
+        return Cost(subsets, subsets, planning + 64 * prefixes)
 
     def plan(self, turn: TurnTable) -> list[TurnPlan]:
         if turn.turn.size == 1:
             return Singleton().plan(turn)
-        orders, max_pools = turn.rules.options.permutations, self._max_pools(turn.rules)
-        return _sampled(
-            turn, functools.partial(plan_permutation, permutations=orders, max_pools=max_pools)
-        )
+        plans: dict[int, TurnPlan] = {}
+        for rows, orders in self._orders(turn):
+            for masks, sharing in orders.subsets():
+                credit = functools.partial(self._credit, orders, turn.table.positions[rows], masks)
+                plan = TurnPlan(masks, credit, orders.exact)
+                plans |= {rows[each]: plan for each in sharing}
+        return [plans[row] for row in range(len(turn))]
+
+    def _orders(self, turn: TurnTable) -> Iterator[tuple[list[int], Orders]]:
+        """Only where the limit can bind is there a need to find out which subsets share a pool."""
+        wanted, max_pools = turn.rules.options.permutations, self._max_pools(turn.rules)
+        for rows in turn.alike_rows():
+            players = Players(turn.overlap(rows[0]))
+            if max_pools is None or most_pools(players, wanted) <= max_pools:
+                yield rows, draw_orders(players, wanted, list(map(turn.generator, rows)))
+                continue
+            for row in rows:
+                with turn.placing_errors(row):
+                    orders = draw_orders_within(
+                        turn.overlap(row), wanted, max_pools, turn.generator(row)
+                    )
+                yield [row], orders
+
+    @staticmethod
+    def _credit(
+        orders: Orders, drawn_for: Indexes, masks: Masks, game: Game, positions: Indexes
+    ) -> tuple[Floats, Floats]:
+        own = orders.take(drawn_for.searchsorted(positions))
+        return own.credit(masks, game.subset_values(masks))
 
     @staticmethod
     def _max_pools(rules: Rules) -> int | None:
@@ -212,32 +256,3 @@ def _over_every_subset(turn: TurnTable, odds: Odds) -> list[TurnPlan]:
     actions = turn.turn.size
     masks = all_actions(actions) if turn.rules.backend.needs_gains else every_subset(actions)
     return _exact(turn, masks, lambda game: game.mean_marginals(actions, odds))
-
-
-def _sampled(turn: TurnTable, estimator: Callable[..., SamplePlan]) -> list[TurnPlan]:
-    """Each rollout's sample depends on its own pools."""
-    positions = turn.table.positions.tolist()
-    alike: dict[tuple[bytes, bool], dict[int, SamplePlan]] = defaultdict(dict)
-    for row, position in enumerate(positions):
-        try:
-            sample = estimator(turn.overlap(row), rng=turn.generator(row))
-        except InvalidInputError as error:
-            raise turn.refusal(row, error) from None
-        alike[np.sort(sample.masks).tobytes(), sample.exact][position] = sample
-    plans: dict[int, TurnPlan] = {}
-    for (packed, exact), samples in alike.items():
-        masks = np.frombuffer(packed, np.uint64)
-        credit = functools.partial(_credit_samples, samples, masks)
-        plans |= dict.fromkeys(samples, TurnPlan(masks, credit, exact))
-    return [plans[position] for position in positions]
-
-
-def _credit_samples(
-    samples: dict[int, SamplePlan], masks: Masks, game: Game, positions: Indexes
-) -> tuple[Floats, Floats]:
-    by_rollout = [
-        samples[position].credit(values.take(masks.searchsorted(samples[position].masks)))
-        for position, values in zip(positions.tolist(), game.subset_values(masks), strict=True)
-    ]
-    credits, errors = map(np.array, zip(*by_rollout, strict=True))
-    return credits, errors

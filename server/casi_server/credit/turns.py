@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from casi.errors import InvalidInputError
-from casi_server.credit.estimation import Overlap
+from casi_server.credit.estimation.sample_plan import Overlap
 from casi_server.credit.pools import rank_pools
 from casi_server.credit.rules import Rules
 from casi_server.credit.snapshot import Snapshot, digest
@@ -39,14 +41,25 @@ class TurnTable:
             scores[scores <= earlier] = -np.inf
         return scores
 
+    @functools.cached_property
+    def twins(self) -> list[tuple[int, ...]]:
+        """For each rollout and action: the first action identical to it."""
+        packed = np.ascontiguousarray(self.scores).view(f"V{8 * self.scores.shape[2]}")[..., 0]
+        return [tuple(map(actions.index, actions)) for actions in packed.tolist()]
+
+    def alike_rows(self) -> Iterable[list[int]]:
+        """Sets of rollouts whose empty and identical actions are in the same places."""
+        alike: dict[object, list[int]] = defaultdict(list)
+        for row, empty in enumerate((self.scores.max(axis=2) == -np.inf).tolist()):
+            alike[self.twins[row], tuple(empty)].append(row)
+        return alike.values()
+
     def overlap(self, row: int) -> Overlap:
         scores = self.scores[row, :, : max(self.table.widths[row], 1)]
-        first_like: dict[bytes, int] = {}
-        twins = [first_like.setdefault(each.tobytes(), i) for i, each in enumerate(scores)]
         return Overlap(
             found=scores > -np.inf,
             scores=scores,
-            twins=np.array(twins),
+            twins=np.array(self.twins[row]),
             repeats_count=self.table.fusion == "rrf",
             identify=functools.partial(self.name_pools, row),
         )
@@ -66,9 +79,20 @@ class TurnTable:
 
         The values stay out of it, so that their unit does not matter.
         """
-        keys = digest(self._snapshot(row).packed_keys)
-        later = [self.turn.start] if self.turn.start else []
-        return np.random.default_rng([self.rules.options.seed % 2**64, *keys, *later])
+        high, low = divmod(self.rules.options.seed % 2**64, 2**32)
+        words = [low, high] if high else [low]
+        words += digest(self._snapshot(row).packed_keys)
+        words += [self.turn.start] if self.turn.start else []
+        return np.random.default_rng(
+            np.array(words, np.uint32)
+        )  # a list takes several times as long
+
+    @contextlib.contextmanager
+    def placing_errors(self, row: int) -> Iterator[None]:
+        try:
+            yield
+        except InvalidInputError as error:
+            raise self.refusal(row, error) from None
 
     def refusal(self, row: int, problem: object) -> InvalidInputError:
         snapshot = self._snapshot(row)

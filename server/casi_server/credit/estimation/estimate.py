@@ -14,8 +14,9 @@ from casi_server.credit.estimation.kernels import Features
 from casi_server.credit.estimation.players import Members, Players
 from casi_server.credit.estimation.pool_index import UNPAID
 from casi_server.credit.estimation.quadrature import Quadrature, complete, sampled
-from casi_server.credit.estimation.sample_plan import Floats, Indices, Masks, Overlap
+from casi_server.credit.estimation.sample_plan import Overlap
 from casi_server.credit.estimation.surrogate import Surrogate
+from casi_server.credit.subsets import Floats, Indexes, Masks
 
 _MAX_MODELLED = 1024  # pools; the surrogate's time grows with the cube of this
 _DOUBT = 0.3  # of the mean squared credit
@@ -31,9 +32,9 @@ class Estimate:
     """The sample, in the order in which it was paid for."""
     is_complete: bool
     """Whether the quadrature lists every subset, rather than the sample."""
-    pools: Indices
+    pools: Indexes
     """The index's number for each subset of the quadrature."""
-    sample_pools: Indices
+    sample_pools: Indexes
     paid: Masks
 
     def credit(self, values: Floats) -> tuple[Floats, Floats]:

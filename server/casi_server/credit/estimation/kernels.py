@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from casi_server.credit.estimation.players import Counts, Players
-from casi_server.credit.estimation.sample_plan import Floats, Overlap
+from casi_server.credit.estimation.sample_plan import Overlap
+from casi_server.credit.subsets import Floats
 
 # Past these, the least prominent are left out. That costs accuracy, and bounds the time.
 _MAX_OWNER_SETS = 512

@@ -7,7 +7,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from casi_server.credit.estimation.sample_plan import Floats, Masks, Overlap
+from casi_server.credit.estimation.sample_plan import Overlap
+from casi_server.credit.subsets import Floats, Indexes, Masks
 
 Members = NDArray[np.bool_]
 """[subsets, copies]: which of the non-empty actions each subset holds."""
@@ -33,6 +34,7 @@ class Players:
         self._is_copy = np.eye(len(self), dtype=bool)[self._of_copy]
         bits = np.uint64(1) << np.arange(len(self._live), dtype=np.uint64)
         self._copy_bits, self._empty_bits = bits[self._live], bits[~self._live].sum()
+        self.none_and_all = np.array([0, bits.sum()], np.uint64)
         # A copy is in a subset's mask from this count of its player on.
         copy_numbers = np.cumsum(self._is_copy, axis=0)[self._is_copy]
         self._needed = np.minimum(copy_numbers, levels[self._of_copy]).astype(np.uint8)
@@ -61,6 +63,15 @@ class Players:
         masks[masks != 0] |= self._empty_bits
         return masks
 
+    def prefixes(self, places: Indexes) -> Masks:
+        """Return the subset after each step of each order, given each copy's place in it."""
+        arrivals = np.empty(places.shape, np.uint64)
+        np.put_along_axis(arrivals, places, self._copy_bits, axis=-1)
+        masks = arrivals.cumsum(axis=-1)
+        if len(self) == self.copy_count:
+            return masks | self._empty_bits
+        return self.masks(self.counts(self.members(masks.ravel()))).reshape(masks.shape)
+
     def average(self, by_copy: Floats) -> Floats:
         """Turn a row for each copy into a row for each player."""
         by_player: Floats = (self._is_copy / self.copies).T @ by_copy
@@ -68,6 +79,6 @@ class Players:
 
     def spread(self, by_player: Floats) -> Floats:
         """Turn a number for each player into one for each action. Empty actions get 0."""
-        by_action = np.zeros(len(self._live))
-        by_action[self._live] = by_player[self._of_copy]
+        by_action = np.zeros((*by_player.shape[:-1], len(self._live)))
+        by_action[..., self._live] = by_player[..., self._of_copy]
         return by_action

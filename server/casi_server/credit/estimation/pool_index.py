@@ -6,7 +6,8 @@ import itertools
 
 import numpy as np
 
-from casi_server.credit.estimation.sample_plan import Indices, Masks, Overlap
+from casi_server.credit.estimation.sample_plan import Overlap
+from casi_server.credit.subsets import Indexes, Masks
 
 UNPAID = -1
 _CHUNK = 64
@@ -38,7 +39,7 @@ class PoolIndex:
         """How many of the subsets entered so far each pool that is paid for has answered."""
         return sum(pool != UNPAID for pool in self._by_mask.values()) / len(self._by_pool)
 
-    def enter(self, masks: Masks) -> Indices:
+    def enter(self, masks: Masks) -> Indexes:
         """Number each subset's pool, taking on new pools while there is room."""
         new = [mask for mask in dict.fromkeys(masks.tolist()) if mask not in self._by_mask]
         pools = self._identify(np.array(new, dtype=np.uint64)) if new else []
@@ -58,7 +59,7 @@ class PoolIndex:
             self.enter(masks[start:stop])
             start = stop
 
-    def look_up(self, masks: Masks) -> Indices:
+    def look_up(self, masks: Masks) -> Indexes:
         """Number each subset's pool. One that was never entered counts as unpaid."""
         pools = map(self._by_mask.get, masks.tolist(), itertools.repeat(UNPAID))
         return np.fromiter(pools, np.intp, len(masks))

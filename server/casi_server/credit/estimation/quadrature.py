@@ -10,7 +10,7 @@ import numpy as np
 
 from casi_server.credit.estimation.players import Counts, Members, Players
 from casi_server.credit.estimation.regression import PairRegression
-from casi_server.credit.estimation.sample_plan import Floats
+from casi_server.credit.subsets import Floats
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from casi_server.credit.estimation.players import Members
-from casi_server.credit.estimation.sample_plan import Floats, Indices
 from casi_server.credit.estimation.sampling import pairs_of_size
+from casi_server.credit.subsets import Floats, Indexes
 
 _PAIRS_PER_SLOPE = 4
 
@@ -56,7 +56,7 @@ class PairRegression:
         return centred
 
 
-def _bands(sizes: Indices, least: int) -> list[Indices]:
+def _bands(sizes: Indexes, least: int) -> list[Indexes]:
     """Group the rows into runs of sizes that hold at least `least`. Singletons stand alone."""
     bands = [np.flatnonzero(sizes == 1)]
     start = 2

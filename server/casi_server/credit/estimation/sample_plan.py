@@ -8,9 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
-Masks = NDArray[np.uint64]
+from casi_server.credit.subsets import Floats, Indexes, Masks
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +19,7 @@ class Overlap:
     """[actions, candidates]: which action found which distinct candidate."""
     scores: Floats
     """[actions, candidates]: the action's score or RRF share, and -inf where not found."""
-    twins: Indices
+    twins: Indexes
     """[actions]: the first action identical to this one."""
     repeats_count: bool
     """Whether scores add up, as under `rrf`, so that a second copy of an action changes a pool."""

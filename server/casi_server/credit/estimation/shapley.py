@@ -10,8 +10,9 @@ from casi_server.credit.estimation.estimate import Estimate
 from casi_server.credit.estimation.players import Members, Players
 from casi_server.credit.estimation.pool_index import PoolIndex
 from casi_server.credit.estimation.quadrature import paired_counts
-from casi_server.credit.estimation.sample_plan import Indices, Masks, Overlap, SamplePlan
+from casi_server.credit.estimation.sample_plan import Overlap, SamplePlan
 from casi_server.credit.estimation.sampling import draw_pairs, spread_out
+from casi_server.credit.subsets import Indexes, Masks
 
 # The sample lists more subsets than are paid for, because predicting one is nearly free.
 _LISTED_PER_POOL = 8
@@ -54,6 +55,6 @@ def _sample(players: Players, listed: int, max_pools: int, rng: np.random.Genera
     return spread_out(draw_pairs(players.copy_count, (listed - 1) // 2, rng), max_pools // 2)
 
 
-def _known_pools(index: PoolIndex, masks: Masks) -> Indices:
+def _known_pools(index: PoolIndex, masks: Masks) -> Indexes:
     """Where pools often coincide, naming the rest of them finds many values that are paid for."""
     return index.enter(masks) if index.subsets_per_pool >= 2 else index.look_up(masks)

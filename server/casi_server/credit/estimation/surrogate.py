@@ -6,7 +6,7 @@ import numpy as np
 
 from casi_server.credit.estimation.kernels import KERNELS, Features, Subsets
 from casi_server.credit.estimation.players import Counts
-from casi_server.credit.estimation.sample_plan import Floats, Indices
+from casi_server.credit.subsets import Floats, Indexes
 
 _MAX_FITTED = 256  # subsets from which the kernels' weights are learnt
 _ROUNDS = 8
@@ -24,7 +24,7 @@ class Surrogate:
     """
 
     def __init__(
-        self, features_of: Features, counts: Counts, partners: Indices, values: Floats
+        self, features_of: Features, counts: Counts, partners: Indexes, values: Floats
     ) -> None:
         self._features_of, self._partners = features_of, partners
         subsets = Subsets(features_of, counts)

@@ -1,10 +1,13 @@
 """Small games whose pools, values and Shapley values come from slow, obvious definitions."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 
-from casi_server.credit.estimation import Overlap
+from casi_server.credit.estimation.permutation import draw_orders, draw_orders_within
+from casi_server.credit.estimation.players import Players
+from casi_server.credit.estimation.sample_plan import Overlap
 
 
 class Rollout:
@@ -51,6 +54,21 @@ def random_actions(count, seed, *, length=8, candidates=60):
         for _ in range(count)
     ]
     return [{int(key): int(rng.integers(1, 1000)) for key in keys} for keys in lists]
+
+
+def plan_orders(rollout, permutations=64, max_pools=None, seed=0):
+    """One rollout's orders, in the form of a `SamplePlan`."""
+    rng = np.random.default_rng(seed)
+    if max_pools is None:
+        orders = draw_orders(Players(rollout.overlap), permutations, [rng])
+    else:
+        orders = draw_orders_within(rollout.overlap, permutations, max_pools, rng)
+    ((masks, _),) = orders.subsets()
+
+    def credit(values):
+        return tuple(each[0] for each in orders.credit(masks, np.append(0.0, values)[None]))
+
+    return SimpleNamespace(masks=masks[1:], exact=orders.exact, credit=credit)
 
 
 def apply(sample, value):

@@ -2,15 +2,8 @@ import numpy as np
 import pytest
 
 from casi import InvalidInputError
-from casi_server.credit.estimation import plan_permutation
 from tests.server.credit.estimation.games import Rollout, apply, random_actions, shapley
-
-
-def plan(rollout, permutations=64, max_pools=None, seed=0):
-    rng = np.random.default_rng(seed)
-    return plan_permutation(
-        rollout.overlap, permutations=permutations, max_pools=max_pools, rng=rng
-    )
+from tests.server.credit.estimation.games import plan_orders as plan
 
 
 def test_gives_the_mean_marginal_and_its_standard_error():

@@ -5,8 +5,15 @@ import numpy as np
 import pytest
 
 from casi import InvalidInputError
-from casi_server.credit.estimation import Overlap, plan_permutation, plan_shapley
-from tests.server.credit.estimation.games import Rollout, apply, random_actions, shapley
+from casi_server.credit.estimation.sample_plan import Overlap
+from casi_server.credit.estimation.shapley import plan_shapley
+from tests.server.credit.estimation.games import (
+    Rollout,
+    apply,
+    plan_orders,
+    random_actions,
+    shapley,
+)
 
 either_fusion = pytest.mark.parametrize("repeats_count", [False, True])
 
@@ -142,9 +149,7 @@ def test_beats_permutations_tenfold_with_errors_that_cover_the_truth(game, repea
         value = getattr(rollout, game)
         truth = shapley(10, value)
         credits, error = apply(plan(rollout, 64, seed), value)
-        orders = plan_permutation(
-            rollout.overlap, permutations=64, max_pools=64, rng=np.random.default_rng(seed)
-        )
+        orders = plan_orders(rollout, max_pools=64, seed=seed)
         misses.append(credits - truth)
         errors.append(error)
         permutation_misses.append(apply(orders, value)[0] - truth)
