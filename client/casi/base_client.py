@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import re
 import uuid
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -15,6 +14,7 @@ from casi.credentials import Credentials, File
 from casi.errors import InvalidInputError
 from casi.local import LocalServer
 from casi.results import Budget, ServerInfo
+from casi.transport.addresses import Address
 from casi.transport.session import Session
 from casi.v1 import credit_pb2 as pb
 from casi.wire.responses import decode_budget, decode_stated_options
@@ -24,7 +24,6 @@ Self = TypeVar("Self", bound="BaseClient")
 TIMEOUT = 600.0
 WINDOW = 256
 _CONTROL_SECONDS = 30.0  # these calls wait for no evaluator
-_ADDRESS = re.compile(r"(\[[\w:.%]+\]|[\w.-]+):(?P<port>[0-9]{1,5})")
 
 
 class BaseClient:
@@ -67,7 +66,7 @@ class BaseClient:
         if not addresses:
             raise InvalidInputError("a client needs at least one address")
         self._session = Session(
-            tuple(map(_address, addresses)),
+            tuple(map(Address.parse, addresses)),
             Credentials(
                 token=token,
                 tls=tls,
@@ -125,7 +124,7 @@ class BaseClient:
         return self._session.evaluator_calls
 
     def __repr__(self) -> str:
-        addresses = list(self._session.addresses)
+        addresses = list(map(str, self._session.addresses))
         return f"{type(self).__name__}({addresses}, run={self.run!r})"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -170,15 +169,6 @@ class BaseClient:
     def _call(self, method: str, request: object) -> Any:
         seconds = min(self._session.timeout, _CONTROL_SECONDS)
         return self._session.sender().call(method, request, seconds)
-
-
-def _address(text: str) -> str:
-    match = _ADDRESS.fullmatch(text) if isinstance(text, str) else None
-    if match is None or not 0 < int(match["port"]) < 2**16:
-        raise InvalidInputError(
-            f"an address is HOST:PORT, such as localhost:50051, not {text!r:.80}"
-        )
-    return text
 
 
 def _run_name(run: str) -> str:

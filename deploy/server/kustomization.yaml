@@ -14,5 +14,3 @@ configMapGenerator:
       - CASI_GRACE=25
       - CASI_TLS_CERT=/etc/casi/tls/tls.crt
       - CASI_TLS_KEY=/etc/casi/tls/tls.key
-      # Clients find new replicas when they reconnect.
-      - CASI_MAX_CONNECTION_AGE=30

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -91,7 +92,7 @@ def test_tls_to_a_plain_server(server, pem):
 
 def test_plain_text_to_a_tls_server(with_token):
     with pytest.raises(casi.CasiError, match="TLS"):
-        assign(with_token, token=TOKEN, connect_timeout=1.5)
+        assign(with_token, token=TOKEN, connect_timeout=0.2)
 
 
 def test_mutual_tls(mutual, pem):
@@ -103,7 +104,26 @@ def test_mutual_tls_without_a_trusted_certificate(mutual, pem):
     stranger = {"tls_cert": pem["stranger_client_cert"], "tls_key": pem["stranger_client_key"]}
     for proof in ({}, stranger):
         with pytest.raises(casi.CasiError, match="TLS"):
-            assign(mutual, tls_ca=pem["ca"], connect_timeout=1.5, **proof)
+            assign(mutual, tls_ca=pem["ca"], connect_timeout=0.2, **proof)
+
+
+def test_a_client_follows_a_change_of_authority_without_a_failed_group(pem, tmp_path):
+    def install(owner):
+        for name in ("ca", "server_cert", "server_key"):
+            shutil.copy(pem[owner + name], tmp_path / name)
+
+    install("")
+    with (
+        CasiServer(
+            "--tls-cert", tmp_path / "server_cert", "--tls-key", tmp_path / "server_key"
+        ) as server,
+        casi.Client(f"localhost:{server.port}", tls_ca=tmp_path / "ca") as client,
+    ):
+        client.assign(workload.group(0))
+        server.stop()
+        install("stranger_")
+        server.start()
+        assert client.assign(workload.group(1)).id == "1"
 
 
 def test_a_key_that_is_not_the_certificates(pem):

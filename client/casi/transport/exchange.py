@@ -26,7 +26,7 @@ from casi.wire.responses import decode_error
 # The server computes a call's groups as one batch, at a fixed cost of about a millisecond.
 CALL_GROUPS = 32
 CALL_BYTES = 4_000_000  # with its framing, within the 4 MiB that gRPC allows by default
-# A full server holds on to the calls that it has no room for, so a lane sends it only this many.
+# A full server holds on to the calls that it has no room for, so a lane has this many a replica.
 WAITING_CALLS = 2
 # How long a stream's group may wait for others to share its call, while earlier ones are open.
 _LINGER_SECONDS = 0.015
@@ -80,6 +80,7 @@ class Exchange:
         self._resting: list[tuple[float, int, Request]] = []  # a heap, by the time to retry
         self._order = itertools.count()
         self._call_bytes = CALL_BYTES
+        self._replicas = 1
         self._refusal: CasiError | None = None
         self._closed = False
 
@@ -129,6 +130,12 @@ class Exchange:
             self._refusal = error
             if error is not None:
                 self.cancel(self._requests(), error)
+
+    def spread(self, replicas: int) -> None:
+        """Says how many replicas there are to keep busy."""
+        with self._changed:
+            self._replicas = max(replicas, 1)
+            self._changed.notify()
 
     def close(self) -> None:
         with self._changed:
@@ -211,7 +218,7 @@ class Exchange:
             lane.queued_bytes -= len(lane.queued.popleft().encoded)
         if not (lane.queued or lane.calls):
             del self._lanes[lane.key]
-        if not lane.queued or len(lane.waiting_calls) >= WAITING_CALLS:
+        if not lane.queued or len(lane.waiting_calls) >= WAITING_CALLS * self._replicas:
             return float("inf")
         lingers = any(call.unanswered for call in lane.calls) and not self._fills_a_call(lane)
         return lane.send_by if lingers else 0.0

@@ -1,7 +1,7 @@
 """Makes a client's calls, from background threads.
 
-Every call is short: one message of groups, and their answers. So gRPC, or a proxy, can give each
-to another replica, and no limit on the size or age of a request is ever reached by adding them up.
+Every call is short: one message of groups, and their answers. So each can go to another replica,
+even through a proxy, and they never add up to a limit on the size or age of a request.
 """
 
 from __future__ import annotations
@@ -19,9 +19,10 @@ import grpc
 
 from casi.credentials import Credentials
 from casi.errors import CasiError, UnavailableError
+from casi.transport.addresses import Address
 from casi.transport.backoff import backoff
-from casi.transport.connections import Connections, start_thread
 from casi.transport.exchange import Call, Exchange
+from casi.transport.replicas import Replicas, start_thread
 from casi.transport.statuses import is_too_large_for_proxy
 from casi.v1 import credit_pb2 as pb
 from casi.v1.credit_pb2_grpc import CreditServiceStub
@@ -38,10 +39,10 @@ class Sender:
     """Serves an exchange until it is closed, with a thread for each open call."""
 
     def __init__(
-        self, addresses: Sequence[str], credentials: Credentials, give_up_at: float
+        self, addresses: Sequence[Address], credentials: Credentials, give_up_at: float
     ) -> None:
         self.exchange = Exchange()
-        self.connections = Connections(addresses, credentials, give_up_at, self.exchange.refuse)
+        self.replicas = Replicas(addresses, credentials, give_up_at, self.exchange)
         self._credentials = credentials
         self._closed = threading.Event()
         self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -61,7 +62,7 @@ class Sender:
         deadline = time.monotonic() + seconds
         for failures in itertools.count():
             try:
-                with self.connections.borrow(seconds=deadline - time.monotonic()) as channel:
+                with self.replicas.borrow(seconds=deadline - time.monotonic()) as channel:
                     return getattr(CreditServiceStub(channel), method)(  # type: ignore[no-untyped-call]
                         request,
                         timeout=deadline - time.monotonic(),
@@ -69,7 +70,7 @@ class Sender:
                     )
             except UnavailableError:
                 pause = backoff(failures)
-                if self.connections.refuses or time.monotonic() + pause >= deadline:
+                if self.replicas.refusal or time.monotonic() + pause >= deadline:
                     raise
             self._closed.wait(pause)
 
@@ -79,7 +80,7 @@ class Sender:
         atexit.unregister(self.close)
         self._closed.set()
         self.exchange.close()
-        self.connections.close(why)
+        self.replicas.close(why)
         self.soon(lambda: None)  # wakes that thread, to end
 
     def _do_chores(self) -> None:
@@ -103,7 +104,7 @@ class Sender:
     def _send(self, call: Call) -> None:
         error: CasiError = UnavailableError("the server ended the call without an answer")
         try:
-            with self.connections.borrow(len(call.encoded)) as channel:
+            with self.replicas.borrow(len(call.encoded)) as channel:
                 if not call.abandoned.done():
                     self._converse(call, channel)
         except CasiError as failure:

@@ -13,6 +13,7 @@ from typing import Any
 from casi.credentials import Credentials
 from casi.errors import CasiError, ServerChangedError
 from casi.results import ServerInfo
+from casi.transport.addresses import Address
 from casi.transport.sender import CLOSED, Sender
 
 _lock = threading.Lock()
@@ -21,7 +22,7 @@ _grpc_process: int | None = None  # the one that started gRPC's threads, which a
 
 @dataclass(eq=False)
 class Session:
-    addresses: tuple[str, ...]
+    addresses: tuple[Address, ...]
     credentials: Credentials
     run: str
     timeout: float

@@ -25,8 +25,10 @@ def is_too_large_for_proxy(failure: grpc.RpcError) -> bool:
 
 
 def explain_greeting(failure: grpc.RpcError) -> CasiError:
-    """As `explain`, for the first call on a connection."""
+    """As `explain`, for the first call on a channel, which has just read the TLS files."""
     error = explain(failure)
+    if isinstance(error, UnavailableError) and _TLS_FAULT.search(str(error)):
+        return CasiError(f"TLS failed; check the TLS settings at both ends ({error})")
     if isinstance(error, UnavailableError) and _HANG_UP.search(str(error)):
         return UnavailableError(f"{error}; the server may need TLS, or a client certificate")
     return error
@@ -35,8 +37,6 @@ def explain_greeting(failure: grpc.RpcError) -> CasiError:
 def explain(failure: grpc.RpcError) -> CasiError:
     """An `UnavailableError` only if trying again can help."""
     code, details = failure.code(), _PREAMBLE.sub("", failure.details() or "")
-    if code == _Code.UNAVAILABLE and _TLS_FAULT.search(details):
-        return CasiError(f"TLS failed; check the TLS settings at both ends ({details})")
     if code in _PASSING or (code in (_Code.INTERNAL, _Code.UNKNOWN) and _RESET.search(details)):
         return UnavailableError(details)
     if code == _Code.UNAUTHENTICATED:

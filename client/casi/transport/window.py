@@ -161,9 +161,7 @@ class Window(Generic[T]):
 
     def _timed_out(self, request: Request) -> UnavailableError:
         cause = (
-            self._sender.connections.outage()
-            or request.setback
-            or "a slow evaluator needs more time"
+            self._sender.replicas.outage() or request.setback or "a slow evaluator needs more time"
         )
         return UnavailableError(
             f"no answer within the timeout of {self._session.timeout:g} s: {cause}"

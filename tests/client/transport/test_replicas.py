@@ -2,9 +2,12 @@ import socket
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import grpc
+import psutil
 import pytest
 
 import casi
+from casi.transport import replicas
+from casi.transport.addresses import Address
 from casi.v1 import credit_pb2 as pb
 from tests.client.scripted import ScriptedServer, error, group, groups, hold, ids, result
 from tests.servers import free_port, wait_until
@@ -94,6 +97,21 @@ def test_a_connection_is_replaced_at_the_servers_maximum_age():
         wait_until(lambda: len(list(client.stream(groups(50)))) == 50 and len(server.peers) > 2)
 
 
+def test_failed_calls_leave_no_connections_open():
+    def connections():
+        found = psutil.Process().net_connections()
+        return [each for each in found if each.raddr and each.raddr.port == server.port]
+
+    with (
+        ScriptedServer(lambda _: Code.INTERNAL) as server,
+        casi.Client(server.address) as client,
+    ):
+        for index in range(30):
+            assert "scripted" in str(next(client.stream([group(index)], return_exceptions=True)))
+        wait_until(lambda: len(connections()) <= 2)
+    assert len(server.peers) > 20
+
+
 def test_a_stopping_server_may_answer_what_it_has_accepted():
     with (
         ThreadPoolExecutor() as pool,
@@ -138,11 +156,25 @@ def test_an_address_that_never_answers_fails_every_call_without_the_full_timeout
             wait_until(lambda: next(client.stream_plans([group(0)], return_exceptions=True)) == 3)
 
 
-def test_a_name_that_does_not_resolve():
-    name = "a" * 70  # too long for a label, so no name server is asked
+def test_a_name_is_resolved_again_and_new_replicas_are_used(monkeypatch):
+    monkeypatch.setattr(replicas, "_RESOLVE_SECONDS", 0.05)
+    with ScriptedServer() as old, ScriptedServer() as new:
+        listed = {Address.parse(old.address)}
+        monkeypatch.setattr(Address, "resolve", lambda _: set(listed))
+        with casi.Client("localhost:1") as client:
+            client.assign(group(0))
+            listed.add(Address.parse(new.address))
+            wait_until(lambda: client.assign(group(1)) and new.requests)
+
+
+def test_a_name_that_does_not_resolve(monkeypatch):
+    def fail(*_, **__):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", fail)
     with (
-        casi.Client(f"{name}:1", connect_timeout=0.1) as client,
-        pytest.raises(casi.UnavailableError, match=f"cannot reach {name}:1.*resolving"),
+        casi.Client("localhost:1", connect_timeout=0.1) as client,
+        pytest.raises(casi.UnavailableError, match=r"localhost:1.*not known"),
     ):
         client.assign(group(0))
 
