@@ -1,27 +1,66 @@
-"""Packs an action's columns, from the lists, arrays and tensors that retrievers return.
+"""Packs a rollout's columns, from the lists, arrays and tensors that retrievers return.
 
-A column that cannot be read for certain raises a TypeError or a ValueError that says why.
+The packers take one column for each action. A column that cannot be read for certain raises a
+TypeError or a ValueError that says why.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import numbers
 import struct
 import uuid
-from collections.abc import Callable, KeysView, Mapping, Set, Sized
+from collections.abc import Callable, KeysView, Mapping, Sequence, Set, Sized
 from typing import Any
 
 import numpy as np
 
 _EPSILONS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23}
+_PLAIN_NUMBERS = (float, int)
 
 
-def length(column: Any) -> int:
-    """The number of entries, if they have an order and are all there."""
-    if type(column) is list:
-        return len(column)
-    if isinstance(column, np.ndarray) or hasattr(column, "ndim"):
+def lengths(columns: Sequence[Any]) -> list[int]:
+    """The numbers of entries, if they have an order and are all there."""
+    return [len(each) if type(each) is list else _any_length(each) for each in columns]
+
+
+def pack_keys(columns: Sequence[Any]) -> list[bytes]:
+    """Each key in UTF-8, and a zero byte."""
+    if set(map(type, columns)) == {list}:
+        with contextlib.suppress(TypeError):
+            return ["\0".join([*map("\0".join, filter(None, columns)), ""]).encode()]
+    return list(map(_pack_any_keys, columns))
+
+
+def pack_doubles(columns: Sequence[Any]) -> list[bytes]:
+    try:
+        return [
+            _doubles_packer(len(each))(*each) if type(each) is list else _pack_any_doubles(each)
+            for each in columns
+        ]
+    except struct.error:
+        faults = (_fault(*entry) for each in columns for entry in enumerate(_as_list(each)))
+        raise TypeError(next(filter(None, faults))) from None
+
+
+def epsilon(*columns: Any) -> float:
+    """The machine epsilon of the narrowest type in numeric columns: 0 for doubles and integers."""
+    if set(map(type, columns)) == {list} and _are_plain(columns):
+        return 0.0
+    dtypes = set()
+    for column in columns:
+        if hasattr(column, "dtype"):
+            dtypes.add(column.dtype)
+        elif hasattr(column, "tolist"):
+            dtypes.add(np.asarray(column).dtype)
+        else:
+            dtypes.update(getattr(entry, "dtype", None) for entry in column)
+    return max(map(_epsilon_of, dtypes), default=0.0)
+
+
+def _any_length(column: Any) -> int:
+    if hasattr(column, "ndim"):
         if column.ndim != 1:
             raise ValueError(f"expected one dimension, not shape {tuple(column.shape)}")
         if hasattr(column, "filled") and np.ma.is_masked(column):
@@ -31,51 +70,40 @@ def length(column: Any) -> int:
     return len(column)
 
 
-def pack_keys(keys: Any) -> bytes:
-    if isinstance(keys, np.ndarray) and keys.dtype.kind in "iu":
-        return b"%d\0" * len(keys) % tuple(keys.tolist())
-    if hasattr(keys, "tolist"):
-        keys = keys.tolist()
-    try:
-        packed = "\0".join(keys) + "\0"
-    except TypeError:
-        for kind in set(map(type, keys)):
-            if kind is bool or not issubclass(kind, str | numbers.Integral | uuid.UUID):
-                raise TypeError(
-                    f"a key is a string, an integer or a UUID, not {kind.__name__}"
-                ) from None
-        packed = "%s\0" * len(keys) % tuple(keys)
-    return packed.encode()
-
-
-def pack_doubles(column: Any) -> bytes:
-    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
-        return column.astype("<f8", copy=False).tobytes()
-    if hasattr(column, "tolist"):  # a tensor, of any type and on any device
-        column = column.tolist()
-    try:
-        return _doubles_packer(len(column))(*column)
-    except struct.error:
-        raise TypeError(next(filter(None, map(_fault, range(len(column)), column)))) from None
-
-
-def epsilon(column: Any) -> float:
-    """The machine epsilon of a numeric column's narrowest type, or 0 for doubles and integers."""
-    if isinstance(column, list | tuple):
-        if _is_plain(column):
-            return 0.0
-        dtypes = {getattr(entry, "dtype", None) for entry in column}
-    else:
-        dtypes = {column.dtype if hasattr(column, "dtype") else np.asarray(column).dtype}
-    return max(map(_epsilon_of, dtypes), default=0.0)
-
-
-def _is_plain(column: list[Any] | tuple[Any, ...]) -> bool:
+def _are_plain(columns: Sequence[Any]) -> bool:
     """Whether all entries are Python's own numbers. Their sum is the quickest way to tell."""
     try:
-        return type(column[0]) in (float, int) and type(sum(column)) in (float, int)
-    except (TypeError, OverflowError):
+        first = next(filter(None, columns), [0])[0]
+        return type(first) in _PLAIN_NUMBERS and type(sum(map(sum, columns))) in _PLAIN_NUMBERS
+    except TypeError:
         return False
+
+
+def _as_list(column: Any) -> Any:
+    """Also a tensor, of any type and on any device."""
+    return column.tolist() if hasattr(column, "tolist") else column
+
+
+def _pack_any_keys(column: Any) -> bytes:
+    if isinstance(column, np.ndarray) and column.dtype.kind in "iu":
+        return b"%d\0" * len(column) % tuple(column.tolist())
+    keys = _as_list(column)
+    try:
+        return ("\0".join(keys) + "\0").encode() if len(keys) else b""
+    except TypeError:
+        kinds = set(map(type, keys))
+    if kinds == {int}:
+        return b"%d\0" * len(keys) % tuple(keys)
+    for kind in kinds:
+        if kind is bool or not issubclass(kind, str | numbers.Integral | uuid.UUID):
+            raise TypeError(f"a key is a string, an integer or a UUID, not {kind.__name__}")
+    return ("%s\0" * len(keys) % tuple(keys)).encode()
+
+
+def _pack_any_doubles(column: Any) -> bytes:
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
+        return column.astype("<f8", copy=False).tobytes()
+    return _doubles_packer(len(column))(*_as_list(column))
 
 
 @functools.lru_cache(maxsize=64)

@@ -22,12 +22,14 @@ def frame(field_number: int, *parts: bytes) -> bytes:
 
 @functools.lru_cache(maxsize=1024)
 def frame_header(field_number: int, size: int) -> bytes:
-    """What goes before `size` bytes of content, in a field numbered below 16."""
-    header = [field_number << 3 | _FRAMED]
-    while size >= 0x80:
-        header.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes((*header, size))
+    """What goes before `size` bytes of content."""
+    header = bytearray()
+    for number in (field_number << 3 | _FRAMED, size):
+        while number >= 0x80:
+            header.append(number & 0x7F | 0x80)
+            number >>= 7
+        header.append(number)
+    return bytes(header)
 
 
 def frames(message: memoryview) -> Iterator[tuple[int, memoryview]]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from casi import limits
 from casi.errors import InvalidInputError
@@ -14,9 +15,12 @@ from casi.groups import Action, Group, Rollout
 from casi.options import Options
 from casi.v1 import credit_pb2 as pb
 from casi.wire import columns
-from casi.wire.framing import frame, frame_header
+from casi.wire.framing import frame_header
 
 _UNSENDABLE = (TypeError, ValueError, OverflowError, AttributeError, RuntimeError, struct.error)
+_COLUMNS = operator.attrgetter("keys", "rank_scores", "values", "texts", "payloads")
+
+_T = TypeVar("_T")
 
 # Numbers each distinct text, or payload, of a group. The number of None is -1.
 _Numbering = dict[Any, int]
@@ -41,7 +45,7 @@ def encode_request(
             actions = list(rollout.actions)
             turns = _turns(actions)
             has_turns |= bool(turns)
-            rollouts.append(_rollout(rollout, actions, turns, texts, payloads))
+            rollouts += _rollout(rollout, actions, turns, texts, payloads)
         place = "the group's id, query, context or options"
         if not isinstance(group.options, Options):
             raise TypeError(f"options must be casi.Options, not {type(group.options).__name__}")
@@ -57,14 +61,13 @@ def encode_request(
         raise InvalidInputError(f"{place}, {error}") from None
     except _UNSENDABLE as error:
         raise InvalidInputError(f"{place}: {error}") from None
-    body = frame(pb.AssignRequest.GROUP_FIELD_NUMBER, header, *rollouts)
-    if len(body) > limits.MAX_GROUP_BYTES:
+    body = _field(pb.AssignRequest.GROUP_FIELD_NUMBER, [header, *rollouts])
+    if (size := sum(map(len, body))) > limits.MAX_GROUP_BYTES:
         raise InvalidInputError(
-            f"the group takes {len(body):,} bytes; the limit is {limits.MAX_GROUP_BYTES:,}"
+            f"the group takes {size:,} bytes; the limit is {limits.MAX_GROUP_BYTES:,}"
         )
-    return (
-        pb.AssignRequest(token=token, run=run, mode=mode, stream=stream).SerializeToString() + body
-    )
+    envelope = pb.AssignRequest(token=token, run=run, mode=mode, stream=stream)
+    return b"".join([envelope.SerializeToString(), *body])
 
 
 def encode_stream_request(requests: Iterable[bytes], cancelled_tokens: Iterable[str] = ()) -> bytes:
@@ -84,10 +87,11 @@ def encode_options(options: Options, has_turns: bool = False) -> pb.Options:
     return pb.Options(**given, has_turns=has_turns or None)
 
 
-def _turns(actions: list[Action]) -> list[int]:
-    turns = [action.turn for action in actions if action.turn is not None]
-    for index, action in enumerate(actions if turns else ()):
-        turn = action.turn
+def _turns(actions: list[Action]) -> list[int] | None:
+    turns: list[Any] = [action.turn for action in actions]
+    if turns.count(None) == len(turns):
+        return None
+    for index, turn in enumerate(turns):
         if turn is None:
             raise InvalidInputError(f"action {index}: no turn, though other actions have one")
         if isinstance(turn, bool) or not hasattr(turn, "__index__") or not 0 <= turn < 2**32:
@@ -100,93 +104,100 @@ def _turns(actions: list[Action]) -> list[int]:
 def _rollout(
     rollout: Rollout,
     actions: list[Action],
-    turns: list[int],
+    turns: list[int] | None,
     texts: _Numbering,
     payloads: _Numbering,
-) -> bytes:
-    counts = _counts(actions)
-    packed = [
-        _column(actions, counts, "keys", pb.Rollout.PACKED_KEYS_FIELD_NUMBER, columns.pack_keys),
-        _column(
-            actions,
-            counts,
-            "rank_scores",
-            pb.Rollout.RANK_SCORES_FIELD_NUMBER,
-            columns.pack_doubles,
-            bytes(8),
-        ),
-        _column(actions, counts, "values", pb.Rollout.VALUES_FIELD_NUMBER, columns.pack_doubles),
-    ]
-    valued = [
-        a.values for a, count in zip(actions, counts, strict=True) if count and a.values is not None
-    ]
-    unscored = [i for i, action in enumerate(actions) if action.rank_scores is None and counts[i]]
+) -> list[bytes]:
+    keys, scores, values, *attached = list(zip(*map(_COLUMNS, actions), strict=True)) or [()] * 5
+    counts = _read("keys", columns.lengths, keys)
+    packed = _field(pb.Rollout.PACKED_KEYS_FIELD_NUMBER, _read("keys", columns.pack_keys, keys))
     header = pb.Rollout(
         advantage=None if rollout.advantage is None else float(rollout.advantage),
-        reward=None if rollout.reward is None else float(rollout.reward),
-        context=rollout.context or None,
         candidate_counts=counts,
         action_keys=[str(action.key) for action in actions],
-        unscored_actions=unscored,
-        turns=turns,
-        value_epsilon=max(map(columns.epsilon, valued), default=0.0),
     )
-    if any(action.texts is not None or action.payloads is not None for action in actions):
-        for name, number, encode in (
-            ("texts", pb.Rollout.TEXT_INDEXES_FIELD_NUMBER, _indexer(texts, str)),
-            ("payloads", pb.Rollout.PAYLOAD_INDEXES_FIELD_NUMBER, _indexer(payloads, bytes)),
+    if rollout.reward is not None:
+        header.reward = float(rollout.reward)
+    if rollout.context:
+        header.context.update(rollout.context)
+    if turns:
+        header.turns.extend(turns)
+
+    whole, lacking = _filled("rank_scores", scores, counts, 0.0)
+    packed.extend(
+        _field(
+            pb.Rollout.RANK_SCORES_FIELD_NUMBER, _read("rank_scores", columns.pack_doubles, whole)
+        )
+    )
+    if lacking:
+        header.unscored_actions.extend(lacking)
+
+    whole, lacking = _filled("values", values, counts, 0.0)
+    if whole and lacking:
+        raise InvalidInputError(f"action {lacking[0]}: no values, though other actions have them")
+    packed.extend(
+        _field(pb.Rollout.VALUES_FIELD_NUMBER, _read("values", columns.pack_doubles, whole))
+    )
+    header.value_epsilon = columns.epsilon(*whole)
+
+    if set(map(type, itertools.chain(*attached))) - {type(None)}:
+        for name, number, given, pack in (
+            ("texts", pb.Rollout.TEXT_INDEXES_FIELD_NUMBER, attached[0], _indexer(texts, str)),
+            (
+                "payloads",
+                pb.Rollout.PAYLOAD_INDEXES_FIELD_NUMBER,
+                attached[1],
+                _indexer(payloads, bytes),
+            ),
         ):
-            packed.append(_column(actions, counts, name, number, encode, struct.pack("<i", -1)))
-    return frame(pb.Group.ROLLOUTS_FIELD_NUMBER, header.SerializeToString(), *packed)
+            packed.extend(_field(number, _read(name, pack, _filled(name, given, counts, None)[0])))
+    return _field(pb.Group.ROLLOUTS_FIELD_NUMBER, [header.SerializeToString(), *packed])
 
 
-def _counts(actions: list[Action]) -> list[int]:
-    counts: list[int] = []
+def _field(number: int, parts: list[bytes]) -> list[bytes]:
+    """Left in parts, so that a group's bytes are copied only once."""
+    return [frame_header(number, sum(map(len, parts))), *parts]
+
+
+def _read(name: str, read: Callable[[Sequence[Any]], _T], given: Sequence[Any]) -> _T:
+    """Reads all the actions' columns at once, and only on a fault looks for whose it is."""
     try:
-        for action in actions:
-            counts.append(columns.length(action.keys))
-    except _UNSENDABLE as error:
-        raise InvalidInputError(f"action {len(counts)}, keys: {error}") from None
-    return counts
+        return read(given)
+    except _UNSENDABLE:
+        for index, column in enumerate(given):
+            try:
+                read([column])
+            except _UNSENDABLE as error:
+                raise InvalidInputError(f"action {index}, {name}: {error}") from None
+        raise
 
 
-def _column(
-    actions: Sequence[Action],
-    counts: list[int],
-    name: str,
-    field_number: int,
-    encode: Callable[[Any], bytes],
-    filler: bytes | None = None,
-) -> bytes:
-    """One column of a rollout. `filler` stands in where only some actions leave it out."""
-    parts, lacking = [], []
-    for index, action in enumerate(actions):
-        column, count = getattr(action, name), counts[index]
-        try:
-            if column is None:
-                if count:
-                    lacking.append(index)
-                    parts.append((filler or b"") * count)
-            elif columns.length(column) != count:
-                raise ValueError(f"{len(column)} entries for {count} keys")
-            elif count:
-                parts.append(encode(column))
-        except _UNSENDABLE as error:
-            raise InvalidInputError(f"action {index}, {name}: {error}") from None
-    if len(lacking) == len(parts):
-        return b""
-    if lacking and filler is None:
-        raise InvalidInputError(f"action {lacking[0]}: no {name}, though other actions have them")
-    return frame(field_number, *parts)
+def _filled(
+    name: str, given: Sequence[Any], counts: list[int], filler: object
+) -> tuple[Sequence[Any], list[int]]:
+    """A column for each action, or for none; and the actions with candidates that left it out."""
+    lacking = []
+    if type(None) in map(type, given):
+        lacking = [index for index, each in enumerate(given) if each is None and counts[index]]
+        given = [
+            [filler] * n if each is None else each for each, n in zip(given, counts, strict=True)
+        ]
+    if (lengths := _read(name, columns.lengths, given)) != counts:
+        index = list(map(operator.eq, lengths, counts)).index(False)
+        raise InvalidInputError(
+            f"action {index}, {name}: {lengths[index]} entries for {counts[index]} keys"
+        )
+    return () if len(lacking) + counts.count(0) == len(counts) else given, lacking
 
 
-def _indexer(numbering: _Numbering, kind: type) -> Callable[[Any], bytes]:
-    def encode(column: Any) -> bytes:
-        for item in dict.fromkeys(column):
+def _indexer(numbering: _Numbering, kind: type) -> Callable[[Sequence[Any]], list[bytes]]:
+    def pack(given: Sequence[Any]) -> list[bytes]:
+        items = list(itertools.chain(*given))
+        for item in dict.fromkeys(items):
             if item not in numbering:
                 if not isinstance(item, kind):
                     raise TypeError(f"expected {kind.__name__}, not {type(item).__name__}")
                 numbering[item] = len(numbering) - 1
-        return struct.pack(f"<{len(column)}i", *map(numbering.__getitem__, column))
+        return [struct.pack(f"<{len(items)}i", *map(numbering.__getitem__, items))]
 
-    return encode
+    return pack

@@ -83,13 +83,13 @@ def _options(serialised: bytes) -> Options:
 
 
 def _rollout(message: pb.RolloutResult) -> RolloutResult:
-    credits = np.array(message.credits, np.float64)
+    credits = np.array(message.credits[:])  # short columns convert quicker by way of a list
     exact = message.exact
     return RolloutResult(
-        np.array(message.advantages, np.float64),
+        np.array(message.advantages[:]),
         message.base_advantage,
         credits,
-        np.zeros(len(credits)) if exact else np.array(message.standard_errors, np.float64),
+        np.zeros(len(credits)) if exact else np.array(message.standard_errors[:]),
         exact,
         message.value,
         np.array(message.subset_values, np.float64) if message.subset_values else None,
