@@ -92,28 +92,31 @@ class ScriptedServer(credit_pb2_grpc.CreditServiceServicer):
         self._outboxes |= dict.fromkeys(owed, outbox)
         self.messages.append(first)
         self.peers.add(context.peer())
-        if not context.add_callback(lambda: outbox.put(None)):
+
+        def cancel(tokens):
+            self.cancelled += owed.intersection(tokens)
+            owed.difference_update(tokens)
             outbox.put(None)
+
+        if not context.add_callback(lambda: cancel(list(owed))):
+            cancel(list(owed))
         if self.has_room(first.requests[0]):
             context.send_initial_metadata(())
-            threading.Thread(target=self._read, args=(first, messages, outbox), daemon=True).start()
-        while owed and (item := outbox.get()) is not grpc.StatusCode.OK:
-            if isinstance(item, pb.AssignResponse):
+            arguments = (first, messages, outbox, cancel)
+            threading.Thread(target=self._read, args=arguments, daemon=True).start()
+        while owed:
+            if isinstance(item := outbox.get(), pb.AssignResponse):
                 owed.discard(item.token)
                 yield pb.AssignStreamResponse(responses=[item])
-            elif isinstance(item, grpc.StatusCode):
-                context.abort(item, "scripted")
-            elif isinstance(item, tuple):
-                context.abort(*item)
-            else:
-                tokens = list(item or owed)
-                owed.difference_update(tokens)
-                self.cancelled += tokens
+            elif item:
+                owed.clear()
+                if item is not grpc.StatusCode.OK:
+                    context.abort(*(item if isinstance(item, tuple) else (item, "scripted")))
 
-    def _read(self, first, later, outbox):
+    def _read(self, first, later, outbox, cancel):
         for request in first.requests:
             if answer := self.answer(request):
-                self._outboxes.get(getattr(answer, "token", None), outbox).put(answer)
+                outbox.put(answer)
         with contextlib.suppress(grpc.RpcError):
             for message in later:
-                outbox.put(list(message.cancelled_tokens))
+                cancel(message.cancelled_tokens)

@@ -30,7 +30,7 @@ from casi.wire.requests import encode_stream_request
 
 CLOSED = "the client is closed"
 
-_ASSIGN_STREAM = "/casi.v1.CreditService/AssignStream"
+_METHOD = "/casi.v1.CreditService/AssignStream"
 _SENDER_HEADER = "casi-sender"
 _IDLE_THREADS = 3
 
@@ -136,12 +136,11 @@ class Sender:
     def _start(self, call: Call, channel: grpc.Channel) -> Any:
         metadata = (*self._credentials.metadata, (_SENDER_HEADER, call.lane.label))
         message = encode_stream_request(call.encoded)
-        method: Callable[..., Any]
         if len(call.encoded) == 1:  # cancelling the call cancels its group, so nothing need follow
-            method = channel.unary_stream(_ASSIGN_STREAM)
-            return method(message, metadata=metadata)
-        method = channel.stream_stream(_ASSIGN_STREAM)
-        return method(_messages(message, call), metadata=metadata)
+            alone: grpc.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(_METHOD)
+            return alone(message, metadata=metadata)
+        shared: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
+        return shared(_messages(message, call), metadata=metadata)
 
 
 def _messages(first: bytes, call: Call) -> Iterator[bytes]:
