@@ -1,4 +1,4 @@
-"""What one new group costs a replica and its Redis, for the sizing table in docs/operations.md.
+"""What one new group costs a replica and its Redis, for the sizing table in docs/measurements.md.
 
     python -m benchmarks.sizing [--groups 300]
 

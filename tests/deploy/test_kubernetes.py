@@ -1,6 +1,7 @@
 """The manifests, applied to a real API server and its controllers. There is no node to run pods."""
 
 import json
+import re
 import secrets
 import subprocess
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ import pytest
 import trustme
 import yaml
 
-from tests.programs import DEPLOY, attempt, output
+from tests.programs import CASI, DEPLOY, ROOT, attempt, output
 from tests.servers import Process, free_port, wait_until
 
 
@@ -113,6 +114,22 @@ def test_the_disruption_budget_covers_the_replicas_alone(kubectl):
 def test_each_other_service_selects_its_own_pod(kubectl, service):
     pods = wait_until(lambda: pods_behind(kubectl, service), 90)
     assert [pod["metadata"]["name"] for pod in pods] == [f"{service}-0"]
+
+
+def test_the_guide_makes_every_secret_that_a_pod_names(kubectl, tmp_path):
+    guide = (ROOT / "docs/guides/operate.md").read_text()
+    commands = re.search(r"```sh\nkubectl apply -k deploy\n(.*?)```", guide, re.DOTALL)[1]
+    commands = commands.replace("kubectl -n casi", " ".join(kubectl))
+    output(
+        "bash", "-ec", commands.replace("casi certificates", f"{CASI} certificates"), cwd=tmp_path
+    )
+    made = {each["metadata"]["name"]: each["data"] for each in get(kubectl, "secrets")["items"]}
+    pod = get(kubectl, "deployment", "casi")["spec"]["template"]["spec"]
+    (mounted,) = [each["secret"]["secretName"] for each in pod["volumes"] if "secret" in each]
+    assert made[mounted].keys() == {"tls.crt", "tls.key"}
+    for variable in pod["containers"][0]["env"]:
+        if source := variable.get("valueFrom"):
+            assert source["secretKeyRef"]["key"] in made[source["secretKeyRef"]["name"]]
 
 
 def test_every_config_map_that_a_pod_names_exists(kubectl):

@@ -14,7 +14,7 @@ DOCKERFILE = (ROOT / "Dockerfile").read_text()
 def test_every_variable_is_one_that_the_server_reads():
     # The server ignores a misspelt one.
     known = {f"CASI_{name.upper()}" for name in type(read_settings([])).model_fields}
-    files = [*DEPLOY.rglob("*.yaml"), ROOT / "docs/operations.md"]
+    files = [*DEPLOY.rglob("*.yaml"), ROOT / "docs/operations.md", ROOT / "docs/guides/operate.md"]
     text = DOCKERFILE + "".join(path.read_text() for path in files)
     assert set(re.findall(r"CASI_[A-Z_]+", text)) - known == set()
 

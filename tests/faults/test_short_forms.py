@@ -1,4 +1,4 @@
-"""Short forms of the runs in docs/reliability.md. They check outcomes, and not times."""
+"""Short forms of the runs in docs/measurements.md. They check outcomes, and not times."""
 
 import sys
 
