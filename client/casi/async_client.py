@@ -25,6 +25,14 @@ Stream = AsyncGenerator[T, None]
 class AsyncClient(BaseClient):
     """`Client` for asyncio. It is tied to no event loop. Cancelling a task cancels its groups."""
 
+    @staticmethod
+    def _loop_for_plugins() -> asyncio.AbstractEventLoop | None:
+        """The caller's, to which an async plug-in's sessions and engines are tied."""
+        try:
+            return asyncio.get_running_loop()
+        except RuntimeError:
+            return None
+
     async def __aenter__(self) -> AsyncClient:
         return self
 

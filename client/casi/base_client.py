@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import numbers
 import uuid
@@ -97,15 +98,17 @@ class BaseClient:
         """A client of a private server, which runs until the client is closed.
 
         `server_flags` are those of `casi-server`, such as `evaluator="rank.py:Ranker"`.
+        `evaluator` and `scorer` may also be an object, a class or a function of a batch, which
+        runs on a thread of this process. Such a one may change its `version` at any time.
         """
-        server = LocalServer(server_flags)
+        server = LocalServer(server_flags, cls._loop_for_plugins())
         client = cls(
             server.address,
             run=run,
             timeout=timeout,
             connect_timeout=timeout,
             window=window,
-            accept_changes=accept_changes,
+            accept_changes=accept_changes or server.has_live_plugins,
             token=server.token,
         )
         client._server = server
@@ -113,6 +116,11 @@ class BaseClient:
         session = client._session
         server.ending.add_done_callback(lambda ending: session.close(ending.result()))
         return client
+
+    @staticmethod
+    def _loop_for_plugins() -> asyncio.AbstractEventLoop | None:
+        """Not the caller's, which a call of `Client` blocks."""
+        return None
 
     @property
     def run(self) -> str:

@@ -1,21 +1,27 @@
-"""A private server in a child process."""
+"""A private server in a child process, and the live plug-ins that this process runs for it."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import json
 import logging
 import os
 import secrets
+import socket
 import subprocess
-import sys
 import threading
 import weakref
+from asyncio import AbstractEventLoop
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, get_args
 
 from casi.errors import CasiError
+from casi.evaluators.host import Host
+from casi.evaluators.loading import Kind, load
+from casi.processes import start_module
 
 _FLAGS = ["--host=127.0.0.1", "--port=0", "--no-metrics", "--stop-on-stdin-close"]
 # Passed as variables, because other users can read a command line. The rest are passed as flags,
@@ -39,20 +45,21 @@ _log = logging.getLogger(__name__)
 class LocalServer:
     """Lives until `stop`, until it is collected, or until this process ends in any way."""
 
-    def __init__(self, flags: Mapping[str, Any]) -> None:
+    def __init__(self, flags: Mapping[str, Any], loop: AbstractEventLoop | None = None) -> None:
+        """`loop` is where live plug-ins that are async should run."""
         self.token = secrets.token_urlsafe()
         given = {name: value for name, value in flags.items() if value is not None}
         given["token"] = self.token
-        process = subprocess.Popen(
-            [sys.executable, "-m", "casi_server", *_FLAGS, *_arguments(given)],
-            env=_environment(given),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            start_new_session=True,  # a Ctrl-C that the caller survives must not stop the server
-        )
+        with contextlib.ExitStack() as stack:  # only the server keeps its ends of the links
+            links = [stack.enter_context(link) for link in _start_live_plugins(given, loop)]
+            process = start_module(
+                "casi_server",
+                [*_FLAGS, *_arguments(given)],
+                _environment(given),
+                stderr=subprocess.STDOUT,
+                pass_fds=[link.fileno() for link in links],
+            )
+        self.has_live_plugins = bool(links)
         self.stop = weakref.finalize(self, _stop, process, os.getpid())
         port: Future[int] = Future()
         self.ending: Future[str] = Future()
@@ -65,6 +72,22 @@ class LocalServer:
         except BaseException:
             self.stop()
             raise
+
+
+def _start_live_plugins(
+    flags: dict[str, Any], loop: AbstractEventLoop | None
+) -> Iterator[socket.socket]:
+    """Puts a spec in place of each object among the flags, and yields the socket that it names."""
+    for kind in get_args(Kind):
+        if isinstance(flags.get(kind, ""), str):
+            continue
+        plugin = load(flags[kind], flags.pop(f"{kind}_settings", {}), kind)
+        ours, theirs = socket.socketpair()
+        host = Host(dataclasses.replace(plugin, loop=loop), ours)
+        concurrency = flags.get("evaluator_concurrency", 1)
+        threading.Thread(target=host.run, args=[concurrency], daemon=True).start()
+        flags[kind] = f"live:{theirs.fileno()}"
+        yield theirs
 
 
 def _text(value: object) -> str:
@@ -85,8 +108,6 @@ def _environment(flags: Mapping[str, Any]) -> dict[str, str]:
     return {
         **{name: text for name, text in os.environ.items() if not name.upper().startswith("CASI_")},
         **{f"CASI_{name.upper()}": _text(flags[name]) for name in _SECRET & flags.keys()},
-        # So that an evaluator's module is found if the caller could import it.
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }
 
 

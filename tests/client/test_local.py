@@ -32,6 +32,13 @@ def private_servers(parent=None):
     return [child for child in children if "--stop-on-stdin-close" in child.cmdline()]
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def test_a_private_server_takes_its_flags_and_not_the_environments(monkeypatch):
     monkeypatch.setenv("CASI_BETA", "0.9")
     with casi.Client.local(top_k=3, return_subset_values=True, scorer=None) as client:
@@ -73,21 +80,18 @@ def test_a_failure_to_start_has_the_servers_message(flags, words):
         casi.Client.local(**flags)
 
 
-def test_it_ends_when_its_owner_is_killed():
-    code = "import casi; client = casi.Client.local(); print(flush=True); input()"
+def test_it_ends_when_its_owner_is_killed_though_a_forked_worker_lives_on():
+    code = (
+        "import casi, os; client = casi.Client.local()\n"
+        "if os.fork() == 0: print(flush=True)\n"
+        "os.read(0, 1)"
+    )
     pipe = subprocess.PIPE
     with subprocess.Popen([sys.executable, "-c", code], stdin=pipe, stdout=pipe) as owner:
         owner.stdout.readline()
         (server,) = private_servers(owner.pid)
         owner.kill()
-
-    def has_ended():
-        try:
-            return server.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_until(has_ended)
+        wait_until(lambda: has_ended(server))
 
 
 def test_its_death_is_reported_with_its_last_words():

@@ -59,7 +59,29 @@ def test_rank_scores_alone_and_a_version_that_follows_the_weights(logits):
     assert isinstance(plugin.call([textless])[0], casi.CasiError)
 
     scorer = plugin.method.__self__
-    assert scorer.version.endswith(scorer._weights_digest())
+    assert scorer.version.endswith(scorer._digest())
     with torch.no_grad():
         list(scorer._model.parameters())[-1].add_(1)
-    assert not scorer.version.endswith(scorer._weights_digest())
+    assert not scorer.version.endswith(scorer._digest())
+
+
+def test_its_version_follows_its_tokenizer_and_configuration(tmp_path):
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(tmp_path)
+    AutoModelForSequenceClassification.from_pretrained(MODEL).save_pretrained(tmp_path)
+
+    def version(name=None, old="", new=""):
+        if name:
+            text = (tmp_path / name).read_text()
+            assert old in text
+            (tmp_path / name).write_text(text.replace(old, new))
+        return load(f"cross-encoder:{tmp_path}", {}).declaration.version
+
+    versions = [
+        version(),
+        version("tokenizer_config.json", '"model_max_length": 512', '"model_max_length": 16'),
+        version("tokenizer_config.json", '"do_lower_case": true', '"do_lower_case": false'),
+        version("tokenizer.json", '"water":', '"waterish":'),
+        version("config.json", '"hidden_act": "gelu"', '"hidden_act": "relu"'),
+    ]
+    assert len(set(versions)) == len(versions)
+    assert version() == versions[-1]

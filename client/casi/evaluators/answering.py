@@ -17,7 +17,6 @@ from casi.errors import CasiError
 from casi.evaluators import arguments
 from casi.evaluators.arguments import LazyPool
 from casi.evaluators.calls import Answers, Calls, PoolCalls, join_answers, pool_rows, turned_away
-from casi.evaluators.failures import explain
 from casi.evaluators.loading import Plugin
 from casi.evaluators.protocols import TryLater
 from casi.v1 import evaluator_pb2 as pb
@@ -41,7 +40,7 @@ def answer(plugin: Plugin, batch: Sequence[Calls], version: str) -> tuple[Answer
 
 def _evaluate(plugin: Plugin, batch: Sequence[PoolCalls]) -> Answers:
     pools = [pool for calls in batch for pool in arguments.pools_of(calls)]
-    return _pool_answers(_listed(plugin.call(pools.copy()), len(pools)), pools)
+    return _pool_answers(plugin, _listed(plugin.call(pools.copy()), len(pools)), pools)
 
 
 def _evaluate_tables(plugin: Plugin, batch: Sequence[PoolCalls]) -> Answers:
@@ -49,12 +48,12 @@ def _evaluate_tables(plugin: Plugin, batch: Sequence[PoolCalls]) -> Answers:
     parts = []
     for index, calls in enumerate(batch):
         try:
-            parts.append(_table_answers(plugin.call(arguments.table_of(calls)), calls))
+            parts.append(_evaluate_table(plugin, calls))
         except TryLater as refusal:
             parts.append(turned_away(sum(map(len, batch[index:])), refusal.retry_after))
             break
         except Exception as error:
-            errors = dict.fromkeys(range(len(calls)), f"failed: {explain(error)}")
+            errors = dict.fromkeys(range(len(calls)), f"failed: {plugin.explain(error)}")
             parts.append(Answers(np.zeros((len(calls), 2)), errors))
     return join_answers(parts)
 
@@ -69,7 +68,9 @@ def _score(plugin: Plugin, batch: Sequence[Any]) -> Answers:
         rows[:, provided] = np.array(returned, float)[:, None]
         return Answers(rows)
     names = list(itertools.compress(_SCORE_NAMES, provided))
-    scores, errors, deferred = _read_each(returned, _scores, [names] * count, [0.0] * len(names))
+    scores, errors, deferred = _read_each(
+        plugin, returned, _scores, [names] * count, [0.0] * len(names)
+    )
     rows[:, provided] = scores
     return Answers(rows, errors, deferred)
 
@@ -96,7 +97,11 @@ def _listed(returned: Any, count: int) -> list[Any]:
 
 
 def _read_each(
-    returned: list[Any], read: Callable[[Any, Any], Any], details: Sequence[Any], blank: Any
+    plugin: Plugin,
+    returned: list[Any],
+    read: Callable[[Any, Any], Any],
+    details: Sequence[Any],
+    blank: Any,
 ) -> tuple[list[Any], dict[int, str], dict[int, float | None]]:
     """What `read` makes of each answer, with `blank` for those that failed or were turned away."""
     results, errors, deferred = [blank] * len(returned), {}, {}
@@ -104,17 +109,17 @@ def _read_each(
         if isinstance(each, TryLater):
             deferred[row] = each.retry_after
         elif isinstance(each, BaseException):
-            errors[row] = f"failed: {explain(each)}"
+            errors[row] = f"failed: {plugin.explain(each)}"
         else:
             try:
                 results[row] = read(each, detail)
             except Exception as error:
-                errors[row] = f"failed: {explain(error)}"
+                errors[row] = f"failed: {plugin.explain(error)}"
     return results, errors, deferred
 
 
-def _pool_answers(returned: list[Any], pools: list[LazyPool]) -> Answers:
-    outcomes, errors, deferred = _read_each(returned, _total_or_gains, pools, 0.0)
+def _pool_answers(plugin: Plugin, returned: list[Any], pools: list[LazyPool]) -> Answers:
+    outcomes, errors, deferred = _read_each(plugin, returned, _total_or_gains, pools, 0.0)
     return Answers(pool_rows(outcomes), errors, deferred)
 
 
@@ -146,11 +151,12 @@ def _in_pool_order(gains: Any, keys: list[str]) -> list[float]:
     return ordered[:end]
 
 
-def _table_answers(returned: Any, calls: PoolCalls) -> Answers:
+def _evaluate_table(plugin: Plugin, calls: PoolCalls) -> Answers:
+    returned = plugin.call(arguments.table_of(calls))
     if isinstance(returned, Exception):
         raise returned
     if isinstance(returned, list) and any(isinstance(each, Exception) for each in returned):
-        return _pool_answers(_listed(returned, len(calls)), arguments.pools_of(calls))
+        return _pool_answers(plugin, _listed(returned, len(calls)), arguments.pools_of(calls))
     array = _floats(returned)
     if array.shape == (len(calls),):
         return Answers(np.column_stack([array, np.zeros(len(calls))]))

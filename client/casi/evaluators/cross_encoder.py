@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import json
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from casi.errors import CasiError
@@ -19,6 +22,7 @@ class CrossEncoderScorer:
 
     name = "cross-encoder"
     uses_context = False
+    secret_settings = ("token",)
 
     def __init__(
         self,
@@ -37,7 +41,7 @@ class CrossEncoderScorer:
         self._model = CrossEncoder(model, **settings)
         if self._model.num_labels != 1:
             raise CasiError(f"{model} gives {self._model.num_labels} scores for a pair, not one")
-        self.version = f"{model}/{self._weights_digest()}"
+        self.version = f"{model}/{self._digest()}"
 
     def score(self, candidates: list[Candidate]) -> list[dict[str, float] | CasiError]:
         import torch
@@ -56,13 +60,23 @@ class CrossEncoderScorer:
             for each in candidates
         ]
 
-    def _weights_digest(self) -> str:
-        """A name is not enough: a folder is trained over, and a hub's branch moves."""
+    def _digest(self) -> str:
+        """A name is not enough: a folder is trained over or edited, and a hub's branch moves."""
         import torch
 
-        digest = hashlib.sha256()
-        for weights in self._model.parameters():
+        model, digest = self._model, hashlib.sha256()
+        for weights in model.state_dict().values():
             digest.update(weights.detach().cpu().reshape(-1).view(torch.uint8).numpy())
+        configuration = [
+            model.config.to_diff_dict() | {"transformers_version": None},
+            [module.get_config_dict() for module in model],
+            [model.max_seq_length, model.prompts, model.default_prompt_name],
+        ]
+        digest.update(json.dumps(configuration, sort_keys=True, default=repr).encode())
+        with tempfile.TemporaryDirectory() as folder:
+            model.processor.save_pretrained(folder)  # the one complete statement of a tokenizer
+            for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
+                digest.update(file.read_bytes())
         return digest.hexdigest()[:12]
 
 

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import sys
 import traceback
+from collections.abc import Collection
 from pathlib import Path
 
 from casi.errors import CasiError
+from casi.evaluators.redaction import redact
 
 # gRPC refuses a status of over 8 KiB, and may spell one character in 12 bytes.
 MAX_MESSAGE_LENGTH = 600
 
 
-def explain(error: BaseException) -> str:
+def explain(error: BaseException, secrets: Collection[str] = ()) -> str:
     """The exception's type, message and place. A traceback in the log could leak candidate text."""
-    message = str(error)[:MAX_MESSAGE_LENGTH]
+    message = redact(str(error), secrets)[:MAX_MESSAGE_LENGTH]
     if not isinstance(error, CasiError):
         message = f"{type(error).__name__}: {message}"
         message += _place(error)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import os
 import queue
 import socket
 import struct
@@ -15,8 +16,8 @@ import threading
 
 from casi.evaluators import packed
 from casi.evaluators.answering import answer
-from casi.evaluators.failures import explain
 from casi.evaluators.loading import Plugin
+from casi.processes import close_in_forks
 from casi.v1 import evaluator_pb2 as pb
 
 HEADER = struct.Struct("<BQQ")
@@ -39,15 +40,19 @@ class Host:
     def __init__(self, plugin: Plugin, link: socket.socket) -> None:
         self._plugin = plugin
         self._link = link
+        link.setblocking(True)  # whatever `socket.setdefaulttimeout` says
         self._sending = threading.Lock()
         self._batches: queue.SimpleQueue[tuple[int, bytes] | None] = queue.SimpleQueue()
         self._closed = False
+        self._process = os.getpid()
+        close_in_forks(link)
 
     def run(self, concurrency: int) -> None:
         """Works on the calling thread and on `concurrency - 1` more, until the link closes."""
         for task in [self._receive] + [self._work] * (concurrency - 1):
             threading.Thread(target=task, name="casi-plug-in", daemon=True).start()
-        self._work()
+        with self._link:
+            self._work()
 
     def _receive(self) -> None:
         with contextlib.suppress(OSError):  # the link has closed
@@ -81,7 +86,9 @@ class Host:
         try:
             reply = self._plugin.declaration if request is None else self._answer(request)
         except BaseException as error:  # a plug-in's sys.exit() fails its batch, like any raise
-            self._send(Frame.FAILED, number, explain(error).encode())
+            if os.getpid() != self._process:  # but it is how a child that it forked ends
+                raise
+            self._send(Frame.FAILED, number, self._plugin.explain(error).encode())
         else:
             self._send(Frame.REPLY, number, reply.SerializeToString())
 

@@ -10,16 +10,16 @@ import itertools
 import json
 import numbers
 import operator
-import sys
 import threading
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
 from casi.errors import CasiError
 from casi.evaluators.failures import explain
+from casi.evaluators.redaction import secrets_in, without_secrets
 from casi.evaluators.sources import Sources
 from casi.v1 import evaluator_pb2 as pb
 
@@ -43,6 +43,9 @@ class Plugin:
     method_name: str
     method: Callable[[Any], Any]
     as_loaded: pb.Declaration
+    secrets: Collection[str] = field(repr=False)
+    loop: asyncio.AbstractEventLoop | None = None
+    """Runs an async plug-in, while it is running itself."""
 
     @property
     def declaration(self) -> pb.Declaration:
@@ -57,7 +60,10 @@ class Plugin:
         return declaration
 
     def call(self, argument: object) -> Any:
-        return _awaited(self.method(argument))
+        return _awaited(self.method(argument), self.loop)
+
+    def explain(self, error: BaseException) -> str:
+        return explain(error, self.secrets)
 
 
 def load(target: object, settings: Mapping[str, Any], kind: Kind | None = None) -> Plugin:
@@ -72,24 +78,31 @@ def load(target: object, settings: Mapping[str, Any], kind: Kind | None = None) 
                 factory, name = target, _name_of(target)
             function = not (named or settings) and _is_function_of_a_batch(factory)
             instance = factory if function else _build(factory, settings)
-        # What was imported before the plug-in was named can only be read as it now stands.
-        digests = {**_digests(factory, type(instance)), **sources.digests}
-        revision = json.dumps([name, settings, sorted(digests.values())], sort_keys=True)
+        secret_names = _names(instance, "secret_settings", "a list of names", ())
+        revision = [
+            name,
+            without_secrets(settings, secret_names),
+            sources.digest([factory, getattr(factory, "func", None), *type(instance).__mro__]),
+        ]
         kind = kind or ("scorer" if _is_scorer(instance) else "evaluator")
-        method_name = _METHODS[kind][-1] if function else _method_name(instance, kind)
+        if function:
+            method_name = name if name in _METHODS[kind] else _METHODS[kind][-1]
+        else:
+            method_name = _method_name(instance, kind)
         declaration = _declare(instance, kind, name, function)
-        declaration.revision = hashlib.sha256(revision.encode()).hexdigest()
+        declaration.revision = hashlib.sha256(_as_json(revision)).hexdigest()
         declaration.version_changes = (instance is target) or isinstance(
             inspect.getattr_static(instance, "version", None), property
         )
         method: Any = instance if function else getattr(instance, method_name)
-        plugin = Plugin(instance, method_name, method, declaration)
+        plugin = Plugin(
+            instance, method_name, method, declaration, list(secrets_in(settings, secret_names))
+        )
         if plugin.declaration.unversioned and named:
             raise CasiError(f"`version` must be {_VERSION}, not None")
     except (Exception, SystemExit) as error:
-        raise CasiError(
-            f"cannot load {target if named else _name_of(target)}: {explain(error)}"
-        ) from error
+        cause = explain(error, list(secrets_in(settings)))
+        raise CasiError(f"cannot load {target if named else _name_of(target)}: {cause}") from error
     return plugin
 
 
@@ -158,41 +171,44 @@ def _method_name(instance: object, kind: Kind) -> str:
 
 
 def _name_of(target: object) -> str:
-    return getattr(target, "__name__", type(target).__name__)
+    target = target.func if isinstance(target, functools.partial) else target
+    return getattr(target, "__name__", type(target).__name__).strip("<>")
 
 
-def _digests(*definitions: object) -> dict[str, str]:
-    names = {getattr(each, "__module__", "") for each in definitions}
-    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in names}
-    return {
-        name: hashlib.sha256(Path(file).read_bytes()).hexdigest()
-        for name, file in files.items()
-        if file and Path(file).is_file()
-    }
+def _as_json(revision: object) -> bytes:
+    """A live class may be given any object as a setting, of which only the `repr` can be seen."""
+    return json.dumps(revision, sort_keys=True, default=repr).encode()
+
+
+def _declared(instance: object, attribute: str, kinds: Any, expected: str, default: object) -> Any:
+    value = getattr(instance, attribute, default)
+    if not isinstance(value, kinds):
+        raise CasiError(f"`{attribute}` must be {expected}, not {value!r}")
+    return value
+
+
+def _names(instance: object, attribute: str, expected: str, default: object) -> set[str]:
+    names = _declared(instance, attribute, str | list | tuple | set | frozenset, expected, default)
+    return {names} if isinstance(names, str) else set(names)
 
 
 def _declare(instance: object, kind: Kind, name: str, function: bool) -> pb.Declaration:
-    def declared(attribute: str, kinds: Any, expected: str, default: object = None) -> Any:
-        value = getattr(instance, attribute, default)
-        if not isinstance(value, kinds):
-            raise CasiError(f"`{attribute}` must be {expected}, not {value!r}")
-        return value
+    declared = functools.partial(_declared, instance)
 
     def limit(attribute: str) -> int:
-        most = declared(attribute, numbers.Integral | None, "a whole number")
+        most = declared(attribute, numbers.Integral | None, "a whole number", None)
         if most is not None and not 1 <= most < 2**32:
             raise CasiError(f"`{attribute}` must be at least 1 and below 2**32, not {most}")
         return int(most or 0)
 
-    tolerance = declared("tolerance", numbers.Real | None, "a number")
+    tolerance = declared("tolerance", numbers.Real | None, "a number", None)
     provides = set()
     if kind == "scorer":
         expected = '"rank_score", "value" or a list of both'
         default = ["rank_score", "value"] if function else None
-        names = declared("provides", str | list | tuple | set | frozenset, expected, default)
-        provides = {names} if isinstance(names, str) else set(names)
+        provides = _names(instance, "provides", expected, default)
         if not provides or not provides <= {"rank_score", "value"}:
-            raise CasiError(f"`provides` must be {expected}, not {names!r}")
+            raise CasiError(f"`provides` must be {expected}, not {sorted(provides)}")
     return pb.Declaration(
         name=declared("name", str, "a string", name),
         depth=limit("depth"),
@@ -205,7 +221,7 @@ def _declare(instance: object, kind: Kind, name: str, function: bool) -> pb.Decl
     )
 
 
-def _awaited(result: Any) -> Any:
+def _awaited(result: Any, loop: asyncio.AbstractEventLoop | None = None) -> Any:
     """Lets async plug-ins share one lasting loop, and plain ones run with none in their way."""
     if not inspect.isawaitable(result):
         return result
@@ -216,8 +232,9 @@ def _awaited(result: Any) -> Any:
         except (SystemExit, KeyboardInterrupt) as error:  # these would stop the loop
             raise CasiError(explain(error)) from error
 
-    with _loop_lock:
-        loop = _loop()
+    if loop is None or not loop.is_running():
+        with _loop_lock:
+            loop = _loop()
     return asyncio.run_coroutine_threadsafe(wait(result), loop).result()
 
 

@@ -78,7 +78,7 @@ def _read_table(table: pb.Candidates) -> CandidateTable:
 
 
 def write_values(
-    answers: Answers, batch: Sequence[Any], declaration: pb.Declaration
+    answers: Answers, declaration: pb.Declaration, batch: Sequence[Any]
 ) -> pb.EvaluateResponse:
     response = pb.EvaluateResponse(declaration=declaration)
     for (total, has_gains, *gains), size in zip(

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import json
+import os
 import queue
 import signal
+import socket
+import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -19,7 +24,9 @@ from casi.errors import CasiError
 from casi.evaluators import messages, packed
 from casi.evaluators.answering import answer
 from casi.evaluators.failures import explain
+from casi.evaluators.host import Host
 from casi.evaluators.loading import Plugin, load
+from casi.processes import handling, start_module
 from casi.v1 import evaluator_pb2 as pb
 from casi.v1 import evaluator_pb2_grpc as pb_grpc
 
@@ -47,8 +54,9 @@ def serve(
 ) -> None:
     """Serves an evaluator or scorer for `casi-server --evaluator grpc://HOST:PORT`, until SIGTERM.
 
-    `plugin` is a class or function that takes `settings` as keyword arguments, an instance, or a
-    name such as "module:name". It runs on the calling thread, and on `concurrency - 1` more.
+    `plugin` is a class or function that takes `settings` as keyword arguments, a name such as
+    "module:name", an instance, or a function of a batch. It runs on the calling thread, and on
+    `concurrency - 1` more.
     """
     if concurrency < 1:
         raise CasiError(f"concurrency must be at least 1, not {concurrency}")
@@ -59,12 +67,39 @@ def serve(
         )
     if token is not None:
         check_token(token)
-    credentials = server_credentials(tls_cert, tls_key, tls_client_ca)
-    service = Service(load(plugin, settings or {}), concurrency, token=token)
+    tls = [file and os.fspath(file) for file in (tls_cert, tls_key, tls_client_ca)]
+    server_credentials(*tls)  # a bad file is found before a model is loaded
+    loaded = load(plugin, settings or {})
     host = f"[{host}]" if ":" in host else host
-    port = service.listen(f"{host}:{port}", credentials)
-    print(f"listening on grpc://{host}:{port}", file=sys.stderr, flush=True)
-    service.run()
+    orders = {"address": f"{host}:{port}", "concurrency": concurrency, "token": token, "tls": tls}
+    with _gateway(orders) as (gateway, link, port):
+
+        def stop(number: int, _: object) -> None:
+            signal.signal(number, signal.SIG_DFL)  # a second one ends a plug-in that hangs
+            gateway.terminate()
+
+        with handling([signal.SIGINT, signal.SIGTERM], stop):
+            print(f"listening on grpc://{host}:{port}", file=sys.stderr, flush=True)
+            Host(loaded, link).run(concurrency)
+    if gateway.returncode:
+        raise CasiError(f"the process that listened ended with status {gateway.returncode}")
+
+
+@contextlib.contextmanager
+def _gateway(
+    orders: Mapping[str, Any],
+) -> Iterator[tuple[subprocess.Popen[str], socket.socket, int]]:
+    """The process that speaks gRPC, the link to it, and its port. It ends when the link closes."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        descriptor = theirs.fileno()
+        process = start_module("casi_server.runners.gateway", [], os.environ, pass_fds=[descriptor])
+    with process, ours:
+        assert process.stdout is not None
+        print(json.dumps({**orders, "descriptor": descriptor}), file=process.stdin, flush=True)
+        if not (port := process.stdout.readline()):
+            raise CasiError(f"cannot listen on {orders['address']}")
+        yield process, ours, int(port)
 
 
 class Service(pb_grpc.EvaluatorServiceServicer):
@@ -128,7 +163,7 @@ class Service(pb_grpc.EvaluatorServiceServicer):
     def Evaluate(self, request: pb.EvaluateRequest, context: Any) -> Any:
         batch = messages.read_calls(request)
         answers, declaration = self._run(batch, self._plugin.declaration.version, context)
-        return messages.write_values(answers, batch, declaration)
+        return messages.write_values(answers, declaration, batch)
 
     def Score(self, request: pb.ScoreRequest, context: Any) -> Any:
         batch = messages.read_calls(request)

@@ -19,7 +19,6 @@ def main() -> None:
     orders = json.load(sys.stdin)
     link = socket.socket(fileno=orders["descriptor"])
     link.set_inheritable(False)
-    link.setblocking(True)
     try:
         plugin = load(orders["spec"], orders["settings"], orders["kind"])
     except CasiError as error:

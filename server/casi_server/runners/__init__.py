@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -11,6 +12,7 @@ from casi.errors import InvalidInputError
 from casi.evaluators.loading import Kind
 from casi_server.runners.base import Runner
 from casi_server.runners.identity import Identity
+from casi_server.runners.live import open_live
 from casi_server.runners.remote import open_remote
 from casi_server.runners.worker import open_worker
 
@@ -34,5 +36,7 @@ def open_runner(
             raise InvalidInputError(f"a remote {kind} takes its settings where it is started")
         address = spec.removeprefix(_REMOTE_PREFIX)
         return open_remote(address, credentials, identity, concurrency or 2, timeout)
+    if live := re.fullmatch(r"live:(\d+)", spec):
+        return open_live(int(live[1]), identity, concurrency or 1, timeout)
     orders = {"kind": kind, "spec": spec, "settings": settings, "concurrency": concurrency or 1}
     return open_worker(orders, identity, timeout)

@@ -32,6 +32,11 @@ class Identity:
         self._repeats = repeats
         self.declaration = pb.Declaration()
 
+    @property
+    def must_ask(self) -> bool:
+        """Whether a group could be served stale values unless the version is read after it came."""
+        return self.declaration.version_changes and self.info.cacheable
+
     def adopt(self, declaration: pb.Declaration) -> None:
         if declaration != self.declaration or not declaration.name:
             info = describe(self._kind, declaration, self._repeats)

@@ -87,7 +87,7 @@ class RemoteRunner:
 
     async def identify(self) -> EvaluatorInfo:
         """Cached groups do not wait for one that is busy or slow, unless its version changes."""
-        if self._identity.declaration.version_changes and self.info.cacheable:
+        if self._identity.must_ask:
             if fault := await self.probe.fresh():
                 raise _anew(fault)
         elif time.monotonic() - self._probed_at > _FRESH_SECONDS or self.probe.running:

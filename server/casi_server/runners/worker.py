@@ -19,9 +19,11 @@ import structlog
 
 from casi.errors import CasiError, UnavailableError
 from casi.evaluators.calls import Answers, Calls
+from casi.evaluators.redaction import redact, secrets_in
 from casi_server.runners.base import BatchFailure, EvaluatorInfo
 from casi_server.runners.identity import Identity
 from casi_server.runners.link import Link, NeverStarted
+from casi_server.runners.live import LinkRunner
 
 _EXIT_SECONDS = 2.0
 _MAX_LINE_BYTES = 8192
@@ -45,19 +47,17 @@ async def open_worker(
         await runner.close()
 
 
-class WorkerRunner:
+class WorkerRunner(LinkRunner):
     def __init__(self, orders: Mapping[str, Any], identity: Identity, timeout: float) -> None:
-        self.slots: int = orders["concurrency"] + 1  # the next batch is already there
         self._orders = orders
-        self._identity = identity
-        self._timeout = timeout
         self._restart_seconds = math.inf
         self._restarting: asyncio.Task[str | None] | None = None
-        self._process = _Process(orders, identity, timeout)
+        self._process = _Process(orders, timeout)
+        super().__init__(self._process.link, identity, orders["concurrency"], timeout)
 
     async def start(self) -> None:
         begun = time.monotonic()
-        await self._process.loaded()
+        await self._loaded()
         self._restart_seconds = self._timeout + 60 + 10 * (time.monotonic() - begun)
 
     async def close(self) -> None:
@@ -65,15 +65,10 @@ class WorkerRunner:
             self._restarting.cancel()
         await self._process.close()
 
-    @property
-    def info(self) -> EvaluatorInfo:
-        return self._identity.info
-
     async def identify(self) -> EvaluatorInfo:
-        if self._identity.declaration.version_changes:
+        if self._identity.must_ask:
             await self.ready()
-            await self._process.link.refresh()
-        return self.info
+        return await super().identify()
 
     async def ready(self) -> None:
         if self._restarting is None or self._restarting.done():
@@ -89,7 +84,7 @@ class WorkerRunner:
         while True:
             await self.ready()
             try:
-                return await self._process.link.run(batch, info)
+                return await super().run(batch, info)
             except NeverStarted as death:
                 if suspected and not death.crowded:
                     raise
@@ -98,19 +93,29 @@ class WorkerRunner:
     async def _restart(self) -> str | None:
         """Returns why it could not."""
         log.warning("restarting the plug-in", cause=await asyncio.shield(self._process.ended))
-        self._process = _Process(self._orders, self._identity, self._timeout)
+        self._process = _Process(self._orders, self._timeout)
+        self._link = self._process.link
         try:
-            await asyncio.wait_for(self._process.loaded(), self._restart_seconds)
+            await asyncio.wait_for(self._loaded(), self._restart_seconds)
         except (CasiError, asyncio.TimeoutError) as error:
             await self._process.close()
             return str(error) or "it hangs while loading"
         return None
 
+    async def _loaded(self) -> None:
+        try:
+            await self.ask_identity()
+        except NeverStarted:
+            ending = await asyncio.shield(self._process.ended)
+            raise CasiError(f"the plug-in {ending} while it was loading") from None
+        except BatchFailure as refusal:
+            raise CasiError(str(refusal).removeprefix("failed: ")) from None
+
 
 class _Process:
     """One life of a worker. `ended` says how it went, once all that it started has gone too."""
 
-    def __init__(self, orders: Mapping[str, Any], identity: Identity, timeout: float) -> None:
+    def __init__(self, orders: Mapping[str, Any], timeout: float) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             arguments = ["-u", "-m", "casi.evaluators.worker"]
@@ -119,22 +124,14 @@ class _Process:
         self._reaper = _spawn(
             ["-I", "-S", "-c", _REAPER, str(self._process.pid)], stdout=subprocess.DEVNULL
         )
+        self._secrets = list(secrets_in(orders["settings"]))
         self._killed = False
-        self.link = Link(ours, identity, timeout, self._kill)
+        self.link = Link(ours, timeout, self._kill)
         self.ended = asyncio.create_task(self._watch())
 
     @property
     def alive(self) -> bool:
         return self._process.returncode is None and not self._killed
-
-    async def loaded(self) -> None:
-        try:
-            await self.link.ask_identity()
-        except NeverStarted:
-            ending = await asyncio.shield(self.ended)
-            raise CasiError(f"the plug-in {ending} while it was loading") from None
-        except BatchFailure as refusal:
-            raise CasiError(str(refusal).removeprefix("failed: ")) from None
 
     async def close(self) -> None:
         """Gives the process a moment to flush its files and go by itself."""
@@ -151,7 +148,7 @@ class _Process:
         loop = asyncio.get_running_loop()
         threads = ThreadPoolExecutor(2)
         assert self._process.stdout is not None
-        relaying = loop.run_in_executor(threads, _relay, self._process.stdout)
+        relaying = loop.run_in_executor(threads, _relay, self._process.stdout, self._secrets)
         status = await loop.run_in_executor(threads, self._outlive)
         threads.shutdown(wait=False)
         await asyncio.wait([self.link.reading, relaying], timeout=_EXIT_SECONDS)
@@ -183,7 +180,7 @@ def _spawn(arguments: list[str], **options: Any) -> subprocess.Popen[bytes]:
     )
 
 
-def _relay(output: IO[bytes]) -> None:
+def _relay(output: IO[bytes], secrets: list[str]) -> None:
     with output:
         while line := output.readline(_MAX_LINE_BYTES):
-            log.info("plug-in output", line=line.decode(errors="replace").rstrip())
+            log.info("plug-in output", line=redact(line.decode(errors="replace").rstrip(), secrets))

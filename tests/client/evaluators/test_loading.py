@@ -1,3 +1,5 @@
+import functools
+import itertools
 import os
 import py_compile
 import sys
@@ -123,3 +125,118 @@ def test_a_bad_declaration_is_named(declared):
     attributes = {"version": "1", "provides": "value", "score": len} | declared
     with pytest.raises(CasiError, match=f"`{next(iter(declared))}` must be"):
         load(type("Scorer", (), attributes), {})
+
+
+RANKERS = {
+    "absolute": "from project.weights import W",
+    "relative": "from .weights import W",
+    "through another module": "from project.nested.deep import W",
+    "inside a function": "def later():\n    from project import weights",
+    "by name": "import importlib; importlib.import_module('project.weights')",
+    "from elsewhere on the path": "import shared_weights",
+}
+LOADS = {
+    "module": "load('project.rank:Ranker', {})",
+    "file": "load('project/rank.py:Ranker', {})",
+    "class": "load(__import__('project.rank').rank.Ranker, {})",
+    "instance": "load(__import__('project.rank').rank.Ranker(), {})",
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "route"),  # a file is run as a script, which has no package
+    sorted(set(itertools.product(LOADS, RANKERS)) - {("file", "relative")}),
+)
+def test_an_edit_to_what_it_imports_changes_the_identity(tmp_path, monkeypatch, form, route):
+    files = {
+        "work/project/__init__.py": "",
+        "work/project/unused.py": "",
+        "work/project/weights.py": "W = 1",
+        "work/project/nested/deep.py": "from ..weights import W",
+        "work/project/rank.py": f"{RANKERS[route]}\nclass Ranker: version = '1'; evaluate = len",
+        "other/shared_weights.py": "W = 1",
+    }
+    for name, source in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(source)
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.syspath_prepend(tmp_path / "work")
+    monkeypatch.syspath_prepend(tmp_path / "other")
+
+    def revision():
+        before = set(sys.modules)
+        try:
+            return eval(LOADS[form]).declaration.revision
+        finally:
+            for name in sys.modules.keys() - before:
+                del sys.modules[name]
+
+    first = revision()
+    (tmp_path / "work/project/unused.py").write_text("W = 25")
+    assert revision() == first
+    for name in ("work/project/weights.py", "other/shared_weights.py"):
+        (tmp_path / name).write_text("W = 25")
+    assert revision() != first
+
+
+class Endpoint:
+    version = "1"
+    secret_settings = ("login",)
+
+    def __init__(self, **settings):
+        self.settings = settings
+        if settings.get("refuse"):
+            raise PermissionError(settings)
+
+    def evaluate(self, pools):
+        raise PermissionError(self.settings)
+
+
+def endpoint_settings(secret):
+    return {
+        "api_key": secret,
+        "headers": {"Authorization": f"Bearer {secret}"},
+        "urls": [f"https://me:{secret}@127.0.0.1/rerank"],
+        "eos_token": "</s>",
+    }
+
+
+def test_rotating_a_secret_keeps_the_identity():
+    def revision(secret, **changes):
+        settings = endpoint_settings(secret) | {"login": secret} | changes
+        return load(Endpoint, settings).declaration.revision
+
+    assert revision("old-key") == revision("new-key")
+    assert revision("old-key") != revision("old-key", eos_token="<end>")
+    assert revision("old-key") != revision("old-key", urls=["https://me:old-key@127.0.0.1/v2"])
+
+
+def test_an_error_does_not_repeat_a_secret():
+    with pytest.raises(CasiError, match="</s>") as refusal:
+        load(Endpoint, endpoint_settings("hunter2") | {"refuse": True})
+    plugin = load(Endpoint, {"login": "hunter2"})
+    with pytest.raises(PermissionError) as failure:
+        plugin.call([])
+    assert "hunter2" not in str(refusal.value) + plugin.explain(failure.value) + repr(plugin)
+
+
+class Callable:
+    def __call__(self, *batch):
+        return ["called"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda pools: ["called"], functools.partial(lambda pools, x: [x], x="called"), Callable()],
+)
+def test_a_function_of_a_batch_is_a_plugin_with_no_version(function):
+    evaluator, scorer = load(function, {}), load(function, {}, "scorer")
+    assert evaluator.call([]) == scorer.call([]) == ["called"]
+    assert (evaluator.method_name, evaluator.declaration.unversioned) == ("evaluate", True)
+    assert scorer.declaration.provides_rank_score == scorer.declaration.provides_value is True
+
+
+def test_a_named_plugin_needs_a_version(fresh, tmp_path):
+    (tmp_path / "my_auction.py").write_text(SOURCE.replace('version = "1"', ""))
+    with pytest.raises(CasiError, match="`version` must be a string"):
+        fresh("my_auction:Auction")

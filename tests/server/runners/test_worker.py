@@ -5,6 +5,7 @@ import shutil
 
 import psutil
 import pytest
+from structlog.testing import capture_logs
 
 from casi import CasiError, UnavailableError
 from casi_server.runners.base import BatchFailure
@@ -107,3 +108,11 @@ async def test_a_plugin_that_cannot_load_says_why(tmp_path, source, message):
         async with opened(f"{tmp_path}/bad.py:Bad"):
             pass
     assert psutil.Process().children() == children
+
+
+async def test_what_it_prints_is_logged_without_its_secrets(tmp_path):
+    settings = {"folder": str(tmp_path), "api_key": "hunter2"}
+    with capture_logs() as logs:
+        async with running("worker", "Scripted", settings) as runner:
+            await ask(runner, "print the key is hunter2")
+    assert [each["line"] for each in logs] == ["the key is ***"]
