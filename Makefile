@@ -92,6 +92,7 @@ test-trl: .venv-trl/.ready
 
 # The probe must run in a verl job: on the newest transformers that verl allows, then the oldest.
 test-verl: .venv-verl/.ready
+	which redis-server || ($(INSTALL_REDIS))
 	.venv-verl/bin/pytest tests/trainers/verl
 	.venv-verl/bin/pytest $(PROBE_TESTS)
 	PYTHONPATH="$(CURDIR)/$(OLDEST_TRANSFORMERS)" .venv-verl/bin/pytest $(PROBE_TESTS)

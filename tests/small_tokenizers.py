@@ -41,3 +41,20 @@ def byte_fallback():
     )
     tokenizer.add_special_tokens([END])
     return tokenizer
+
+
+def bytewise(*special):
+    """One token a byte, so that in ASCII a token's place is its character's."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: n for n, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(special))
+    return tokenizer
+
+
+def transcript(tokenizer, *parts):
+    """The ids and mask of texts that the policy and its tools wrote in turn."""
+    encoded = [tokenizer.encode(part).ids for part in parts]
+    mask = [1 - index % 2 for index, ids in enumerate(encoded) for _ in ids]
+    return [token for ids in encoded for token in ids], mask

@@ -11,11 +11,13 @@ from casi.errors import (
     UnavailableError,
 )
 from casi.groups import Action, Group, Rollout
+from casi.labels import HoldsAnswer
 from casi.options import Options
 from casi.pools import Candidate, Pool, PoolTable
 from casi.results import Budget, Result, RolloutResult, ServerInfo
 from casi.retrieval import Retriever
 from casi.tokens import token_advantages
+from casi.tools import ToolCalls, search_tool
 
 __all__ = [
     "Action",
@@ -27,6 +29,7 @@ __all__ = [
     "Client",
     "EvaluatorError",
     "Group",
+    "HoldsAnswer",
     "InvalidInputError",
     "Options",
     "Pool",
@@ -37,6 +40,8 @@ __all__ = [
     "RolloutResult",
     "ServerChangedError",
     "ServerInfo",
+    "ToolCalls",
     "UnavailableError",
+    "search_tool",
     "token_advantages",
 ]

@@ -22,12 +22,10 @@ from numpy.typing import NDArray
 
 from casi.errors import CasiError, InvalidInputError
 from casi.groups import Action
+from casi.labels import Labels, float_type, labelled, plain_key
 
 _FAISS_PADDING = -1
 _LOOP_LOCK = threading.Lock()
-
-Labels = Mapping[Any, float | None]
-"""Candidates' values, by key. A candidate with no label is worth 0."""
 
 
 @dataclass(frozen=True)
@@ -74,9 +72,11 @@ class Retriever:
         except Exception as error:
             raise CasiError(f"the retriever failed on {text!r:.80}: {error!r:.200}") from error
         try:
-            return _frozen(text, found, self.distances)
+            action = frozen(found)
+            action.key, action.rank_scores = text, _best_highest(action.rank_scores, self.distances)
         except (TypeError, ValueError) as error:
             raise InvalidInputError(f"the retriever's result for {text!r:.80}: {error}") from None
+        return action
 
 
 def snapshots(
@@ -90,36 +90,20 @@ def snapshots(
     if len(labels) != len(rollouts):
         raise InvalidInputError(f"{len(labels)} sets of labels, for {len(rollouts)} rollouts")
     return [
-        _labelled([found[text] for text in texts], each)
+        labelled([found[text] for text in texts], each)
         for texts, each in zip(rollouts, labels, strict=True)
     ]
 
 
-def _labelled(actions: list[Action], labels: Labels) -> list[Action]:
-    # An integer key stands for its decimal string, on either side.
-    value = {str(key): label for key, label in labels.items()}.get
-    return [
-        dataclasses.replace(
-            action, values=_read_only(np.array([value(str(k)) or 0.0 for k in action.keys], float))
-        )
-        for action in actions
-    ]
-
-
-@functools.cache
-def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
-    """One loop for a process's life, because an async client is tied to the loop it first used."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="casi-retriever-loop", daemon=True).start()
-    return loop
-
-
-def _frozen(text: str, found: object, distances: bool) -> Action:
+def frozen(found: object) -> Action:
+    """A read-only copy of a search's result, with plain keys and without FAISS's padding."""
     if not isinstance(found, Action):
         raise TypeError(
             f"expected casi.Action(keys=..., rank_scores=...), not {type(found).__name__}"
         )
     keys = _column(found.keys, "keys", object)
+    if not set(map(type, keys)) <= {str, int}:
+        keys = np.array([plain_key(key) for key in keys], object)
     real = keys != _FAISS_PADDING
 
     def column(name: str, dtype: type) -> Any:
@@ -131,15 +115,22 @@ def _frozen(text: str, found: object, distances: bool) -> Action:
             raise ValueError(f"{len(array)} {name} for {len(keys)} keys")
         return tuple(array[real]) if dtype is object else _read_only(array[real])
 
-    scores = column("rank_scores", float)
-    return Action(
-        text,
-        tuple(keys[real]),
-        None if scores is None else _best_highest(scores, distances),
-        column("values", float),
-        column("texts", object),
-        column("payloads", object),
+    return dataclasses.replace(
+        found,
+        keys=tuple(keys[real]),
+        rank_scores=column("rank_scores", float),
+        values=None if found.values is None else column("values", float_type(found.values)),
+        texts=column("texts", object),
+        payloads=column("payloads", object),
     )
+
+
+@functools.cache
+def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
+    """One loop for a process's life, because an async client is tied to the loop it first used."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="casi-retriever-loop", daemon=True).start()
+    return loop
 
 
 def _column(given: Any, name: str, dtype: type) -> NDArray[Any]:
@@ -149,7 +140,9 @@ def _column(given: Any, name: str, dtype: type) -> NDArray[Any]:
     return array
 
 
-def _best_highest(given: NDArray[np.float64], distances: bool) -> NDArray[np.float64]:
+def _best_highest(given: Any, distances: bool) -> NDArray[np.float64] | None:
+    if given is None:
+        return None
     scores = _read_only(0.0 - given) if distances else given
     if len(scores) and scores[0] < scores[-1] and (scores[:-1] <= scores[1:]).all():
         raise ValueError(

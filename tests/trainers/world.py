@@ -21,9 +21,12 @@ def value(actions):
     return sum(LABELS.get(key, 0.0) for key in {key for text in actions for key in INDEX[text]})
 
 
-def shifts(client, rollouts):
+def shifts(client, rollouts, in_turns=False):
     """For a group, given as each rollout's actions: how far each action's advantage moves."""
     snapshots = casi.Retriever(search).capture(rollouts, [LABELS] * len(rollouts))
+    for snapshot in snapshots if in_turns else ():
+        for turn, action in enumerate(snapshot):
+            action.turn = turn
     result = client.assign(casi.Group([casi.Rollout(each, 0.0) for each in snapshots]))
     return [rollout.advantages for rollout in result.rollouts]
 

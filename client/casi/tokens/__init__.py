@@ -1,8 +1,10 @@
-"""From completions to token advantages, for any trainer. See docs/other-trainers.md."""
+"""From completions to token advantages, for any trainer. See docs/trainers.md."""
 
 from casi.tokens.advantages import SHARED, batch_advantages, token_advantages
 from casi.tokens.completions import Completion, CompletionReader, find_actions
-from casi.tokens.finders import Finder, Span, json_field, json_list, numbered_lines, tagged
+from casi.tokens.finders import Finder, Span, tagged
+from casi.tokens.lists import list_items, numbered_lines
+from casi.tokens.literals import json_field, json_list
 
 __all__ = [
     "SHARED",
@@ -14,6 +16,7 @@ __all__ = [
     "find_actions",
     "json_field",
     "json_list",
+    "list_items",
     "numbered_lines",
     "tagged",
     "token_advantages",

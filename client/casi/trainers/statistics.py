@@ -1,4 +1,4 @@
-"""A step's figures for the trainer's logger. docs/other-trainers.md says what each one means."""
+"""A step's figures for the trainer's logger. docs/trainers.md says what each one means."""
 
 from __future__ import annotations
 
@@ -57,6 +57,8 @@ def token_statistics(
         "unaligned_rollouts": sum(not each.aligned for each in completions),
         "actions_without_tokens": tokenless,
         "excess_actions": sum(each.excess_actions for each in completions),
+        "failed_calls": sum(each.failed_calls for each in completions),
+        "truncated_calls": sum(each.truncated_calls for each in completions),
     }
 
 

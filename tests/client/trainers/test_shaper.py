@@ -18,12 +18,6 @@ def group(*actions, reward=None, **fields):
     return casi.Group([casi.Rollout(actions, 0.5, reward=reward)], **fields)
 
 
-@pytest.fixture
-def client(server):
-    with casi.Client(server.address) as client:
-        yield client
-
-
 def shaper(client, **settings):
     return Shaper(client, tagged("search"), **settings)
 
@@ -53,6 +47,8 @@ def test_a_step_is_credited_and_counted(client):
             "unaligned_rollouts": 1,
             "actions_without_tokens": 2,
             "excess_actions": 3,
+            "failed_calls": 0,
+            "truncated_calls": 0,
         }
     )
 
@@ -114,16 +110,21 @@ def test_a_missing_advantage_does_not_fall_back_to_zero(client):
         )
 
 
-def test_a_finder_that_has_never_matched_a_snapshot_is_refused(client):
-    credit = shaper(client)
-    credit.shape([group()], [NEITHER])
-    with pytest.raises(casi.InvalidInputError, match="no action of any snapshot was found"):
-        credit.shape([group(GOOD, BAD)], [NEITHER])
-    credit.shape([group(GOOD, BAD)], [BOTH])
-    assert credit.shape([group(GOOD, BAD)], [NEITHER]).metrics["casi/actions_without_tokens"] == 2
-
-
 def test_an_empty_step_is_valid_and_a_miscounted_one_is_not(client):
     assert shaper(client).shape([], []).metrics["casi/groups"] == 0
     with pytest.raises(casi.InvalidInputError, match="2 completions, for 1 rollouts"):
         shaper(client).shape([group(GOOD, BAD)], [BOTH, BOTH])
+
+
+def test_a_trainer_that_does_not_standardise_gets_shifts_in_its_own_unit(client):
+    def advantages(scale):
+        groups = [
+            casi.Group([casi.Rollout([GOOD, BAD], scale * each) for each in plain])
+            for plain in ([3, 0, -3], [0, 0, 0], [1, 0, -1])
+        ]
+        shaped = shaper(client).shape(groups, [BOTH] * 9, standardised=False)
+        assert shaped.actions[0][0].advantage == shaped.rollouts[0].advantages[0]
+        return np.array([rollout.advantages for rollout in shaped.rollouts])
+
+    np.testing.assert_allclose(advantages(0.01), 0.01 * advantages(1), rtol=1e-12)
+    np.testing.assert_allclose(advantages(1)[1::3, 0], 0.2 * np.array([3, 4 / 3, 1]))

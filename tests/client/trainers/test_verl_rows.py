@@ -10,7 +10,7 @@ from casi.tokens import CompletionReader, tagged
 from casi.trainers import Shaper
 from casi.trainers.verl import reward, value_reward
 from casi.trainers.verl.rewards import carried_group
-from casi.trainers.verl.rows import Row, shape_rows
+from casi.trainers.verl.rows import Job, Row, shape_rows
 from tests.small_tokenizers import byte_fallback
 
 TOKENIZER, FIND = byte_fallback(), tagged("[", "]")
@@ -39,11 +39,11 @@ def test_rows_in_any_order_are_put_back_into_rollouts_and_groups(shaper):
         row("q_0_0", "no", 0.5, reward(0, [])),
     ]
     for order in itertools.permutations(rows):
-        advantages, metrics = shape_rows(shaper, CompletionReader(TOKENIZER, FIND), order, step=1)
-        assert {key: each.tolist() for key, each in advantages.items()} == {
-            "p_0_2": [1, 1.25, 1, 1],
-            "p_0_10": [1, 1, 1, 0.75, 1],
-            "p_1_0": [-1, -1.25, -1, -1, -0.75, -1],
+        shaped, metrics = shape_rows(Job(shaper), CompletionReader(TOKENIZER, FIND), order, step=1)
+        assert {key: each.advantages.tolist() for key, each in shaped.items()} == {
+            "p_0_2": [1, 1.125, 1, 1],
+            "p_0_10": [1, 1, 1, 1, 1],  # a later row is a later turn, and this one has no peer
+            "p_1_0": [-1, -1.25, -1, -1, -0.875, -1],
             "q_0_0": [0.5, 0.5],
         }
         assert (metrics["casi/groups"], metrics["casi/rollouts"]) == (2, 3)

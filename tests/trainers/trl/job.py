@@ -47,14 +47,16 @@ def true_reward(actions, **_):
 def build(folder, shaper=None, config=(), **arguments):
     """casi's trainer, or TRL's own if there is no shaper."""
     torch.manual_seed(0)
+    tokenizer = arguments.get("processing_class", world.TOKENIZER)
     model = transformers.LlamaForCausalLM(
         transformers.LlamaConfig(
-            vocab_size=len(world.TOKENIZER),
+            vocab_size=len(tokenizer),
             hidden_size=16,
             intermediate_size=32,
             num_hidden_layers=1,
             num_attention_heads=2,
-            eos_token_id=world.TOKENIZER.eos_token_id,
+            eos_token_id=tokenizer.eos_token_id,
+            max_position_embeddings=8192,
         )
     )
     settings = {
@@ -76,7 +78,7 @@ def build(folder, shaper=None, config=(), **arguments):
     defaults = {
         "args": trl.GRPOConfig(str(folder), **settings | dict(config)),
         "train_dataset": datasets.Dataset.from_dict({"prompt": list(GROUPS)}),
-        "processing_class": world.TOKENIZER,
+        "processing_class": tokenizer,
         "rollout_func": scripted(),
     }
     if shaper is None:
@@ -100,6 +102,16 @@ def watch_advantages(trainer):
 
     trainer._generate_and_score_completions = watched
     return seen
+
+
+def one_step(trainer):
+    seen = watch_advantages(trainer)
+    trainer.train()
+    return seen[0].numpy()
+
+
+def logged(trainer, name):
+    return next(entry[name] for entry in trainer.state.log_history if name in entry)
 
 
 def run_rank(address, dead_address, folder):

@@ -10,10 +10,12 @@ import torch
 
 import casi
 from casi.files import read_groups
+from casi.trainers import read_record
 from casi.trainers.trl import value_reward
 from tests.servers import CasiServer, free_port
 from tests.trainers import world
 from tests.trainers.trl import job
+from tests.trainers.trl.job import logged, one_step
 
 ROLLOUTS = [actions for group in job.GROUPS.values() for actions in group]
 LOSSES = ["grpo", "bnpo", "dr_grpo", "dapo", "luspo", "cispo", "sapo", "vespo"]
@@ -32,18 +34,9 @@ def plain(tmp_path_factory):
     return one_step(job.build(tmp_path_factory.mktemp("plain")))
 
 
-def one_step(trainer):
-    seen = job.watch_advantages(trainer)
-    trainer.train()
-    return seen[0].numpy()
-
-
-def logged(trainer, name):
-    return next(entry[name] for entry in trainer.state.log_history if name in entry)
-
-
 def expected(client, plain, **style):
-    shifts = [each for group in job.GROUPS.values() for each in world.shifts(client, group)]
+    in_turns = "tool_output" in style
+    shifts = [each for g in job.GROUPS.values() for each in world.shifts(client, g, in_turns)]
     rows = []
     for actions, advantage, shift in zip(ROLLOUTS, plain, shifts, strict=True):
         _, owners, mask = world.written(actions, **style)
@@ -112,7 +105,7 @@ def test_two_processes_get_the_advantages_of_one_and_share_every_error(server, s
     assert outage.startswith("UnavailableError")
 
 
-def test_tool_output_is_not_searched_and_gets_no_advantage(shaper, plain, tmp_path):
+def test_tool_output_is_not_searched_gets_no_advantage_and_sets_the_turns(shaper, plain, tmp_path):
     style = {"tool_output": "<search>red</search>"}
     advantages = one_step(job.build(tmp_path, shaper, rollout_func=job.scripted(**style)))
     np.testing.assert_allclose(advantages, expected(shaper.client, plain, **style), atol=1e-6)
@@ -208,6 +201,40 @@ def test_settings_that_cannot_work_are_refused(shaper, tmp_path):
     with pytest.raises(casi.InvalidInputError, match="erases per-action credit"):
         job.build(tmp_path, shaper, {"importance_sampling_level": "sequence"})
     with pytest.raises(casi.InvalidInputError, match="pass a retriever"):
-        job.build(tmp_path, shaper, retriever=None)
+        job.build(tmp_path, shaper, retriever=None, rollout_func=None)
     with pytest.raises(casi.InvalidInputError, match="must return a `snapshot`"):
         job.build(tmp_path, shaper, retriever=None, labels=None).train()
+
+
+@pytest.mark.parametrize("scale_rewards", ["none", "group"])
+def test_shifts_are_in_the_unit_of_the_advantages(shaper, tmp_path, scale_rewards):
+    def advantages(scale):
+        def reward(**columns):
+            return [scale * each for each in job.true_reward(**columns)]
+
+        return one_step(
+            job.build(tmp_path, shaper, {"scale_rewards": scale_rewards}, reward_funcs=reward)
+        )
+
+    factor, tolerance = (0.01, 1e-7) if scale_rewards == "none" else (1, 0.02)
+    np.testing.assert_allclose(advantages(0.01), factor * advantages(1), atol=tolerance)
+
+
+def test_a_resumed_job_repeats_no_group_and_evaluation_stands_apart(server, tmp_path):
+    record = tmp_path / "groups.jsonl"
+    config = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps"}
+    config |= {"eval_steps": 1, "per_device_eval_batch_size": 4}
+    held_out = datasets.Dataset.from_dict({"prompt": ["first", "third"]})
+    for checkpoint in None, str(tmp_path / "checkpoint-1"):
+        trainer = job.build(
+            tmp_path, world.shaper(server.address, record=record), config, eval_dataset=held_out
+        )
+        trainer.train(resume_from_checkpoint=checkpoint)
+    ids = [
+        f"{split}-{step + (split == 'eval')}/{n}"
+        for step in range(3)
+        for split, count in (("train", 3), ("eval", 2))
+        for n in range(count)
+    ]
+    assert [group.id for group in read_groups(record)] == ids
+    assert [each.split for each in read_record(record)] == [id.split("-")[0] for id in ids]

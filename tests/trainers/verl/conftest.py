@@ -26,3 +26,14 @@ def cluster():
         ray.init(address="local", num_cpus=8, object_store_memory=2**28, include_dashboard=False)
     yield
     ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def queue(cluster):
+    import transfer_queue as tq
+
+    from tests.trainers.verl import job
+
+    tq.init(job.configuration().transfer_queue)
+    yield
+    tq.close()

@@ -13,13 +13,6 @@ from tests.trainers import world
 from tests.trainers.verl import job
 
 
-@pytest.fixture(scope="module")
-def queue(cluster):
-    tq.init(job.configuration().transfer_queue)
-    yield
-    tq.close()
-
-
 @pytest.fixture
 def step(queue, server, tmp_path):
     """Builds a trainer whose shaper has the given arguments, and samples its batch."""
@@ -50,7 +43,7 @@ def expected(client):
         actions = [[action for row in rollout for action in row] for rollout in rollouts]
         rewards = np.array([world.value(each) for each in actions])
         plain = (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-6)
-        for session, shifts in enumerate(world.shifts(client, actions)):
+        for session, shifts in enumerate(world.shifts(client, actions, in_turns=True)):
             for index, row in enumerate(rollouts[session]):
                 _, owners, mask = job.row(row)
                 own, shifts = np.split(shifts, [len(row)])
@@ -73,7 +66,7 @@ def test_reordered_padded_and_split_rollouts_get_their_actions_advantages(step, 
     for key in batch.keys:
         np.testing.assert_allclose(advantages[key], wanted.get(key, [0]), atol=1e-5, err_msg=key)
     assert (metrics["casi/groups"], metrics["casi/rollouts"]) == (2, 7)
-    assert (metrics["casi/shaped_rollouts"], metrics["casi/reward_mismatches"]) == (5, 0)
+    assert (metrics["casi/shaped_rollouts"], metrics["casi/reward_mismatches"]) == (6, 0)
     groups = [(group.id, group.query, len(group.rollouts)) for group in read_groups(record)]
     assert groups == [("train-1/q1", "q1", 4), ("train-1/q2", "q2", 3)]
 
@@ -99,6 +92,22 @@ def test_a_token_that_rollout_correction_rejects_is_zero_but_still_read(step, se
     wanted = expected(trainer.shaper.client)["q1_0_0"]
     wanted[rejected] = 0
     np.testing.assert_allclose(advantages, wanted, atol=1e-5)
+
+
+def test_without_standardising_smaller_rewards_give_advantages_as_much_smaller(step, server):
+    def advantages(scale):
+        def compute_score(**arguments):
+            extras = job.score(world.shaper(server.address))(**arguments)
+            return extras | {"score": scale * extras["score"]}
+
+        unscaled = "algorithm.norm_adv_by_std_in_grpo=False"
+        trainer, batch = step(f"{server.address!r}", unscaled, compute_score=compute_score)
+        rows = job.column(trainer._compute_advantage(batch, {}), "advantages")
+        assert len(set(rows["q1_0_0"])) > 2
+        tq.kv_clear(batch.keys, batch.partition_id)
+        return np.concatenate([rows[key] for key in sorted(rows) if not key.startswith("pad")])
+
+    np.testing.assert_allclose(advantages(0.01), 0.01 * advantages(1), atol=1e-7)
 
 
 def test_an_outage_raises(step):

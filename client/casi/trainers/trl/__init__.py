@@ -1,4 +1,4 @@
-"""Per-action credit for TRL. See docs/trl.md."""
+"""Per-action credit for TRL. See docs/trainers.md."""
 
 from casi.trainers.trl.trainer import GRPOTrainer, value_reward
 

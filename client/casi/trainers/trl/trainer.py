@@ -3,37 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import transformers
 import trl
 
 from casi.errors import InvalidInputError
 from casi.groups import Action, Group, Rollout
+from casi.labels import Labels, labelled
 from casi.results import RolloutResult
-from casi.retrieval import Labels, Retriever, snapshots
+from casi.retrieval import Retriever, snapshots
 from casi.tokens import Completion, CompletionReader, batch_advantages
-from casi.trainers.shaper import Shaper
+from casi.tools import ToolCalls, is_search_tool
+from casi.trainers.prompts import Row, last_message, query_of
+from casi.trainers.record import Record, Split, actions_to_json, group_id
+from casi.trainers.shaper import Shaped, Shaper
+from casi.trainers.trl import tool_loop
 from casi.trainers.trl.ranks import fetch_together, on_every_rank, on_main_rank
 
-Row = Mapping[str, Any]
+_logger = logging.getLogger(__name__)
+
+# Newer versions of TRL keep credentials out of the completions table.
+_redacted = getattr(trl.trainer.grpo_trainer, "redact_secrets", list)
 
 
 def value_reward(snapshot_value: list[float], **_: Any) -> list[float]:
     """A reward function that gives each rollout's v(all), as the service values it."""
     return snapshot_value
-
-
-def _query(row: Row) -> str:
-    """The `query` column, or else the prompt's text, which in a chat is its last message's."""
-    content = row["query"] if isinstance(row.get("query"), str) else row.get("prompt", "")
-    if not isinstance(content, str):
-        content = content[-1]["content"]
-    if isinstance(content, str):
-        return content
-    return "\n".join(part["text"] for part in content if part["type"] == "text")
 
 
 class _Snapshot(tuple[Action, ...]):
@@ -50,21 +51,32 @@ class _Sample:
     query: str
     context: Mapping[str, str]
     labels: Labels
+    """For the retriever's results, which come later."""
     snapshot: Sequence[Action]
     reward: float = math.nan
     """NaN if no reward function gave one."""
+
+
+class _Rewinder(transformers.TrainerCallback):  # type: ignore[misc]
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step and state.is_world_process_zero:
+            self._record.rewind("eval" if args.eval_on_start else "train", state.global_step)
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     """Takes all that `trl.GRPOTrainer` takes. Reward functions also get a `snapshot` column.
 
     Args:
-        shaper: The client, the finder and the options.
-        retriever: Retrieves for the actions found. Without one, `rollout_func` must return a
-            `snapshot` field: each rollout's `casi.Action`s, with their texts as keys.
-        labels: Given a row of the dataset, the values of its candidates, by key.
+        shaper: The client and the options. With no finder, the actions are the calls of the tools
+            that are marked `casi.search_tool`, or the `calls` that `rollout_func` returns.
+        retriever: Retrieves for the actions that the finder finds. Without one, `rollout_func` must
+            return a `snapshot` field: each rollout's `casi.Action`s, with their texts as keys.
+        labels: Given a row of the dataset, what its candidates are worth.
         query: Given a row, its group's query.
-        context: Given a row, its group's context.
+        context: Given a row, its context, for your evaluator.
     """
 
     def __init__(
@@ -73,46 +85,84 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         shaper: Shaper,
         retriever: Retriever | None = None,
         labels: Callable[[Row], Labels] | None = None,
-        query: Callable[[Row], str] = _query,
+        query: Callable[[Row], str] | None = None,
         context: Callable[[Row], Mapping[str, str]] = lambda _: {},
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
+        self.shaper = shaper
+        self._retriever = retriever
+        self._labels_of, self._query_of, self._context_of = labels, query, context
+        self._check_settings()
+        self._reader = CompletionReader(self._tokenizer, shaper.find, stop_ids=self.eos_token_ids)
+        # TRL passes none of these on from generation to the rewards, or from there to advantages.
+        self._prompt_ids: list[list[int]] = []
+        self._tool_masks: list[list[int]] | None = None
+        self._tool_calls: list[ToolCalls] | None = None
+        self._samples: list[_Sample] = []  # of all ranks
+        self._groups_named: Counter[tuple[Split, int]] = Counter()
+        if shaper.record:
+            self.add_callback(_Rewinder(shaper.record))
+
+    def _check_settings(self) -> None:
         if self.importance_sampling_level != "token":
             raise InvalidInputError(
                 f'importance_sampling_level="{self.importance_sampling_level}" gives all of a '
                 'completion\'s tokens one gradient, which erases per-action credit; use "token"'
             )
-        if retriever is None and (labels or self.rollout_func is None):
+        has_search_tool = any(map(is_search_tool, self.tools))
+        if has_search_tool and (self.shaper.find or self._retriever):
             raise InvalidInputError(
-                "pass a retriever, or a rollout_func that returns each rollout's `snapshot` with "
-                "its values in place of labels"
+                "a casi.search_tool's calls are the actions; leave out the finder and retriever"
             )
-        self.shaper = shaper
-        self._retriever = retriever
-        self._labels_of, self._query_of, self._context_of = labels, query, context
-        self._reader = CompletionReader(self._tokenizer, shaper.find, stop_ids=self.eos_token_ids)
-        self._tool_masks: Sequence[list[int] | None] | None = None
-        self._samples: list[_Sample] = []  # of all ranks, from one step's rewards to its advantages
+        if not self.shaper.find:
+            if self._retriever or not (has_search_tool or (self.rollout_func and not self.tools)):
+                raise InvalidInputError(
+                    "nothing says what the actions are; mark a tool with @casi.search_tool, or "
+                    "give the Shaper a finder"
+                )
+        elif self._retriever is None and self.rollout_func is None:
+            raise InvalidInputError(
+                "with a finder, pass a retriever, or a rollout_func that returns each `snapshot`"
+            )
+        elif self._retriever and self.tools:
+            _logger.warning(
+                "The retriever searches again for any tool's call, knowing only its text. To "
+                "credit what the policy read, mark the tool with @casi.search_tool instead"
+            )
 
     def _generate(self, prompts: list[Any]) -> Any:
         generated = super()._generate(prompts)
-        self._tool_masks = generated[2]  # TRL does not pass these on to `_calculate_rewards`
+        self._prompt_ids, _, self._tool_masks, *_ = generated
         return generated
+
+    def _tool_call_loop(
+        self, prompts: Any, prompt_ids: Any, completion_ids: Any, *rest: Any
+    ) -> Any:
+        searches = [ToolCalls() for _ in completion_ids]
+        for row, calls in enumerate(searches):
+            for tools in self._sync_tool_dicts[row], self._async_tool_dicts[row]:
+                for name, tool in tools.items():
+                    search = tool_loop.as_search(tool) if self._retriever else tool
+                    tools[name] = tool_loop.watched(search, calls, completion_ids, row)
+        output = super()._tool_call_loop(prompts, prompt_ids, completion_ids, *rest)
+        masks, messages, *_ = output
+        if self._retriever or not self.shaper.find:
+            self._tool_calls = list(map(tool_loop.in_written_order, searches, messages, masks))
+        return output
 
     def _calculate_rewards(
         self, inputs: list[Row], prompts: Any, completions: Any, completion_ids: list[list[int]]
     ) -> Any:
-        masks = self._tool_masks or [None] * len(inputs)
-        samples = self._captured(
-            on_every_rank(lambda: list(map(self._sample, inputs, completion_ids, masks)))
+        places = range(len(inputs))
+        samples = self._retrieved(
+            on_every_rank(lambda: list(map(self._sample, places, inputs, prompts, completion_ids)))
         )
-        columns: dict[str, list[Any]] = {"snapshot": [_Snapshot(s.snapshot) for s in samples]}
+        columns: dict[str, Any] = {"snapshot": [_Snapshot(each.snapshot) for each in samples]}
         if value_reward in self.reward_funcs:
-            groups = self._groups(
-                samples, {row: Rollout(s.snapshot) for row, s in enumerate(samples)}
-            )
-            columns["snapshot_value"] = on_main_rank(lambda: self.shaper.values(groups))
+            groups, order = self._groups(samples, dict.fromkeys(range(len(samples))))
+            values = on_main_rank(lambda: self.shaper.values(groups))
+            columns["snapshot_value"] = dict(zip(order, values, strict=True))
         rows = [
             {**row, **{name: column[index] for name, column in columns.items()}}
             for index, row in zip(self._own_rows(len(inputs)), inputs, strict=True)
@@ -132,16 +182,13 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         plain: list[float] = self.accelerator.gather(output["advantages"]).tolist()
         # A rollout with no reward has nothing to share out, and must not move its group's scale.
         scored = {
-            row: Rollout(sample.snapshot, plain[row], reward=sample.reward)
-            for row, sample in enumerate(samples)
-            if not math.isnan(sample.reward)
+            row: plain[row] for row, each in enumerate(samples) if not math.isnan(each.reward)
         }
-        completions = [samples[row].completion for row in scored]
-        shaped = on_main_rank(lambda: self.shaper.shape(self._groups(samples, scored), completions))
-        for name, value in shaped.metrics.items():
-            self._metrics[self._mode][name].append(value)
-        results: dict[int, RolloutResult | float] = dict(zip(scored, shaped.rollouts, strict=True))
-        owners = dict(zip(scored, shaped.owners, strict=True))
+        groups, order = self._groups(samples, scored)
+        shaped = on_main_rank(lambda: self._shape(groups, [samples[n].completion for n in order]))
+        self._log_credit(groups, order, shaped, len(samples))
+        results: dict[int, RolloutResult | float] = dict(zip(order, shaped.rollouts, strict=True))
+        owners = dict(zip(order, shaped.owners, strict=True))
         own = self._own_rows(len(inputs))
         output["advantages"] = batch_advantages(
             [results.get(row, plain[row]) for row in own],
@@ -156,7 +203,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return super()._compute_loss(model, {**inputs, "advantages": advantages})
 
     @property
-    def _mode(self) -> str:
+    def _split(self) -> Split:
         return "train" if self.model.training else "eval"
 
     def _own_rows(self, count: int) -> range:
@@ -164,18 +211,42 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         first = self.accelerator.process_index * count
         return range(first, first + count)
 
-    def _sample(self, row: Row, ids: list[int], tool_mask: list[int] | None) -> _Sample:
-        if self._retriever is None and "snapshot" not in row:
-            raise InvalidInputError("without a retriever, rollout_func must return a `snapshot`")
+    def _sample(self, index: int, row: Row, prompt: Any, ids: list[int]) -> _Sample:
+        mask = self._tool_masks[index] if self._tool_masks else None
+        calls = self._tool_calls[index] if self._tool_calls else self._own_calls(row, mask)
+        completion = self._reader.read(ids, mask, calls=calls, prompt_ids=self._prompt_ids[index])
+        query = query_of(row, row.get("prompt", ""))
+        if self.environments:  # what `reset` returned is in `prompt`, and not in the row
+            observation = last_message(prompt).removeprefix(last_message(row.get("prompt", "")))
+            query = "\n".join(filter(None, [query, observation.strip()]))
+            row = {"env": self.environments[index], **row, "prompt": prompt}
+        labels = self._labels_of(row) if self._labels_of else {}
+        snapshot = () if self._retriever else self._own_snapshot(row, completion)
         return _Sample(
-            self._reader.read(ids, tool_mask),
-            self._query_of(row),
+            dataclasses.replace(completion, snapshot=()),
+            self._query_of(row) if self._query_of else query,
             self._context_of(row),
-            self._labels_of(row) if self._labels_of else {},
-            () if self._retriever else row["snapshot"],
+            labels if self._retriever else {},
+            labelled(snapshot, labels) if self._labels_of else snapshot,
         )
 
-    def _captured(self, samples: list[_Sample]) -> list[_Sample]:
+    def _own_calls(self, row: Row, mask: list[int] | None) -> ToolCalls | None:
+        if self.shaper.find:
+            return None
+        calls = row.get("calls")
+        if not isinstance(calls, ToolCalls) or mask is None:
+            raise InvalidInputError(
+                "with no finder, rollout_func must return `calls`, a casi.ToolCalls for each "
+                "rollout, and an `env_mask` that marks the tools' output"
+            )
+        return calls
+
+    def _own_snapshot(self, row: Row, completion: Completion) -> Sequence[Action]:
+        if self.shaper.find and "snapshot" not in row:
+            raise InvalidInputError("without a retriever, rollout_func must return a `snapshot`")
+        return row["snapshot"] if self.shaper.find else completion.snapshot
+
+    def _retrieved(self, samples: list[_Sample]) -> list[_Sample]:
         if self._retriever is None:
             return samples
         actions = [sample.completion.actions for sample in samples]
@@ -186,16 +257,54 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             for sample, snapshot in zip(samples, snapshots(actions, found, labels), strict=True)
         ]
 
-    def _groups(self, samples: list[_Sample], rollouts: Mapping[int, Rollout]) -> list[Group]:
-        """Groups are consecutive blocks of rows. `rollouts` are by row, and may leave some out."""
-        size = self.num_generations if self._mode == "train" else self.num_generations_eval
-        groups = [
-            Group(
-                [rollouts[row] for row in range(first, first + size) if row in rollouts],
-                id=f"{self._mode}-{self.state.global_step}/{first // size}",
-                query=samples[first].query,
-                context=samples[first].context,
-            )
-            for first in range(0, len(samples), size)
-        ]
-        return [group for group in groups if group.rollouts]
+    def _groups(
+        self, samples: list[_Sample], advantages: Mapping[int, float | None]
+    ) -> tuple[list[Group], list[int]]:
+        """The groups of the rows that `advantages` has, and those rows in the groups' order.
+
+        A group is a block of consecutive rows. Its environments may have set different questions:
+        where no labels value the candidates, an evaluator reads the query, and the group is split.
+        """
+        size = self.num_generations if self._split == "train" else self.num_generations_eval
+        by_query = bool(self.environments) and not self._labels_of
+        blocks = defaultdict(list)
+        for row in advantages:
+            blocks[row // size, samples[row].query if by_query else ""].append(row)
+        step = self.state.global_step
+        groups = []
+        for number, rows in enumerate(blocks.values(), self._groups_named[self._split, step]):
+            first = samples[rows[0]]
+            shared = all(samples[row].context == first.context for row in rows)
+            rollouts = [
+                Rollout(
+                    samples[row].snapshot,
+                    advantages[row],
+                    context={} if shared else samples[row].context,
+                    reward=None if advantages[row] is None else samples[row].reward,
+                )
+                for row in rows
+            ]
+            name, context = group_id(self._split, step, number), first.context if shared else {}
+            groups.append(Group(rollouts, id=name, query=first.query, context=context))
+        return groups, [row for rows in blocks.values() for row in rows]
+
+    def _shape(self, groups: list[Group], completions: list[Completion]) -> Shaped:
+        summed = self.multi_objective_aggregation == "sum_then_normalize"
+        return self.shaper.shape(
+            groups,
+            completions,
+            standardised=not (summed and self.scale_rewards == "none"),
+            training=self._split == "train",
+        )
+
+    def _log_credit(self, groups: list[Group], order: list[int], shaped: Shaped, rows: int) -> None:
+        """Fills the logs and the completions table, which has a line for each row of every rank."""
+        for name, value in shaped.metrics.items():
+            self._metrics[self._split][name].append(value)
+        place = self._split, self.state.global_step  # an evaluation has many batches in one step
+        self._groups_named = Counter({place: self._groups_named[place] + len(groups)})
+        ids = dict(zip(order, (g.id for g in groups for _ in g.rollouts), strict=True))
+        actions = dict(zip(order, map(actions_to_json, shaped.actions), strict=True))
+        table = self._logs["extra"]
+        table["casi_group"].extend(ids.get(row, "") for row in range(rows))
+        table["casi_actions"].extend(_redacted([actions.get(row, "[]") for row in range(rows)]))

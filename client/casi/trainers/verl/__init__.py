@@ -1,4 +1,4 @@
-"""Per-action credit for verl. See docs/verl.md.
+"""Per-action credit for verl. See docs/trainers.md.
 
 Reward functions import this. It does not load verl: `python -m casi.trainers.verl` does.
 """

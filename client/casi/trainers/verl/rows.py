@@ -3,19 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from casi.groups import Group, Rollout
+from casi.labels import Labels, labelled
 from casi.results import RolloutResult
 from casi.tokens import Completion, CompletionReader, batch_advantages
+from casi.tools import ToolCalls
+from casi.trainers import prompts
+from casi.trainers.record import CreditedAction, group_id
 from casi.trainers.shaper import Shaper
 from casi.trainers.verl.rewards import carried_group
+
+CALLS = "casi_calls"
+"""The extra field in which an agent loop leaves a row's `casi.ToolCalls`."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the user's file defines. The functions take a row of the dataset, and serve an agent."""
+
+    shaper: Shaper
+    labels: Callable[[prompts.Row], Labels] | None = None
+    query: Callable[[prompts.Row], str] = lambda row: prompts.last_message(row["raw_prompt"])
+    context: Callable[[prompts.Row], Mapping[str, str]] = lambda _: {}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,20 +50,36 @@ class Row:
     advantages: NDArray[np.float32]
     reward: float
     extra_fields: Mapping[str, Any]
+    prompt_ids: Sequence[int] = ()
+    source: prompts.Row = field(default_factory=dict)
+    """The row of the dataset."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ShapedRow:
+    advantages: NDArray[np.float32]
+    group: str
+    actions: list[CreditedAction]
+    """Those of the row's whole rollout."""
 
 
 def shape_rows(
-    shaper: Shaper, reader: CompletionReader, rows: Sequence[Row], step: int
-) -> tuple[dict[str, NDArray[np.float32]], dict[str, float]]:
-    """Each row's token advantages, by key, and the step's metrics. Rows may be in any order."""
-    by_uid = _rollouts_by_uid(rows)
-    groups = [_group(f"train-{step}/{uid}", each) for uid, each in by_uid.items()]
-    rollouts = [rollout for each in by_uid.values() for rollout in each]
-    shaped = shaper.shape(groups, [_read(reader, rollout) for rollout in rollouts])
-    advantages = {}
-    for rollout, result, owners in zip(rollouts, shaped.rollouts, shaped.owners, strict=True):
-        advantages.update(_spread(rollout, result, owners))
-    return advantages, shaped.metrics
+    job: Job, reader: CompletionReader, rows: Sequence[Row], step: int, standardised: bool = True
+) -> tuple[dict[str, ShapedRow], dict[str, float]]:
+    """Each row's credit, by key, and the step's metrics. Rows may be in any order."""
+    groups, rollouts, completions = [], [], []
+    for uid, sessions in _rollouts_by_uid(rows).items():
+        read = [_read(reader, each, with_calls=not job.shaper.find) for each in sessions]
+        groups.append(_group(job, group_id("train", step, uid), sessions, read))
+        rollouts += [(groups[-1].id, each) for each in sessions]
+        completions += read
+    shaped = job.shaper.shape(groups, completions, standardised=standardised)
+    credit = zip(rollouts, shaped.rollouts, shaped.owners, shaped.actions, strict=True)
+    return {
+        key: ShapedRow(advantages, group, actions)
+        for (group, rollout), result, owners, actions in credit
+        for key, advantages in _spread(rollout, result, owners).items()
+    }, shaped.metrics
 
 
 def _rollouts_by_uid(rows: Sequence[Row]) -> dict[str, list[list[Row]]]:
@@ -62,11 +96,21 @@ def _place(row: Row) -> tuple[str, int, int]:
     return uid, int(session), int(index)
 
 
-def _group(label: str, rollouts: list[list[Row]]) -> Group:
-    # A rollout's reward, and its snapshot with it, belongs to its last row.
-    carried = [carried_group(rows[-1].extra_fields, rows[-1].key) for rows in rollouts]
-    sent = [_scored(each.rollouts[0], rows) for each, rows in zip(carried, rollouts, strict=True)]
-    return Group(sent, id=label, query=carried[0].query)
+def _group(job: Job, label: str, rollouts: list[list[Row]], read: list[Completion]) -> Group:
+    if job.shaper.find:  # a rollout's reward, and its snapshot with it, belongs to its last row
+        carried = [carried_group(rows[-1].extra_fields, rows[-1].key) for rows in rollouts]
+        group = Group([each.rollouts[0] for each in carried], query=carried[0].query)
+    else:
+        source = rollouts[0][0].source
+        snapshots = [completion.snapshot for completion in read]
+        if job.labels:
+            labels = job.labels(source)
+            snapshots = [labelled(snapshot, labels) for snapshot in snapshots]
+        unscored = list(map(Rollout, snapshots))
+        group = Group(unscored, query=job.query(source), context=job.context(source))
+    return dataclasses.replace(
+        group, rollouts=list(map(_scored, group.rollouts, rollouts)), id=label
+    )
 
 
 def _scored(rollout: Rollout, rows: list[Row]) -> Rollout:
@@ -76,18 +120,33 @@ def _scored(rollout: Rollout, rows: list[Row]) -> Rollout:
     return dataclasses.replace(rollout, advantage=advantage, reward=rows[-1].reward)
 
 
-def _read(reader: CompletionReader, rows: list[Row]) -> Completion:
-    return reader.read(_joined([row.ids for row in rows]), _joined([row.written for row in rows]))
+def _read(reader: CompletionReader, rows: list[Row], with_calls: bool) -> Completion:
+    calls = ToolCalls(
+        dataclasses.replace(call, position=start + call.position)
+        for row, start in zip(rows, _starts(rows), strict=True)
+        for call in row.extra_fields.get(CALLS, ())
+    )
+    return reader.read(
+        _joined([row.ids for row in rows]),
+        _joined([row.written for row in rows]),
+        calls=calls if with_calls else None,
+        prompt_ids=rows[0].prompt_ids,
+    )
 
 
 def _spread(
     rows: list[Row], result: RolloutResult | float, owners: NDArray[np.int64]
 ) -> dict[str, NDArray[np.float32]]:
     [joined] = batch_advantages([result], [owners], [_joined([row.trained for row in rows])])
-    parts = np.split(joined, np.cumsum([len(row.ids) + 1 for row in rows[:-1]], dtype=int))
-    return {row.key: part[:-1] for row, part in zip(rows, parts, strict=True)}
+    starts = zip(rows, _starts(rows), strict=True)
+    return {row.key: joined[start : start + len(row.ids)] for row, start in starts}
 
 
 def _joined(columns: list[NDArray[np.int64]]) -> NDArray[np.int64]:
-    """A rollout's rows as one, each followed by a masked token, so that no action straddles two."""
-    return np.concatenate([np.append(column, 0) for column in columns])
+    """A rollout's rows as one, with a masked token between them, so that each starts a new turn."""
+    return np.concatenate([np.append(column, 0) for column in columns])[:-1]
+
+
+def _starts(rows: list[Row]) -> list[int]:
+    """Where each row starts in `_joined`."""
+    return list(itertools.accumulate((len(row.ids) + 1 for row in rows[:-1]), initial=0))

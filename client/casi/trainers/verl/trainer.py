@@ -6,18 +6,22 @@ turns asynchronous. So the trainer that the job chose is subclassed, and keeps i
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
 import torch
 import transfer_queue as tq
 from tensordict import TensorDict
-from verl.utils.import_utils import load_extern_object
+from verl.utils.import_utils import load_module
 
 from casi.errors import InvalidInputError
 from casi.tokens import CompletionReader
 from casi.trainers.shaper import Shaper
-from casi.trainers.verl.rows import Row, shape_rows
+from casi.trainers.verl.failures import raise_when_polled
+from casi.trainers.verl.rows import Job, Row, ShapedRow, shape_rows
+
+_DATASET_COLUMNS = ("raw_prompt", "data_source", "reward_model", "extra_info")
 
 
 def with_credit(trainer: type) -> type:
@@ -26,8 +30,20 @@ def with_credit(trainer: type) -> type:
     class TrainerWithCredit(trainer):  # type: ignore[misc]
         def __init__(self, config: Any) -> None:
             check_config(config)
-            self.shaper = _load_shaper(config.casi)
+            self._job = _load_job(config.casi)
+            self.shaper = self._job.shaper
+            self._to_dump: dict[str, ShapedRow] = {}
             super().__init__(config)
+            raise_when_polled(self.replay_buffer)
+
+        def on_train_begin(self) -> None:
+            if self.shaper.record and self.global_steps > 1:
+                self.shaper.record.rewind("train", self.global_steps)
+            super().on_train_begin()
+
+        def on_step_begin(self) -> None:
+            self._to_dump.clear()
+            super().on_step_begin()
 
         @functools.cached_property
         def _reader(self) -> CompletionReader:
@@ -41,11 +57,31 @@ def with_credit(trainer: type) -> type:
             # Read first, since rollout correction rewrites the mask.
             [written] = _get(keys, batch.partition_id, "response_mask")
             batch = super()._compute_advantage(batch, metrics)
-            rows = _rows(keys, batch.partition_id, written)
-            advantages, statistics = shape_rows(self.shaper, self._reader, rows, self.global_steps)
-            _put_advantages(keys, batch.partition_id, [advantages[key] for key in keys])
+            shaped, statistics = shape_rows(
+                self._job,
+                self._reader,
+                _rows(keys, batch, written, with_source=not self.shaper.find),
+                self.global_steps,
+                standardised=self.config.algorithm.get("norm_adv_by_std_in_grpo", True),
+            )
+            _put_advantages(keys, batch.partition_id, [shaped[key].advantages for key in keys])
             metrics.update(statistics)
+            self._to_dump.update(shaped)
             return batch
+
+        def _dump_generations(
+            self, *, reward_extra_infos_dict: dict[str, Any], **rest: Any
+        ) -> None:
+            # Padding rows have no credit, and nor do those of a validation.
+            rows = list(map(self._to_dump.get, reward_extra_infos_dict["uid"]))
+            credit = {
+                "casi_group": [row and row.group for row in rows],
+                "casi_actions": [
+                    row and list(map(dataclasses.asdict, row.actions)) for row in rows
+                ],
+            }
+            columns = reward_extra_infos_dict | (credit if any(rows) else {})
+            super()._dump_generations(reward_extra_infos_dict=columns, **rest)
 
     return TrainerWithCredit
 
@@ -72,21 +108,33 @@ def check_config(config: Any) -> None:
         )
 
 
-def _load_shaper(settings: Any) -> Shaper:
-    name = settings.get("name", "shaper")
-    shaper = load_extern_object(settings.path, name)
-    if not isinstance(shaper, Shaper):
+def _load_job(settings: Any) -> Job:
+    name, defined = settings.get("name", "shaper"), vars(load_module(settings.path))
+    if name not in defined:
+        raise InvalidInputError(f"{settings.path} does not define `{name}`, a casi.trainers.Shaper")
+    if not isinstance(shaper := defined[name], Shaper):
         raise InvalidInputError(
             f"{name} in {settings.path} is a {type(shaper).__name__}, not a casi.trainers.Shaper"
         )
-    return shaper
+    return Job(
+        shaper, **{key: defined[key] for key in defined.keys() & {"labels", "query", "context"}}
+    )
 
 
-def _rows(keys: list[str], partition: str, written: list[Any]) -> list[Row]:
-    fields = ("responses", "response_mask", "advantages", "rm_scores", "extra_fields")
-    ids, trained, advantages, scores, extra_fields = _get(keys, partition, *fields)
+def _rows(keys: list[str], batch: Any, written: list[Any], with_source: bool) -> list[Row]:
+    fields = ("responses", "response_mask", "advantages", "rm_scores", "extra_fields", "prompts")
+    columns = [name for name in _DATASET_COLUMNS if with_source and name in batch.fields]
+    ids, trained, advantages, scores, extras, prompts, *source = _get(
+        keys, batch.partition_id, *fields, *columns
+    )
     rewards = [float(each.sum()) for each in scores]
-    return list(map(Row, keys, ids, written, trained, advantages, rewards, extra_fields))
+    sources = [
+        {name: each[n] for name, each in zip(columns, source, strict=True)}
+        for n in range(len(keys))
+    ]
+    return list(
+        map(Row, keys, ids, written, trained, advantages, rewards, extras, prompts, sources)
+    )
 
 
 def _get(keys: list[str], partition: str, *fields: str) -> list[list[Any]]:

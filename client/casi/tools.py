@@ -1,0 +1,147 @@
+"""Keeps what an agent's search tool found, so that credit goes to the calls that really ran."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import inspect
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any
+
+from casi.errors import InvalidInputError
+from casi.groups import Action
+from casi.retrieval import frozen
+
+_MARK = "__casi_search_tool__"
+
+
+@dataclass(slots=True)
+class Call:
+    """A tool call that the policy wrote."""
+
+    name: str
+    arguments: Mapping[str, Any]
+    position: int
+    """How many tokens the completion had when the call was made."""
+    found: Sequence[Action] = ()
+    """A search's action, or one for each of its queries. Any other call has none."""
+    failed: bool = False
+    truncated: bool = False
+    """The policy was shown only part of the output, and `found` has only that part."""
+    output: Any = None
+    fault: str = ""
+    """What is wrong with the tool itself. Trainers would show it to the policy and carry on."""
+
+    def __str__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
+        return f"{self.name}({arguments})"
+
+
+class ToolCalls:
+    """One rollout's tool calls, in the order written. A generation loop of your own fills it."""
+
+    def __init__(self, calls: Iterable[Call] = ()) -> None:
+        self._calls = list(calls)
+
+    @contextlib.contextmanager
+    def after(self, completion_ids: Sized) -> Iterator[None]:
+        """Keeps the searches made in this block, as written at the end of the completion so far."""
+        with _recording_to((self._calls, len(completion_ids))):
+            yield
+
+    def __iter__(self) -> Iterator[Call]:
+        return iter(self._calls)
+
+    def __repr__(self) -> str:
+        """Trainers log rows, and passages must stay out of logs."""
+        return f"<{len(self._calls)} tool calls>"
+
+
+_Destination = tuple[list[Call], int] | None
+_DESTINATION = contextvars.ContextVar[_Destination]("casi_tool_calls", default=None)
+
+
+def search_tool(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a plain or async function, or a method, as a search whose calls get credit.
+
+    The function returns a `casi.Action` of what it found, and the policy is shown a line for each
+    candidate. To choose what is shown, return `output, action`. A call of several queries may give
+    a list of actions instead, each with its query as its `key`.
+    """
+    parameters = list(inspect.signature(function).parameters)
+
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        named = dict(zip(parameters, args, strict=False), **kwargs)
+        named.pop("self", None)
+        calls, position = _DESTINATION.get() or ([], 0)
+        call = Call(function.__name__, named, position, found=[Action()], failed=True)
+        calls.append(call)  # as failed, until it returns
+        return call
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        call = begin(args, kwargs)
+        with _recording_to(None):  # a search that this one makes is part of it
+            return _finish(call, function(*args, **kwargs))
+
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        call = begin(args, kwargs)
+        with _recording_to(None):
+            return _finish(call, await function(*args, **kwargs))
+
+    tool = functools.wraps(function)(awaited if inspect.iscoroutinefunction(function) else plain)
+    if "return" in tool.__annotations__:  # it reaches the prompt, in the tool's schema
+        tool.__annotations__ = {**tool.__annotations__, "return": str}
+    setattr(tool, _MARK, True)
+    return tool
+
+
+def is_search_tool(tool: object) -> bool:
+    return hasattr(tool, _MARK)
+
+
+def as_written(name: str, arguments: Any, position: int, ran: Call | None = None) -> Call:
+    """A call as the trainer parsed it, with what it found if it `ran` a search."""
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    arguments = arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
+    if ran is None:
+        return Call(name, arguments, position)
+    return dataclasses.replace(ran, name=name, arguments=arguments, position=position, output=None)
+
+
+@contextlib.contextmanager
+def _recording_to(destination: _Destination) -> Iterator[None]:
+    token = _DESTINATION.set(destination)
+    try:
+        yield
+    finally:
+        _DESTINATION.reset(token)
+
+
+def _finish(call: Call, result: Any) -> Any:
+    """Keeps what the function found, and returns what the policy is to be shown."""
+    has_output = isinstance(result, tuple) and len(result) == 2
+    found = result[1] if has_output else result
+    try:
+        actions = found if isinstance(found, list) else [found]
+        call.found = [frozen(action) for action in actions] or [Action()]
+    except (TypeError, ValueError) as error:
+        call.fault = (
+            f"the search tool {call.name} must return a casi.Action, or its output and a "
+            f"casi.Action: {error}"
+        )
+        raise InvalidInputError(call.fault) from None
+    call.failed = False
+    call.output = result[0] if has_output else "\n\n".join(map(_shown, call.found))
+    return call.output
+
+
+def _shown(action: Action) -> str:
+    texts = [None] * len(action.keys) if action.texts is None else action.texts
+    lines = (f"[{key}] {text or ''}".rstrip() for key, text in zip(action.keys, texts, strict=True))
+    return "\n".join(lines) or "No results."

@@ -1,0 +1,110 @@
+"""Stops a job that would train as plain GRPO without its owner knowing."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from casi.errors import InvalidInputError
+from casi.groups import Action
+from casi.results import RolloutResult
+from casi.tokens import SHARED, Completion
+
+_logger = logging.getLogger(__name__)
+
+_FINDER_ADVICE = "check that the finder matches what the policy writes"
+_TOOL_ADVICE = (
+    "mark the search tool with @casi.search_tool, and in a loop of your own call it inside "
+    "`with calls.after(completion_ids)`"
+)
+
+
+class Guard:
+    """A sure sign of wrong wiring raises at once. A likely one warns, and raises if it lasts."""
+
+    def __init__(self, patience: int) -> None:
+        if patience < 1:
+            raise InvalidInputError(f"patience must be at least 1 step, not {patience}")
+        self._patience = patience
+        self._has_worked = False
+        self._streaks: Counter[str] = Counter()
+
+    def check_wiring(
+        self,
+        completions: Sequence[Completion],
+        snapshots: Sequence[Sequence[Action]],
+        owners: Sequence[NDArray[np.int64]],
+        has_finder: bool,
+    ) -> None:
+        """Once an action has reached its tokens the wiring is right, and a miss is only counted."""
+        self._has_worked = self._has_worked or any((each != SHARED).any() for each in owners)
+        if self._has_worked:
+            return
+        for completion, snapshot in zip(completions, snapshots, strict=True):
+            if problem := _miswired(completion, snapshot, has_finder):
+                raise InvalidInputError(problem + _showing(completion))
+
+    def check_actions(
+        self, completions: Sequence[Completion], snapshots: Sequence[Sequence[Action]]
+    ) -> None:
+        idle = bool(completions) and not any(map(len, snapshots))
+        self._count("no rollout had an action", idle and _showing(completions[0]))
+
+    def check_values(
+        self, rollouts: Sequence[RolloutResult | float], snapshots: Sequence[Sequence[Action]]
+    ) -> None:
+        """A step with no actions, or whose groups all fell back, says nothing about the labels."""
+        credited = [r for r in rollouts if isinstance(r, RolloutResult) and len(r.credits)]
+        if credited:
+            worthless = not any(each.value or each.credits.any() for each in credited)
+            problem = "no candidate matched a label, or had any value"
+            self._count(problem, worthless and _showing_keys(snapshots))
+
+    def _count(self, problem: str, evidence: str | bool) -> None:
+        streak = self._streaks[problem] = self._streaks[problem] + 1 if evidence is not False else 0
+        if streak >= self._patience:
+            raise InvalidInputError(
+                f"for {streak} steps {problem}, so the job was training as plain GRPO{evidence}. "
+                "If that is expected, raise the Shaper's `patience`"
+            )
+        if streak:
+            message = "In this step %s, so it is plain GRPO; %d more in a row will stop the job%s"
+            _logger.warning(message, problem, self._patience - streak, evidence)
+
+
+def _miswired(completion: Completion, snapshot: Sequence[Action], has_finder: bool) -> str | None:
+    if not completion.aligned:
+        return None
+    if len(snapshot):
+        return "no action of any snapshot was found in its completion; " + (
+            f"an action's key, such as {snapshot[0].key!r:.80}, must be the text that `find` gives "
+            "for it"
+            if has_finder
+            else f"the arguments of {snapshot[0].key:.80} are not in the turn before its output"
+        )
+    if completion.actions:
+        return (
+            f"the generated ids hold actions, such as {completion.actions[0]!r:.80}, but their "
+            "snapshot has none; if it was made from decoded text, check that the decoding keeps "
+            "special tokens"
+        )
+    if completion.unexplained_output:
+        advice = _FINDER_ADVICE if has_finder else _TOOL_ADVICE
+        return f"tools ran, but no action was found; {advice}"
+    return None
+
+
+def _showing(completion: Completion) -> str:
+    return f". A sample completion: {completion.sample!r}" if completion.sample else ""
+
+
+def _showing_keys(snapshots: Sequence[Sequence[Action]]) -> str:
+    for snapshot in snapshots:
+        for action in snapshot:
+            if len(action.keys):
+                return f". For example, {action.key!r:.80} found {list(action.keys[:3])!r:.200}"
+    return ". Every search failed or found nothing"

@@ -1,0 +1,66 @@
+"""Watches TRL's tool loop, which keeps only the text of what a tool returned."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from casi.groups import Action
+from casi.tokens.turns import turns_in
+from casi.tools import ToolCalls, as_written, search_tool
+
+Tool = Callable[..., Any]
+
+
+def watched(tool: Tool, calls: ToolCalls, completions: Sequence[list[int]], row: int) -> Tool:
+    """One rollout's copy of a tool. The loop replaces `completions[row]` as the rollout grows."""
+
+    def plain(**arguments: Any) -> Any:
+        with calls.after(completions[row]):
+            return tool(**arguments)
+
+    async def awaited(**arguments: Any) -> Any:
+        with calls.after(completions[row]):
+            return await tool(**arguments)
+
+    return awaited if inspect.iscoroutinefunction(tool) else plain
+
+
+def as_search(tool: Tool) -> Tool:
+    """For a job with a retriever, which needs to know only that a call ran."""
+
+    def plain(**arguments: Any) -> Any:
+        return tool(**arguments), Action()
+
+    async def awaited(**arguments: Any) -> Any:
+        return await tool(**arguments), Action()
+
+    return search_tool(
+        functools.wraps(tool)(awaited if inspect.iscoroutinefunction(tool) else plain)
+    )
+
+
+def in_written_order(
+    searches: ToolCalls, messages: Sequence[Mapping[str, Any]], tool_mask: list[int]
+) -> ToolCalls:
+    """All the calls that TRL parsed, with what the searches among them found.
+
+    The others are kept so that a search is not looked for in their text.
+    """
+    unmatched, calls = list(searches), []
+    turns = turns_in(np.zeros(len(tool_mask), np.int64), tool_mask)
+    written = (message for message in messages if message["role"] == "assistant")
+    for turn, message in zip(turns, written, strict=False):
+        for parsed in message.get("tool_calls") or ():
+            function = parsed.get("function", parsed)
+            name, arguments = function["name"], function["arguments"]
+            same = (n for n, c in enumerate(unmatched) if c.position == turn.end and c.name == name)
+            index = next((n for n in same if unmatched[n].arguments == arguments), None)
+            ran = None if index is None else unmatched.pop(index)
+            calls.append(as_written(name, arguments, turn.end, ran))
+    # What is left was searched by some other tool, or through a wrapper that changed its arguments.
+    return ToolCalls([*calls, *unmatched])

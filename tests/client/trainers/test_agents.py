@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+
+import casi
+from casi.labels import labelled
+from casi.tokens import CompletionReader, tagged
+from casi.trainers import Shaper
+from tests.servers import CasiServer, free_port
+from tests.small_tokenizers import bytewise, transcript
+
+TOKENIZER, BRACKETS = bytewise(), tagged("[", "]")
+INDEX = {
+    "many": {**{f"d{n}": "nothing" for n in range(30)}, "last": "the answer"},
+    "good": {"a": "an answer", "b": "nothing"},
+    "cut": {"b": "cut to show the answer", "a": "this answer again"},
+    "junk": {"c": "nothing"},
+}
+
+
+@casi.search_tool
+def search(query):
+    return casi.Action(keys=list(INDEX[query]), texts=list(INDEX[query].values()))
+
+
+def shape(shaper, *rollouts, labels=casi.HoldsAnswer("answer"), reward=1.0):  # noqa: B008
+    """A rollout is its turns, and a turn its queries."""
+    completions = []
+    for turns in rollouts:
+        calls, parts = casi.ToolCalls(), []
+        for queries in turns:
+            parts.append(" ".join(f"[{query}]" for query in queries.split()))
+            with calls.after(transcript(TOKENIZER, *parts)[0]):
+                parts.append("".join(map(search, queries.split())))
+        reader = CompletionReader(TOKENIZER)
+        completions.append(reader.read(*transcript(TOKENIZER, *parts), calls=calls))
+    snapshots = [labelled(each.snapshot, labels) for each in completions]
+    group = casi.Group([casi.Rollout(each, 0.0, reward=reward) for each in snapshots])
+    return shaper.shape([group], completions)
+
+
+def credits(shaped):
+    return [rollout.credits.tolist() for rollout in shaped.rollouts]
+
+
+@pytest.mark.parametrize("backend", ["pr_filter", "pr_rerun"])
+def test_all_that_was_read_counts_once_with_no_scores_and_no_cut_off(client, backend):
+    shaper = Shaper(client, options=casi.Options(backend=backend))
+    shaped = shape(shaper, ["good", "good", "many"], ["junk", "good many"], ["many"])
+    assert credits(shaped) == [[1, 0, 1], [0, 1, 1], [1]]
+    assert np.sign(shaped.rollouts[0].advantages).tolist() == [1, -1, 0]
+    assert shaped.rollouts[2].advantages[0] > 0
+    assert shaped.metrics["casi/reward_mismatches"] == 0
+
+
+def test_the_jobs_own_fusion_and_cut_off_are_kept(client):
+    shaper = Shaper(client, options=casi.Options(fusion="rrf", top_k=10))
+    assert credits(shape(shaper, ["many", "good"])) == [[0, 1]]
+
+
+def test_another_snippet_of_a_document_is_worth_only_what_it_adds(client):
+    assert credits(shape(Shaper(client), ["good", "cut", "cut"])) == [[1, 1, 0]]
+    assert credits(shape(Shaper(client), ["good", "cut"], labels={"a", "b"})) == [[2, 0]]
+
+
+def test_an_evaluator_sees_passages_in_the_order_read_and_a_repeat_costs_no_call(tmp_path):
+    (tmp_path / "last.py").write_text(
+        "class Last:\n"
+        "    version = '1'\n"
+        "    def evaluate(self, pools):\n"
+        "        return [float(ord(pool.keys[-1])) for pool in pools]\n"
+    )
+    with CasiServer("--evaluator", f"{tmp_path / 'last.py'}:Last") as server:
+        shaper = Shaper(casi.Client(server.address), options=casi.Options(backend="pr_rerun"))
+        shaped = shape(shaper, ["junk", "good", "junk"])
+    assert credits(shaped) == [[ord("c"), ord("b") - ord("c"), 0]]
+    assert shaped.metrics["casi/evaluator_calls"] == 2
+
+
+def test_an_outage_before_the_first_step_falls_back_if_chosen():
+    with casi.Client(f"127.0.0.1:{free_port()}", timeout=0.1) as client:
+        shaped = shape(Shaper(client, fall_back_on=casi.UnavailableError), ["good"])
+    assert (shaped.rollouts, shaped.actions[0][0].credit) == ([0.0], None)
+
+
+def with_finder(client, parts, snapshot):
+    completion = CompletionReader(TOKENIZER, BRACKETS).read(*transcript(TOKENIZER, *parts))
+    group = casi.Group([casi.Rollout(snapshot, 0.0)])
+    shaped = Shaper(client, BRACKETS).shape([group], [completion])
+    return [(each.text, each.turn) for each in shaped.actions[0]], shaped.owners[0]
+
+
+def found(text, count=1, turn=None):
+    return casi.Action(
+        text, [f"{text}{n}" for n in range(count)], [1] * count, [1] * count, turn=turn
+    )
+
+
+def test_with_a_finder_turns_follow_tool_output_and_never_the_order_of_a_list(client):
+    snapshot = [found("c"), found("a"), found("b")]
+    assert with_finder(client, ["[a][b][c]"], snapshot)[0] == [(text, None) for text in "cab"]
+    actions, owners = with_finder(client, ["[a][b]", "out", "[c]"], snapshot)
+    assert actions == [("a", 0), ("b", 0), ("c", 1)]
+    assert owners[owners >= 0].tolist() == [0, 1, 2]
+    own = [found("a", turn=0), found("c", turn=0)]
+    assert with_finder(client, ["[a]", "out", "[c]"], own)[0] == [("a", 0), ("c", 0)]
+
+
+def test_with_a_finder_a_cut_off_below_what_was_read_is_reported(client, caplog):
+    with_finder(client, ["[a]", "out"], [found("a", 11)])
+    assert caplog.messages == [
+        "An agent read 11 candidates, but only the best 10 earn credit; set top_k"
+    ]

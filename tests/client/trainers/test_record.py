@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+
+import casi
+from casi.files import read_groups
+from casi.tokens import Completion, tagged
+from casi.trainers import CreditedAction, Shaper, read_record
+
+ACTIONS = [casi.Action("good", ["d1"], [2.0], [3.0]), casi.Action("跑", ["d2"], [1.0], [-1.0])]
+BOTH = Completion(["good", "跑"], np.array([0, 1]))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "groups.jsonl"
+
+
+def job(client, path, *ids, resume=None):
+    shaper = Shaper(client, tagged("search"), record=path)
+    if resume:
+        shaper.record.rewind(*resume)
+    for id in ids:
+        shaper.shape([casi.Group([casi.Rollout(ACTIONS, 0.5)], id=id)], [BOTH])
+
+
+def ids(path):
+    recorded = [group.id for group in read_groups(path)]
+    assert [each.group.id for each in read_record(path)] == recorded
+    return recorded
+
+
+def test_each_actions_credit_is_read_back_beside_its_group(client, path):
+    job(client, path, "train-3/0", "eval-4/0", "mine")
+    first, *_ = recorded = list(read_record(path))
+    assert [(each.split, each.step) for each in recorded] == [
+        ("train", 3),
+        ("eval", 4),
+        (None, None),
+    ]
+    assert first.actions == [
+        [CreditedAction("good", None, 3, 0.7), CreditedAction("跑", None, -1, 0.3)]
+    ]
+    assert first.group.rollouts[0].actions == ACTIONS
+
+
+def test_a_resumed_job_takes_out_the_steps_that_it_repeats_and_loses_nothing(client, path):
+    job(client, path, "train-0/0", "eval-1/0", "train-1/0", "eval-2/0", "train-2/0")
+    with path.open("ab") as file:
+        file.write(b'{"id":"train-3/0","rollouts":[{"adv')
+    job(client, path, "train-1/0", resume=("train", 1))
+    assert ids(path) == ["train-0/0", "eval-1/0", "train-1/0"]
+    *abandoned, torn = read_groups(path.with_name("groups.abandoned.jsonl"))
+    assert [group.id for group in abandoned] == ["train-1/0", "eval-2/0", "train-2/0"]
+    assert isinstance(torn, casi.InvalidInputError)
+    job(client, path, resume=("eval", 1))
+    assert ids(path) == ["train-0/0"]
+
+
+def test_a_new_job_appends_even_after_half_a_line(client, path):
+    job(client, path, "train-0/0")
+    for torn in path, path.with_name("groups.credit.jsonl"):
+        torn.write_bytes(torn.read_bytes() + b'{"id":"tr')
+    job(client, path, "train-0/0")
+    assert [each.step for each in read_record(path)] == [0, 0]
+
+
+def test_credit_is_never_paired_with_another_group(client, path):
+    job(client, path, "train-0/0", "train-1/0")
+    path.write_bytes(path.read_bytes().splitlines()[1])
+    with pytest.raises(casi.InvalidInputError, match=r"line 1: group 'train-0/0'.*changed since"):
+        list(read_record(path))
+    path.unlink()
+    with pytest.raises(casi.InvalidInputError, match="one is missing"):
+        list(read_record(path))
+    job(client, path, "train-5/0")
+    assert ids(path) == ["train-5/0"]
