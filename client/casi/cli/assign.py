@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import click
@@ -17,7 +17,7 @@ from casi.cli.terminal import console, plain_errors, printable, progress
 from casi.client import Client
 from casi.errors import CasiError, UnavailableError
 from casi.files import Entry
-from casi.groups import Group
+from casi.groups import Action, Group
 from casi.options import Options
 from casi.results import Result, RolloutResult
 
@@ -32,13 +32,18 @@ from casi.results import Result, RolloutResult
 def assign(inputs: Inputs, as_json: bool, options: Options, **connection: Any) -> None:
     """Prints each action's credit and advantage, for the groups in FILES.
 
-    A file is one JSON group, a JSON list of groups or JSON Lines, and may be gzipped; - is standard
-    input. Flags override the files' options. A refused group's error is printed in its place, the
-    rest go on, and the exit status is 1.
+    A file is JSON Lines, one JSON group, a JSON list of groups, or a CSV, TSV or Parquet table with
+    one row for each candidate. With --qrels, each file is a run. Any may be gzipped, and - is
+    standard input.
+
+    Flags override the files' options. A refused group's error is printed in its place, the rest go
+    on, and the exit status is 1.
     """
     show = _print_json if as_json else _print_table
     count = refused = 0
     with connect(**connection) as client, progress("Assigning", inputs.total) as set_done:
+        for gap in inputs.collection.gaps() if inputs.collection else ():
+            click.echo(printable(gap), err=True)
         for entry, outcome in _outcomes(client, inputs.entries(client, options)):
             if isinstance(outcome, UnavailableError):  # every later group would wait as long
                 raise UnavailableError(f"stopped at {entry.locate(outcome)}")
@@ -72,6 +77,18 @@ def _outcomes(
     yield from unreadable()
 
 
+def _rollouts(
+    entry: Entry, result: Result
+) -> Iterator[tuple[str, Sequence[Action], RolloutResult]]:
+    """Each rollout's label, which outside a table is its index, its actions and its result."""
+    assert isinstance(entry.content, Group)
+    labels = entry.rollout_labels
+    for index, (rollout, credit) in enumerate(
+        zip(entry.content.rollouts, result.rollouts, strict=True)
+    ):
+        yield (labels and labels[index]) or str(index), rollout.actions, credit
+
+
 def _print_json(entry: Entry, outcome: Result | CasiError) -> None:
     line: dict[str, Any] = {"id": entry.id}
     if isinstance(outcome, CasiError):
@@ -82,7 +99,11 @@ def _print_json(entry: Entry, outcome: Result | CasiError) -> None:
             "evaluator_calls": outcome.evaluator_calls,
             "evaluator": outcome.evaluator,
             "options": outcome.options.given(),
-            "rollouts": [_rollout_json(rollout) for rollout in outcome.rollouts],
+            "rollouts": [
+                {"label": label, "actions": [action.key for action in actions]}
+                | _rollout_json(result)
+                for label, actions, result in _rollouts(entry, outcome)
+            ],
         }
     sys.stdout.write(json.dumps(line, separators=(",", ":")) + "\n")
     sys.stdout.flush()
@@ -112,9 +133,8 @@ def _print_table(entry: Entry, outcome: Result | CasiError) -> None:
     table = Table(box=None, pad_edge=False)
     for header in ("rollout", "value", "base", "action", "credit", "advantage"):
         table.add_column(header, justify="left" if header == "action" else "right", overflow="fold")
-    for index, result in enumerate(outcome.rollouts):
-        lead = [str(index), f"{result.value:.5g}", f"{result.base_advantage:+.4f}"]
-        actions = entry.content.rollouts[index].actions
+    for label, actions, result in _rollouts(entry, outcome):
+        lead = [printable(label), f"{result.value:.5g}", f"{result.base_advantage:+.4f}"]
         for i, action in enumerate(actions):
             error = "" if result.exact else f" ± {result.standard_errors[i]:.2g}"
             credit, advantage = f"{result.credits[i]:.5g}{error}", f"{result.advantages[i]:+.4f}"

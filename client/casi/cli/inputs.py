@@ -10,14 +10,20 @@ from typing import Any
 
 import click
 
-from casi.cli.terminal import plain_errors
+from casi.cli.terminal import plain_errors, printable
 from casi.client import Client
 from casi.errors import InvalidInputError
 from casi.files import Entry, read_entries
+from casi.files.columns import FIELDS, Columns, check_fields
 from casi.files.opening import file_name
 from casi.files.trec import Collection
 from casi.groups import Group
 from casi.options import Options
+
+_SPLIT = (
+    "Group {!r:.80} is in both {} and {}, and is read as two groups. If these files are parts of "
+    "one table, join them, or for Parquet, give their folder."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +31,8 @@ class Inputs:
     """Group files and tables, or with a `collection`, runs and their qrels."""
 
     files: Sequence[str]
-    collection: Collection | None = None
+    columns: Columns
+    collection: Collection | None
 
     @property
     def total(self) -> int | None:
@@ -44,11 +51,19 @@ class Inputs:
 
     def _read_files(self, flags: Options) -> Iterator[Entry]:
         before = 0
+        tables: dict[str, str] | None = {}  # the file of each id, until one has repeated
         for file in self.files:
             entry = None
-            for entry in read_entries(file):
+            for entry in read_entries(file, **self.columns):
                 if isinstance(entry.content, Group):
                     entry.content.options = flags.over(entry.content.options)
+                if (
+                    tables is not None
+                    and entry.rollout_labels
+                    and tables.setdefault(entry.id, file) != file
+                ):
+                    click.echo(printable(_SPLIT.format(entry.id, tables[entry.id], file)), err=True)
+                    tables = None
                 yield dataclasses.replace(entry, progress=before + entry.progress)
             if entry is None:  # more likely a failed export than a wish for no results
                 error = InvalidInputError(f"{file_name(file)}: has no groups")
@@ -63,20 +78,47 @@ def input_options(command: Callable[..., None]) -> Callable[..., None]:
         "files",
         nargs=-1,
         required=True,
-        type=click.Path(exists=True, dir_okay=False, allow_dash=True),
+        type=click.Path(exists=True, allow_dash=True),
     )
     @click.option(
         "--qrels",
         type=click.Path(exists=True, dir_okay=False),
         help="Relevance judgments. FILES are then runs, one for each action.",
     )
+    @click.option(
+        "--column",
+        "columns",
+        multiple=True,
+        metavar="FIELD=NAME",
+        callback=_read_columns,
+        help=f"The column of a table that holds a field: {', '.join(FIELDS)}. By default it has "
+        "the field's name. Repeat it for each field; with no NAME, the field has no column.",
+    )
     @functools.wraps(command)
-    def with_inputs(files: Sequence[str], qrels: str | None, **arguments: Any) -> None:
+    def with_inputs(
+        files: Sequence[str], qrels: str | None, columns: Columns, **arguments: Any
+    ) -> None:
+        if qrels and columns:
+            raise click.UsageError("--column is for tables, and with --qrels the files are runs")
         with plain_errors():
-            inputs = Inputs(files, Collection.read(files, qrels) if qrels else None)
+            inputs = Inputs(files, columns, Collection.read(files, qrels) if qrels else None)
         command(inputs=inputs, **arguments)
 
     return with_inputs
+
+
+def _read_columns(_: click.Context, __: click.Parameter, pairs: Sequence[str]) -> Columns:
+    columns: dict[str, list[str]] = {}
+    for pair in pairs:
+        field, equals, name = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"expected FIELD=NAME, such as key=doc_id, not {pair!r}")
+        columns.setdefault(field.replace("-", "_"), []).extend(filter(None, [name]))
+    try:
+        check_fields(columns)
+    except InvalidInputError as error:
+        raise click.BadParameter(str(error)) from None
+    return columns
 
 
 def _size(file: str) -> int:

@@ -1,4 +1,4 @@
-"""Opens a user's file as text."""
+"""Opens a user's file, gunzipping it if need be."""
 
 from __future__ import annotations
 
@@ -9,12 +9,24 @@ import os
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import TextIO
+from typing import Any, BinaryIO, TextIO
 
 from casi.errors import InvalidInputError
 
 FilePath = str | os.PathLike[str]
 STDIN = "-"
+NOT_UTF8 = "not UTF-8 text; save the file as UTF-8"
+PARQUET = "a Parquet file"
+
+_BUFFER_BYTES = 2**16
+_KINDS = {
+    b"PAR1": PARQUET,
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"ARROW1": "an Arrow or Feather file",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh9": "compressed with bzip2",
+}
 
 
 def file_name(path: FilePath) -> str:
@@ -22,25 +34,43 @@ def file_name(path: FilePath) -> str:
 
 
 @contextlib.contextmanager
-def open_text(path: FilePath) -> Iterator[tuple[TextIO, Callable[[], int]]]:
-    """The file's text, gunzipped if need be, and a count of the bytes read (0 for a pipe).
-
-    Bytes that are not UTF-8 are kept for `require_utf8`, so that they spoil only their own line.
-    """
+def open_binary(path: FilePath) -> Iterator[tuple[io.BufferedReader, Callable[[], int]]]:
+    """The file's content, and a count of the bytes read from it (0 for a pipe)."""
     try:
-        with open(
-            sys.stdin.fileno() if path == STDIN else path, "rb", closefd=path != STDIN
-        ) as raw:
-            binary = gzip.GzipFile(fileobj=raw) if raw.peek(1).startswith(b"\x1f") else raw
-            with io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape") as text:
-                yield text, raw.tell if raw.seekable() else int
+        source = sys.stdin.fileno() if path == STDIN else path
+        with open(source, "rb", _BUFFER_BYTES, closefd=path != STDIN) as raw:
+            content: Any = raw
+            if raw.peek(1).startswith(b"\x1f"):
+                content = io.BufferedReader(gzip.GzipFile(fileobj=raw), _BUFFER_BYTES)
+            yield content, raw.tell if raw.seekable() else int
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InvalidInputError(f"{file_name(path)}: cannot be read: {cause}") from None
+
+
+@contextlib.contextmanager
+def open_text(path: FilePath) -> Iterator[tuple[TextIO, Callable[[], int]]]:
+    """As `open_binary`, for text."""
+    with open_binary(path) as (content, bytes_read):
+        if kind := binary_kind(content):
+            raise InvalidInputError(f"{file_name(path)}: expected text, but this is {kind}")
+        with as_text(content) as text:
+            yield text, bytes_read
+
+
+def as_text(content: BinaryIO) -> TextIO:
+    """Bytes that are not UTF-8 are kept for `require_utf8`, to spoil only their own line."""
+    return io.TextIOWrapper(content, "utf-8-sig", "surrogateescape")
+
+
+def binary_kind(content: io.BufferedReader) -> str | None:
+    """What the file is, if it is of a kind that is often taken for a table or a run."""
+    head = content.peek(8)
+    return next((kind for magic, kind in _KINDS.items() if head.startswith(magic)), None)
 
 
 def require_utf8(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise InvalidInputError("not UTF-8 text; save the file as UTF-8") from None
+        raise InvalidInputError(NOT_UTF8) from None

@@ -1,28 +1,31 @@
-"""Reads group files one group at a time, so that memory does not grow with the file."""
+"""Reads the groups of a file, whether it is JSON or a table."""
 
 from __future__ import annotations
 
-import itertools
-import json
+import codecs
+import contextlib
+import io
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TextIO
 
-from casi import limits
 from casi.errors import CasiError, InvalidInputError
-from casi.files.opening import FilePath, file_name, open_text, require_utf8
-from casi.files.schema import group_from_data, group_from_json
+from casi.files.columns import Columns, Names
+from casi.files.json_files import parse_groups
+from casi.files.opening import (
+    PARQUET,
+    STDIN,
+    FilePath,
+    as_text,
+    binary_kind,
+    file_name,
+    open_binary,
+)
 from casi.groups import Group
 
-# JSON spells out what the wire packs, and repeats the texts that the wire sends once.
-MAX_GROUP_CHARACTERS = 4 * limits.MAX_GROUP_BYTES
-_BLOCK = 2**20
-_SPACE = re.compile(r"\s*")
-_JSON = json.JSONDecoder()
-
-# The line where a group starts, its id, and the group or what is wrong with it.
-_Parsed = tuple[int, str, Group | InvalidInputError]
+# The second choice is JSON Lines whose first line has lost its start.
+_JSON = re.compile(rb'\s*([{\[]|\Z|.*\n\s*\{.*"(rollouts|actions)")')
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,182 +35,91 @@ class Entry:
     content: Group | InvalidInputError
     id: str
     place: str
-    """The file, line and id, to put before a message."""
+    """The file, line or row, and id, to put before a message."""
     progress: int = 0
     """How much of the input has been read: bytes of a file, or topics."""
+    rollout_labels: Sequence[str] = ()
+    """What a table calls each rollout."""
 
     def locate(self, error: CasiError) -> str:
         """The message for an error of this entry, whether the reader's or the server's."""
         return str(error) if error is self.content else f"{self.place}: {error}"
 
 
-def read_groups(path: FilePath) -> Iterator[Group | InvalidInputError]:
-    """The groups of a file, or of standard input for "-". A bad one's error takes its place."""
-    return (entry.content for entry in read_entries(path))
+def read_groups(path: FilePath, **columns: Names) -> Iterator[Group | InvalidInputError]:
+    """The groups of a file, or of standard input for "-". A bad one's error takes its place.
+
+    For a CSV, TSV or Parquet file, `columns` are those of `groups_from_table`.
+    """
+    return (entry.content for entry in read_entries(path, **columns))
 
 
-def read_entries(path: FilePath) -> Iterator[Entry]:
+def read_entries(path: FilePath, **columns: Names) -> Iterator[Entry]:
     """As `read_groups`, with where each group stands."""
     name = file_name(path)
     try:
-        with open_text(path) as (text, bytes_read):
-            for line, id, content in _parse(text):
-                place = f"{name}, line {line}" + (f", group {id!r:.80}" if id else "")
-                if isinstance(content, InvalidInputError):
-                    content = InvalidInputError(f"{place}: {content}")
-                yield Entry(content, id, place, bytes_read())
+        if path != STDIN and os.path.isdir(path):
+            with _naming(name):
+                yield from _table_entries(name, None, columns)
+            return
+        with open_binary(path) as (content, bytes_read), _naming(name):
+            if _JSON.match(content.peek(1).removeprefix(codecs.BOM_UTF8)):
+                yield from _json_entries(name, content, bytes_read)
+            else:
+                yield from _table_entries(name, content, columns)
     except InvalidInputError as error:
         yield Entry(error, "", name)
 
 
-def _parse(text: TextIO) -> Iterator[_Parsed]:
-    number, first = 1, text.readline(_BLOCK)
-    while first.isspace():
-        number, first = number + first.endswith("\n"), text.readline(_BLOCK)
-    if first.lstrip().startswith("["):  # a list may be one vast line
-        return _Document(text, first, number).parse()
-    first, second = _read_line(text, first), _read_line(text)
-    if _is_json_lines(first, second):
-        rest = iter(lambda: _read_line(text), "")
-        return _parse_lines(itertools.chain(filter(None, [first, second]), rest), number)
-    return _Document(text, first + second, number).parse()
-
-
-def _is_json_lines(first: str, second: str) -> bool:
-    """Text that is not JSON at all is left to `_Document`, which stops at its first error."""
-    if max(len(first), len(second)) > MAX_GROUP_CHARACTERS:
-        return True
-    if second.startswith("{") and '"rollouts"' in second:  # so the first may be cut short
-        return True
-    return '"' in first and "\0" not in first and not first.rstrip().endswith(("{", "[", ",", ":"))
-
-
-def _read_line(text: TextIO, start: str = "") -> str:
-    """The line that begins with `start`, cut off just past the limit."""
-    line = start
-    if not line.endswith("\n"):
-        line += text.readline(MAX_GROUP_CHARACTERS + 1 - len(line))
-    end = line
-    while end and not end.endswith("\n"):
-        end = text.readline(_BLOCK)
-    return line
-
-
-def _parse_lines(lines: Iterable[str], first_number: int) -> Iterator[_Parsed]:
-    """JSON Lines, where even broken JSON spoils only its own line."""
-    for number, line in enumerate(lines, first_number):
-        if len(line) > MAX_GROUP_CHARACTERS:
-            yield number, "", _too_long()
-        elif group := group_from_json(line):
-            yield number, group.id, group
-        elif not line.isspace():
-            yield _parse_line(line, number)
-
-
-def _parse_line(line: str, number: int) -> _Parsed:
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
     try:
-        return _convert(_JSON.decode(line.lstrip("\ufeff").rstrip()), line, number)
-    except (ValueError, RecursionError) as error:
-        return number, "", _not_json(error, line)
-
-
-class _Document:
-    """JSON values laid out freely, each a group or a list of groups. Broken JSON ends the file."""
-
-    def __init__(self, text: TextIO, head: str, number: int) -> None:
-        self._text = text
-        self._buffer = head
-        self._position = 0
-        self._line = number
-
-    def parse(self) -> Iterator[_Parsed]:
-        try:
-            while self._peek():
-                if self._take("["):
-                    yield from self._list()
-                elif self._peek() == "{":
-                    yield self._group()
-                else:
-                    error = json.JSONDecodeError("Expecting a group", self._buffer, self._position)
-                    raise _not_json(error, self._buffer[self._position :])
-        except InvalidInputError as cause:
-            yield self._line, "", InvalidInputError(f"{cause}. The rest of the file was not read")
-
-    def _list(self) -> Iterator[_Parsed]:
-        while not self._take("]"):
-            yield self._group()
-            if not self._take(",") and self._peek() != "]":
-                raise InvalidInputError("not valid JSON: expected ',' or ']' after a group")
-
-    def _group(self) -> _Parsed:
-        self._peek()
-        while True:
-            start, line = self._position, self._line
-            try:
-                data, end = _JSON.raw_decode(self._buffer, start)
-            except (ValueError, RecursionError) as error:
-                self._read_on_or_raise(error)
-            else:
-                self._move_to(end)
-                return _convert(data, self._buffer[start:end], line)
-
-    def _read_on_or_raise(self, error: Exception) -> None:
-        """Returns if the error may only mean that the buffer ends in the middle of the group."""
-        seen = self._buffer[self._position :]
-        if isinstance(error, json.JSONDecodeError):
-            near_the_end = error.pos > len(self._buffer) - len("-Infinity")
-            if near_the_end or error.msg.startswith("Unterminated string"):
-                if len(seen) > MAX_GROUP_CHARACTERS:
-                    raise _too_long()
-                if self._read(min(len(seen), MAX_GROUP_CHARACTERS // 4)):
-                    return
-            self._move_to(error.pos)
-        raise _not_json(error, seen)
-
-    def _peek(self) -> str:
-        """The next character after white space, or "" at the end."""
-        while True:
-            space = _SPACE.match(self._buffer, self._position)
-            self._move_to(space.end() if space else self._position)
-            if self._position < len(self._buffer) or not self._read():
-                return self._buffer[self._position : self._position + 1]
-
-    def _take(self, character: str) -> bool:
-        found = self._peek() == character
-        self._position += found
-        return found
-
-    def _move_to(self, position: int) -> None:
-        self._line += self._buffer.count("\n", self._position, position)
-        self._position = position
-
-    def _read(self, at_least: int = 0) -> bool:
-        if more := self._text.read(max(at_least, _BLOCK)):
-            self._buffer, self._position = self._buffer[self._position :] + more, 0
-        return bool(more)
-
-
-def _convert(data: Any, source: str, line: int) -> _Parsed:
-    id = data.get("id") if isinstance(data, dict) else None
-    id = str(id) if isinstance(id, str | int) else ""
-    try:
-        require_utf8(source)
-        return line, id, group_from_data(data)
+        yield
     except InvalidInputError as error:
-        return line, id, error
+        raise InvalidInputError(f"{name}: {error}") from None
 
 
-def _not_json(error: Exception, source: str) -> InvalidInputError:
-    try:
-        require_utf8(source)
-    except InvalidInputError as encoding_error:
-        return encoding_error
-    if isinstance(error, json.JSONDecodeError):
-        found = error.doc[error.pos : error.pos + 20]
-        where = f"before {found!r}" if found else "at the end"
-        return InvalidInputError(f"not valid JSON {where}: {error.msg.removesuffix(' at')}")
-    return InvalidInputError(f"not valid JSON: {error}")
+def _json_entries(
+    name: str, content: io.BufferedReader, bytes_read: Callable[[], int]
+) -> Iterator[Entry]:
+    with as_text(content) as text:
+        for line, id, group in parse_groups(text):
+            yield _entry(group, id, f"{name}, line {line}", bytes_read())
 
 
-def _too_long() -> InvalidInputError:
-    return InvalidInputError(f"a group may take at most {MAX_GROUP_CHARACTERS:,} characters")
+def _table_entries(
+    name: str, content: io.BufferedReader | None, columns: Columns
+) -> Iterator[Entry]:
+    """A folder has no `content`."""
+    # Arrow is slow to import.
+    from casi.files.table_files import read_csv, read_parquet, read_parquet_folder
+    from casi.files.table_groups import table_groups
+
+    if content is None:
+        table = read_parquet_folder(name, columns)
+    elif (kind := binary_kind(content)) is None:
+        table = read_csv(content, columns)
+    elif kind == PARQUET:
+        table = read_parquet(content, columns)
+    else:
+        raise InvalidInputError(f"this is {kind}; save it as CSV, Parquet or JSON")
+    size = os.path.getsize(name) if os.path.isfile(name) else 0
+    for each in table_groups(table):
+        progress = round(each.share_done * size)
+        yield _entry(
+            each.content, each.id, f"{name}, row {each.row}", progress, each.rollout_labels
+        )
+
+
+def _entry(
+    content: Group | InvalidInputError,
+    id: str,
+    place: str,
+    progress: int,
+    rollout_labels: Sequence[str] = (),
+) -> Entry:
+    if id:
+        place += f", group {id!r:.80}"
+    if isinstance(content, InvalidInputError):
+        content = InvalidInputError(f"{place}: {content}")
+    return Entry(content, id, place, progress, rollout_labels)

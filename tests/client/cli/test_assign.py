@@ -75,6 +75,42 @@ def test_flags_override_a_files_options_and_leave_the_rest(server, tmp_path):
     assert result["rollouts"][0]["subset_values"] is None
 
 
+def test_a_table_is_read_by_the_columns_that_flags_name(server, tmp_path):
+    path = tmp_path / "log.tsv"
+    path.write_text(
+        "step\tprompt\tsample\tquery\tdoc\tscore\tlabel\n"
+        "3\tq1\ts7\ttents\td1\t2\t1\n"
+        "3\tq2\ts7\ttents\td1\t2\t\n"
+        "3\tq1\ts7\tsocks\t\t\t\n"
+    )
+    names = (
+        "group=step group=prompt rollout=sample action=query key=doc rank-score=score value=label"
+    )
+    flags = [f"--column={name}" for name in names.split()]
+    result, refusal = lines(assign(server, path, *flags, "--json"))
+    assert result["id"] == "3/q1"
+    expected = {"label": "s7", "actions": ["socks", "tents"], "advantages": [-0.2, 0.2]}
+    assert result["rollouts"][0].items() >= expected.items()
+    assert refusal["error"].startswith(f"{path}, row 3, group '3/q2': the value is missing")
+    assert "s7" in assign(server, path, *flags).stdout
+    (tmp_path / "part2").write_text(path.read_text())
+    assert assign(server, path, tmp_path / "part2", *flags).stderr.count("is in both") == 1
+    for flag, advice in (("doc", "FIELD=NAME"), ("doc=key", "none of the fields")):
+        assert advice in assign(server, path, "--column", flag).stderr
+
+
+def test_runs_are_a_topics_actions(server, tmp_path):
+    files = {"a": "1 Q0 x 1 9 a\n2 Q0 x 1 9 a\n", "b": "1\ty\t1\n", "qrels": "1 0 x 0.5\n"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    outcome = assign(
+        server, tmp_path / "a", tmp_path / "b", "--qrels", tmp_path / "qrels", "--json"
+    )
+    [rollout] = lines(outcome)[0]["rollouts"]
+    assert (rollout["actions"], rollout["credits"]) == (["a", "b"], [0.5, 0])
+    assert "Topics missing from b" in outcome.stderr
+
+
 def test_the_table_has_each_actions_credit_and_advantage(server):
     outcome = assign(server, SNAPSHOT, "--backend", "pr_rerun", "--top-k", 2, "--beta", 0)
     rows = [line.split() for line in outcome.stdout.splitlines()]
@@ -101,6 +137,7 @@ def test_gzipped_standard_input_with_a_private_server_and_no_rich():
     )
     assert_matches(json.loads(outcome.stdout), VALID[0]["expected"])
     assert b" rich\n" not in outcome.stderr
+    assert b" pyarrow\n" not in outcome.stderr
 
 
 def test_the_progress_bar_goes_to_the_terminal_and_not_into_the_output(server):

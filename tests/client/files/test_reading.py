@@ -1,10 +1,12 @@
 import gzip
 import json
+import math
+from pathlib import Path
 
 import pytest
 
 import casi
-from casi.files import read_entries, read_groups, reading
+from casi.files import group_to_json, json_files, read_entries, read_groups
 
 
 def data(id, **candidate):
@@ -58,7 +60,7 @@ def test_files_as_people_save_them(read, layout, saving):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_block_may_end_anywhere(read, monkeypatch, layout):
     for block in range(3, 90):
-        monkeypatch.setattr(reading, "_BLOCK", block)
+        monkeypatch.setattr(json_files, "_BLOCK", block)
         assert read(LAYOUTS[layout]) == [group("a"), group("2"), group("c")], block
 
 
@@ -104,6 +106,24 @@ def test_a_first_line_cut_short_spoils_only_itself(read, length):
     assert rest == [group("a"), group("2"), group("c")]
 
 
+def test_a_first_line_without_its_start_spoils_only_itself(read):
+    error, *rest = read(LINES[20:])
+    assert "line 1" in str(error)
+    assert rest == [group("2"), group("c")]
+
+
+def test_a_record_of_format_1_reads_and_is_written_as_it_was():
+    """The first release wrote the sample."""
+    sample = Path(__file__).with_name("groups-format-1.jsonl")
+    first, second = read_groups(sample)
+    assert (first.id, first.query, first.options.top_k) == ("step-3/q17", "靴", 2)
+    assert first.rollouts[0].actions[0] == casi.Action(
+        "a", ["d1", 4], [9, 0.5], [2, -1], ["é", None], [b"\0\xff", None]
+    )
+    assert math.isnan(second.rollouts[0].reward)
+    assert [group_to_json(first), group_to_json(second)] == sample.read_bytes().splitlines()
+
+
 def test_a_bad_group_in_a_list_is_placed_by_its_first_line(read):
     text = json.dumps([data("a"), data("b", value=[]), 5, data("c")], indent=1)
     before, error, number, after = read(text)
@@ -126,7 +146,13 @@ def test_broken_json_ends_a_list_after_the_groups_before_it(read):
     ("content", "cause"),
     [
         (LINES.encode("utf-16"), "save the file as UTF-8"),
-        ("1 Q0 d 1 0.5 run\n" * 100, "Expecting a group"),
+        ("1 Q0 d 1 0.5 run\n" * 100, "needs --qrels"),
+        ("1\t7\t1\n" * 100, "needs --qrels"),
+        ("qid Q0 docno rank score tag\n1 Q0 d 1 0.5 run\n", "needs --qrels"),
+        (json.dumps({"1": {"d": 0.5}}, indent=1), "needs --qrels"),
+        ("Dear reader\n", "neither JSON nor a table"),
+        (b"PK\x03\x04\xff", "Excel workbook; save it as CSV"),
+        (b"PAR1\xff", "not a whole Parquet file"),
         (gzip.compress(LINES.encode())[:30], "cannot be read"),
     ],
 )
@@ -142,8 +168,8 @@ def test_a_missing_file_is_an_error_and_an_empty_one_has_no_groups(read, tmp_pat
 
 
 def test_a_group_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(reading, "_BLOCK", 64)
-    monkeypatch.setattr(reading, "MAX_GROUP_CHARACTERS", 1000)
+    monkeypatch.setattr(json_files, "_BLOCK", 64)
+    monkeypatch.setattr(json_files, "MAX_GROUP_CHARACTERS", 1000)
     large = data("b", text="x" * 2000)
     error, after = read(json.dumps(large) + "\n" + json.dumps(data("a")))
     assert "at most 1,000 characters" in str(error)
