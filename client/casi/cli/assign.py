@@ -86,7 +86,7 @@ def _rollouts(
     for index, (rollout, credit) in enumerate(
         zip(entry.content.rollouts, result.rollouts, strict=True)
     ):
-        yield (labels and labels[index]) or str(index), rollout.actions, credit
+        yield (labels[index] if labels else "") or str(index), rollout.actions, credit
 
 
 def _print_json(entry: Entry, outcome: Result | CasiError) -> None:

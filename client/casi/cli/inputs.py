@@ -18,7 +18,7 @@ from casi.files.columns import FIELDS, Columns, check_fields
 from casi.files.opening import file_name
 from casi.files.trec import Collection
 from casi.groups import Group
-from casi.options import Options
+from casi.options import Discount, Options
 
 _SPLIT = (
     "Group {!r:.80} is in both {} and {}, and is read as two groups. If these files are parts of "
@@ -45,7 +45,7 @@ class Inputs:
         """The groups, with `flags` laid over their options."""
         if self.collection:
             # Runs' scores are not comparable, and a user's evaluator takes no discount.
-            discount = "dcg" if client.describe().defaults.discount else None
+            discount: Discount | None = "dcg" if client.describe().defaults.discount else None
             return self.collection.entries(flags.over(Options(fusion="rrf", discount=discount)))
         return self._read_files(flags)
 

@@ -9,7 +9,7 @@ import os
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, TextIO
+from typing import BinaryIO, TextIO
 
 from casi.errors import InvalidInputError
 
@@ -38,8 +38,8 @@ def open_binary(path: FilePath) -> Iterator[tuple[io.BufferedReader, Callable[[]
     """The file's content, and a count of the bytes read from it (0 for a pipe)."""
     try:
         source = sys.stdin.fileno() if path == STDIN else path
-        with open(source, "rb", _BUFFER_BYTES, closefd=path != STDIN) as raw:
-            content: Any = raw
+        with io.BufferedReader(io.FileIO(source, closefd=path != STDIN), _BUFFER_BYTES) as raw:
+            content = raw
             if raw.peek(1).startswith(b"\x1f"):
                 content = io.BufferedReader(gzip.GzipFile(fileobj=raw), _BUFFER_BYTES)
             yield content, raw.tell if raw.seekable() else int

@@ -25,14 +25,18 @@ _TEXT = pa.large_string()
 
 @dataclass(frozen=True)
 class Labels:
-    """Row i has the label `distinct[codes[i]]`. An empty cell is an empty label."""
+    """Row i has the label `distinct[codes[i]]`. An empty cell is an empty label.
+
+    A table's keys are mostly different, so numbering them would cost more than it saves. Their
+    `distinct` has repeats, which `take` removes.
+    """
 
     codes: NDArray[np.int32]
     distinct: pa.Array
 
     def take(self, rows: NDArray[np.intp]) -> Labels:
-        used, codes = np.unique(self.codes[rows], return_inverse=True)
-        return Labels(codes.astype(np.int32), self.distinct.take(used))
+        encoded = self.distinct.take(self.codes[rows]).dictionary_encode()
+        return Labels(encoded.indices.to_numpy(), encoded.dictionary)
 
     def sorted(self, *, naturally: bool) -> Labels:
         """With codes that rise with the labels. Naturally, "q9" comes before "q10"."""
@@ -44,8 +48,8 @@ class Labels:
         return Labels(order.argsort().astype(np.int32)[self.codes], self.distinct.take(order))
 
     def blank(self) -> NDArray[np.bool_]:
-        lengths: NDArray[np.int64] = pc.binary_length(self.distinct).to_numpy()
-        return (lengths == 0)[self.codes]
+        is_empty: NDArray[np.bool_] = pc.binary_length(self.distinct).to_numpy() == 0
+        return is_empty[self.codes]
 
     def objects(self) -> NDArray[np.object_]:
         """Rows with equal labels share one Python object."""
@@ -71,12 +75,14 @@ class Table:
     def read(
         cls, batches: Iterable[Batch], columns: Mapping[str, list[str]], first_row: int = 0
     ) -> Table:
-        labels = {field: _Encoder() for field in columns.keys() - {*NUMBERS, "context"}}
+        labels = {field: _Encoder() for field in columns.keys() - {*NUMBERS, "context", "key"}}
+        keys = [pa.array([], _TEXT)]
         context = {name: _Encoder() for name in columns.get("context", ())}
         numbers: dict[str, list[Any]] = {field: [] for field in columns if field in NUMBERS}
         bad_cells: dict[int, str] = {}
         count = 0
         for batch in batches:
+            keys.append(_label(batch, columns["key"], "key"))
             for field, encoder in labels.items():
                 encoder.add(_label(batch, columns[field], field))
             for name, encoder in context.items():
@@ -91,12 +97,17 @@ class Table:
                     f"over {_MOST_BAD_CELLS:,} rows cannot be read, the first being row "
                     f"{first_row + row}: {bad_cells[row]}"
                 )
-            count += len(batch[columns["key"][0]])
+            count += len(keys[-1])
         finished = {field: encoder.finish() for field, encoder in labels.items()}
         for field in {"group", "rollout"} - finished.keys():
             finished[field] = Labels(np.zeros(count, np.int32), pa.array([""], _TEXT))
+        finished["key"] = Labels(
+            np.arange(count, dtype=np.int32), _without_point_zero(pa.concat_arrays(keys))
+        )
+        del keys
+        pa.default_memory_pool().release_unused()
         return cls(
-            finished | {"key": _without_point_zero(finished["key"])},
+            finished,
             {name: encoder.finish() for name, encoder in context.items()},
             {field: np.concatenate(numbers.pop(field) or [[]]) for field in list(numbers)},
             bad_cells,
@@ -171,11 +182,11 @@ def _text(cells: pa.Array, name: str) -> pa.Array:
         raise _unreadable(cells, name, error) from None
 
 
-def _without_point_zero(keys: Labels) -> Labels:
+def _without_point_zero(keys: pa.Array) -> pa.Array:
     """pandas writes the key 7 as 7.0 once an empty action has left a gap in the column."""
-    if not pc.all(pc.match_substring_regex(keys.distinct, r"^(-?\d{1,15}\.0)?$")).as_py():
-        return keys
-    return Labels(keys.codes, pc.utf8_slice_codeunits(keys.distinct, 0, -2))
+    if pc.all(pc.or_(pc.ends_with(keys, ".0"), pc.equal(keys, ""))).as_py():
+        return pc.replace_substring_regex(keys, r"^(-?\d{1,15})\.0$", r"\1")
+    return keys
 
 
 def _numbers(batch: Batch, name: str) -> tuple[NDArray[np.floating[Any]], dict[int, str]]:

@@ -233,7 +233,8 @@ class _Slab:
 
     def _gaps(self, is_given: Mask, starts: Indexes) -> Mask:
         """The rows that lack what others of their action, or rollout, have."""
-        return ~is_given & self._spread(np.logical_or.reduceat(is_given, starts), starts)
+        in_some: Mask = self._spread(np.logical_or.reduceat(is_given, starts), starts)
+        return in_some & ~is_given
 
     def _spread(self, each: NDArray[Any], starts: Indexes) -> NDArray[Any]:
         return each.repeat(np.diff(starts, append=len(self._rows)))

@@ -11,6 +11,7 @@ import grpc
 
 from casi.budgets import read_calls
 from casi.errors import CasiError, InvalidInputError, UnavailableError
+from casi.results import Budget
 from casi.v1 import credit_pb2 as pb
 from casi_server.requests.reader import read_run
 from casi_server.store.contract import Ledger
@@ -35,25 +36,29 @@ class BudgetServicer:
         if not request.HasField("total"):
             raise InvalidInputError("a budget needs a total")
         budget = await self._ledger.set_total(read_run(request.run), read_calls(request.total))
-        return pb.SetBudgetResponse(budget=asdict(budget))
+        return pb.SetBudgetResponse(budget=_message(budget))
 
     async def add(self, request: pb.AddBudgetRequest) -> pb.AddBudgetResponse:
         request_id = request.request_id or uuid.uuid4().hex
         budget = await self._ledger.add(
             read_run(request.run), read_calls(request.calls), request_id
         )
-        return pb.AddBudgetResponse(budget=asdict(budget))
+        return pb.AddBudgetResponse(budget=_message(budget))
 
     async def delete(self, request: pb.DeleteBudgetRequest) -> pb.DeleteBudgetResponse:
         budget = await self._ledger.delete(read_run(request.run))
-        return pb.DeleteBudgetResponse(budget=asdict(budget))
+        return pb.DeleteBudgetResponse(budget=_message(budget))
 
     async def get(self, request: pb.GetBudgetRequest) -> pb.GetBudgetResponse:
         budget = await self._ledger.budget(read_run(request.run))
-        return pb.GetBudgetResponse(budget=asdict(budget))
+        return pb.GetBudgetResponse(budget=_message(budget))
 
     async def list(self, request: pb.ListBudgetsRequest) -> pb.ListBudgetsResponse:
-        return pb.ListBudgetsResponse(budgets=map(asdict, await self._ledger.budgets()))
+        return pb.ListBudgetsResponse(budgets=map(_message, await self._ledger.budgets()))
+
+
+def _message(budget: Budget) -> pb.Budget:
+    return pb.Budget(**asdict(budget))
 
 
 def _handler(

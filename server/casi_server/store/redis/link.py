@@ -82,7 +82,7 @@ class Link:
         return await self._call(lambda: self._client.execute_command(*words))
 
     async def run(
-        self, script: str, keys: Sequence[Argument], arguments: Sequence[Argument] = ()
+        self, script: str, keys: Sequence[bytes | str], arguments: Sequence[Argument] = ()
     ) -> Any:
         """Runs the file of that name in scripts/."""
         return await self._call(lambda: self._scripts[script](keys, arguments))
