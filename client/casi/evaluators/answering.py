@@ -16,13 +16,21 @@ from numpy.typing import NDArray
 from casi.errors import CasiError
 from casi.evaluators import arguments
 from casi.evaluators.arguments import LazyPool
-from casi.evaluators.calls import Answers, Calls, PoolCalls, join_answers, pool_rows, turned_away
+from casi.evaluators.calls import (
+    SCORE_COLUMNS,
+    Answers,
+    Calls,
+    PoolCalls,
+    join_answers,
+    pool_rows,
+    turned_away,
+)
 from casi.evaluators.loading import Plugin
 from casi.evaluators.protocols import TryLater
 from casi.v1 import evaluator_pb2 as pb
 
-_PLAIN_NUMBERS = frozenset({float, int, np.float64, np.float32})
-_SCORE_NAMES = ("rank_score", "value")
+_PLAIN_FLOATS = frozenset({float, np.float64})
+_PLAIN_NUMBERS = _PLAIN_FLOATS | {int, np.float32}
 
 
 def answer(plugin: Plugin, batch: Sequence[Calls], version: str) -> tuple[Answers, pb.Declaration]:
@@ -62,12 +70,12 @@ def _score(plugin: Plugin, batch: Sequence[Any]) -> Answers:
     candidates = [each for table in batch for each in arguments.candidates_of(table)]
     count = len(candidates)
     returned = _listed(plugin.call(candidates), count)
-    provided = [getattr(plugin.as_loaded, f"provides_{name}") for name in _SCORE_NAMES]
+    provided = [plugin.as_loaded.provides_rank_score, plugin.as_loaded.provides_value]
     rows = np.zeros((count, 2))
     if _PLAIN_NUMBERS.issuperset(map(type, returned)):
         rows[:, provided] = np.array(returned, float)[:, None]
         return Answers(rows)
-    names = list(itertools.compress(_SCORE_NAMES, provided))
+    names = list(itertools.compress(SCORE_COLUMNS, provided))
     scores, errors, deferred = _read_each(
         plugin, returned, _scores, [names] * count, [0.0] * len(names)
     )
@@ -126,10 +134,10 @@ def _pool_answers(plugin: Plugin, returned: list[Any], pools: list[LazyPool]) ->
 def _total_or_gains(returned: Any, pool: LazyPool) -> float | list[float]:
     if type(returned) in _PLAIN_NUMBERS:
         return float(returned)
-    if not isinstance(returned, dict | Mapping):
+    if type(returned) is not dict and not isinstance(returned, Mapping):
         return _number(returned, "a total, a dict of gains by key, or an exception")
     gains = list(returned.values())
-    if set(map(type, gains)) != {float}:
+    if not _PLAIN_FLOATS.issuperset(map(type, gains)):
         gains = [_number(gain, "a gain") for gain in gains]
     if list(returned) == arguments.leading_keys(pool, len(gains)):
         return gains

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+SCORE_COLUMNS = ("rank_score", "value")
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class CandidateTable:

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from casi.errors import CasiError
+from casi.evaluators.calls import SCORE_COLUMNS
 from casi.evaluators.failures import explain
 from casi.evaluators.redaction import secrets_in, without_secrets
 from casi.evaluators.sources import Sources
@@ -205,9 +206,9 @@ def _declare(instance: object, kind: Kind, name: str, function: bool) -> pb.Decl
     provides = set()
     if kind == "scorer":
         expected = '"rank_score", "value" or a list of both'
-        default = ["rank_score", "value"] if function else None
+        default = SCORE_COLUMNS if function else None
         provides = _names(instance, "provides", expected, default)
-        if not provides or not provides <= {"rank_score", "value"}:
+        if not provides or not provides <= set(SCORE_COLUMNS):
             raise CasiError(f"`provides` must be {expected}, not {sorted(provides)}")
     return pb.Declaration(
         name=declared("name", str, "a string", name),

@@ -10,14 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from casi.evaluators.calls import Answers, Calls, CandidateTable, PoolCalls, pool_rows
+from casi.evaluators.calls import (
+    SCORE_COLUMNS,
+    Answers,
+    Calls,
+    CandidateTable,
+    PoolCalls,
+    pool_rows,
+)
 from casi.evaluators.failures import MAX_MESSAGE_LENGTH
 from casi.evaluators.protocols import TryLater
 from casi.v1 import evaluator_pb2 as pb
 from casi.wire.framing import frame
 
 _FAILED = "failed: "
-_SCORE_NAMES = ("rank_score", "value")
 
 
 def write_calls(batch: Sequence[Calls]) -> bytes:
@@ -122,7 +128,7 @@ def read_scores(response: pb.ScoreResponse, count: int) -> Answers:
     errors, deferred = _read_exceptions(response.answers, count)
     numbers = np.zeros((count, 2))
     name: Any
-    for column, name in enumerate(_SCORE_NAMES):
+    for column, name in enumerate(SCORE_COLUMNS):
         if getattr(response.declaration, f"provides_{name}"):
             numbers[:, column] = [getattr(answer, name) for answer in response.answers]
             for row in np.flatnonzero(numbers[:, column] == 0).tolist():

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import structlog
 
 from casi.errors import EvaluatorError, UnavailableError
+from casi.evaluators.calls import SCORE_COLUMNS
 from casi.evaluators.loading import Kind
 from casi.v1 import evaluator_pb2 as pb
 from casi_server.runners.base import EvaluatorInfo
@@ -80,7 +81,7 @@ class Probe(Generic[Result]):
 
 
 def describe(kind: Kind, declared: pb.Declaration, repeats: int) -> EvaluatorInfo:
-    provides = [name for name in ("rank_score", "value") if getattr(declared, f"provides_{name}")]
+    provides = [name for name in SCORE_COLUMNS if getattr(declared, f"provides_{name}")]
     tolerance = declared.tolerance if declared.HasField("tolerance") else DEFAULT_TOLERANCE
     version = "" if declared.unversioned else declared.version
     if not (declared.name and (version or declared.unversioned)):
