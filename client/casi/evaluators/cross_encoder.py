@@ -46,7 +46,7 @@ class CrossEncoderScorer:
     def score(self, candidates: list[Candidate]) -> list[dict[str, float] | CasiError]:
         import torch
 
-        pairs = [(each.query, each.text) for each in candidates if not _lack(each)]
+        pairs = [(each.query, each.text) for each in candidates if not missing_input(each)]
         logits = self._model.predict(
             pairs,
             batch_size=self._batch_size,
@@ -56,7 +56,7 @@ class CrossEncoderScorer:
         logits = torch.as_tensor(logits, dtype=torch.float64)
         columns = {"rank_score": iter(logits.tolist()), "value": iter(logits.sigmoid().tolist())}
         return [
-            _lack(each) or {name: next(columns[name]) for name in self.provides}
+            missing_input(each) or {name: next(columns[name]) for name in self.provides}
             for each in candidates
         ]
 
@@ -80,9 +80,9 @@ class CrossEncoderScorer:
         return digest.hexdigest()[:12]
 
 
-def _lack(candidate: Candidate) -> CasiError | None:
+def missing_input(candidate: Candidate) -> CasiError | None:
     if not candidate.query:
-        return CasiError("a cross-encoder needs the group's query")
+        return CasiError("a reranker needs the group's query")
     if not candidate.text:
-        return CasiError(f"a cross-encoder needs texts, and candidate {candidate.key!r} has none")
+        return CasiError(f"a reranker needs texts, and candidate {candidate.key!r} has none")
     return None

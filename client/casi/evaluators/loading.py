@@ -10,6 +10,7 @@ import itertools
 import json
 import numbers
 import operator
+import re
 import threading
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -27,10 +28,14 @@ from casi.v1 import evaluator_pb2 as pb
 Kind = Literal["evaluator", "scorer"]
 
 ENTRY_POINTS = "casi.evaluators"
-_MODELS = {
-    "cross-encoder": "casi.evaluators.cross_encoder:CrossEncoderScorer",
-    "logprob": "casi.context.probe:LogProbEvaluator",
+# What each prefix builds, and the setting that the rest of the spec fills.
+_SHORTHANDS = {
+    "cross-encoder": ("casi.evaluators.cross_encoder:CrossEncoderScorer", "model"),
+    "judge": ("casi.evaluators.judge:JudgeEvaluator", "url"),
+    "logprob": ("casi.context.probe:LogProbEvaluator", "model"),
+    "rerank": ("casi.evaluators.rerank:RerankScorer", "url"),
 }
+_SECRET_PARTS_OF_A_URL = re.compile(r"(?<=://)[^/]*@|\?.*")
 _VERSION = "a string that changes whenever the answers do"
 _METHODS: dict[Kind, tuple[str, ...]] = {
     "evaluator": ("evaluate_table", "evaluate"),
@@ -80,9 +85,10 @@ def load(target: object, settings: Mapping[str, Any], kind: Kind | None = None) 
             function = not (named or settings) and _is_function_of_a_batch(factory)
             instance = factory if function else _build(factory, settings)
         secret_names = _names(instance, "secret_settings", "a list of names", ())
+        operating_names = _names(instance, "operating_settings", "a list of names", ())
         revision = [
             name,
-            without_secrets(settings, secret_names),
+            without_secrets(settings, {*secret_names, *operating_names}),
             sources.digest([factory, getattr(factory, "func", None), *type(instance).__mro__]),
         ]
         kind = kind or ("scorer" if _is_scorer(instance) else "evaluator")
@@ -103,27 +109,34 @@ def load(target: object, settings: Mapping[str, Any], kind: Kind | None = None) 
             raise CasiError(f"`version` must be {_VERSION}, not None")
     except (Exception, SystemExit) as error:
         cause = explain(error, list(secrets_in(settings)))
-        raise CasiError(f"cannot load {target if named else _name_of(target)}: {cause}") from error
+        shown = _SECRET_PARTS_OF_A_URL.sub("", str(target)) if named else _name_of(target)
+        raise CasiError(f"cannot load {shown}: {cause}") from error
     return plugin
 
 
 def _expand(spec: str, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Spells out a model's shorthand or an entry point."""
-    prefix, _, model = spec.partition(":")
-    if prefix in _MODELS:
-        if not model or "model" in settings:
-            raise CasiError(f"name the model once, as in {prefix}:MODEL")
-        return _MODELS[prefix], {**settings, "model": model}
+    """Spells out a shorthand or an entry point."""
+    prefix, _, rest = spec.partition(":")
+    # Modules of the user's own may be called judge and rerank.
+    if prefix in _SHORTHANDS and not (_SHORTHANDS[prefix][1] == "url" and _is_name(rest)):
+        target, setting = _SHORTHANDS[prefix]
+        if not rest or setting in settings:
+            raise CasiError(f"name the {setting} once, as in {prefix}:{setting.upper()}")
+        return target, {**settings, setting: rest}
     if ":" in spec:
         return spec, dict(settings)
     installed = metadata.entry_points(group=ENTRY_POINTS)
     if spec not in installed.names:
         raise CasiError(
             "expected module:name, file.py:name, grpc://host:port, cross-encoder:MODEL, "
-            f"logprob:MODEL or a {ENTRY_POINTS} entry point "
+            f"logprob:MODEL, rerank:URL, judge:URL or a {ENTRY_POINTS} entry point "
             f"(installed: {', '.join(sorted(installed.names)) or 'none'})"
         )
     return f"{installed[spec].module}:{installed[spec].attr}", dict(settings)
+
+
+def _is_name(text: str) -> bool:
+    return all(map(str.isidentifier, text.split(".")))
 
 
 def _find(spec: str, sources: Sources) -> tuple[object, str]:

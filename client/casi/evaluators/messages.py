@@ -5,6 +5,7 @@ A reply that cannot be read raises a `ValueError`, worded to follow the evaluato
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from casi.v1 import evaluator_pb2 as pb
 from casi.wire.framing import frame
 
 _FAILED = "failed: "
+_TOO_LARGE = re.compile(r"message (larger than max|exceeds)")
 
 
 def write_calls(batch: Sequence[Calls]) -> bytes:
@@ -140,6 +142,19 @@ def read_scores(response: pb.ScoreResponse, count: int) -> Answers:
 def read_wait(refusal: pb.TryLater) -> float | None:
     stated = refusal.HasField("retry_after_seconds")
     return TryLater(refusal.retry_after_seconds).retry_after if stated else None
+
+
+def says_try_later(error: Any) -> bool:
+    """Of a gRPC error. Only its words tell a rate limit from a request that is too large."""
+    exhausted = error.code().name == "RESOURCE_EXHAUSTED"
+    return exhausted and not _TOO_LARGE.search(error.details() or "")
+
+
+def pushback(error: Any) -> float | None:
+    milliseconds = str(
+        dict(tuple(error.trailing_metadata() or ())).get("grpc-retry-pushback-ms", "")
+    )
+    return int(milliseconds) / 1000 if milliseconds.isdecimal() else None
 
 
 def _sizes(batch: Sequence[PoolCalls]) -> list[int]:

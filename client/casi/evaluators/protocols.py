@@ -13,6 +13,8 @@ from casi.pools import Candidate, Pool, PoolTable
 PoolAnswer = float | Mapping[str, float] | Exception
 ScoreAnswer = float | tuple[float, float] | Mapping[str, float] | Exception
 
+DEFAULT_TOLERANCE = 1e-6
+
 
 class TryLater(Exception):
     """Turns calls away, as a rate limit does. Raise it for a batch, or return it for one item.
@@ -29,8 +31,8 @@ class TryLater(Exception):
 class Evaluator(Protocol):
     """A frozen downstream system.
 
-    It may also declare `name`, `depth`, `tolerance`, `uses_query`, `uses_context` and
-    `max_batch_size`.
+    It may also declare `name`, `depth`, `tolerance`, `uses_query`, `uses_context`,
+    `max_batch_size` and `operating_settings`.
     """
 
     @property
@@ -55,7 +57,8 @@ class TableEvaluator(Protocol):
 class Scorer(Protocol):
     """A model of single candidates, which feeds the built-in evaluator.
 
-    It may also declare `name`, `tolerance`, `uses_query`, `uses_context` and `max_batch_size`.
+    It may also declare `name`, `tolerance`, `uses_query`, `uses_context`, `max_batch_size` and
+    `operating_settings`.
     """
 
     @property

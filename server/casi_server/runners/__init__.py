@@ -17,6 +17,8 @@ from casi_server.runners.remote import open_remote
 from casi_server.runners.worker import open_worker
 
 _REMOTE_PREFIX = "grpc://"
+_HTTP_PREFIXES = ("judge:http:", "judge:https:", "rerank:http:", "rerank:https:")
+_HTTP_CONCURRENCY = 8  # these only wait, and a batch may be a single request
 
 
 def open_runner(
@@ -38,5 +40,6 @@ def open_runner(
         return open_remote(address, credentials, identity, concurrency or 2, timeout)
     if live := re.fullmatch(r"live:(\d+)", spec):
         return open_live(int(live[1]), identity, concurrency or 1, timeout)
-    orders = {"kind": kind, "spec": spec, "settings": settings, "concurrency": concurrency or 1}
+    concurrency = concurrency or (_HTTP_CONCURRENCY if spec.startswith(_HTTP_PREFIXES) else 1)
+    orders = {"kind": kind, "spec": spec, "settings": settings, "concurrency": concurrency}
     return open_worker(orders, identity, timeout)

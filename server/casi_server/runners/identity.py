@@ -13,10 +13,9 @@ import structlog
 from casi.errors import EvaluatorError, UnavailableError
 from casi.evaluators.calls import SCORE_COLUMNS
 from casi.evaluators.loading import Kind
+from casi.evaluators.protocols import DEFAULT_TOLERANCE
 from casi.v1 import evaluator_pb2 as pb
 from casi_server.runners.base import EvaluatorInfo
-
-DEFAULT_TOLERANCE = 1e-6
 
 Result = TypeVar("Result")
 

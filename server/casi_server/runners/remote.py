@@ -44,7 +44,6 @@ _CONNECTION_LOST = re.compile(
     re.IGNORECASE,
 )
 _NEVER_CONNECTED = re.compile(r"failed to connect|connections to all backends failing")
-_TOO_LARGE = re.compile(r"message (larger than max|exceeds)")
 
 
 @asynccontextmanager
@@ -138,8 +137,8 @@ class RemoteRunner:
         try:
             response = await self._call(method, request)
         except grpc.aio.AioRpcError as error:
-            if _says_try_later(error):
-                return turned_away(count, _pushback(error))
+            if messages.says_try_later(error):
+                return turned_away(count, messages.pushback(error))
             raise self._batch_fault(error, method) from None
         self._identity.expect(info)
         try:
@@ -198,7 +197,9 @@ def _fault(error: grpc.aio.AioRpcError) -> CasiError:
     code = error.code()
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:
         return _silence()
-    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED) or _says_try_later(error):
+    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED) or messages.says_try_later(
+        error
+    ):
         return UnavailableError(f"cannot reach the evaluator: {error.details()}")
     name = "" if code is grpc.StatusCode.UNKNOWN else f"{code.name}: "
     return BatchFailure(f"failed: {name}{error.details()}", "error")
@@ -213,13 +214,3 @@ def _anew(fault: CasiError) -> CasiError:
     if isinstance(fault, BatchFailure):
         return BatchFailure(str(fault), fault.reason)
     return type(fault)(str(fault))
-
-
-def _says_try_later(error: grpc.aio.AioRpcError) -> bool:
-    exhausted = error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
-    return exhausted and not _TOO_LARGE.search(error.details() or "")
-
-
-def _pushback(error: grpc.aio.AioRpcError) -> float | None:
-    milliseconds = str((error.trailing_metadata() or {}).get("grpc-retry-pushback-ms", ""))
-    return int(milliseconds) / 1000 if milliseconds.isdecimal() else None

@@ -1,0 +1,59 @@
+import pytest
+
+import casi
+from casi.evaluators.rerank import RerankScorer
+from casi.pools import Candidate
+from tests.endpoints import MockEndpoint, relevance, reranker
+
+
+def candidates(*pairs):
+    return [Candidate(query, {}, str(n), text) for n, (query, text) in enumerate(pairs)]
+
+
+def group(number, size=4, **columns):
+    texts = [f"passage {n}" for n in range(size)]
+    action = casi.Action("q", range(size), texts=texts, **columns)
+    return casi.Group([casi.Rollout([action], 0.0)], query=f"query {number}")
+
+
+def test_each_query_is_one_request_and_each_text_is_sent_once():
+    pairs = [("a", "x"), ("b", "x"), ("a", "y"), ("a", "x"), ("a", "z")]
+    with MockEndpoint(reranker) as mock:
+        scorer = RerankScorer(mock.url, model="m", request={"max_tokens_per_doc": 9})
+        assert scorer.score(candidates(*pairs)) == [relevance(*pair) for pair in pairs]
+    common = {"model": "m", "max_tokens_per_doc": 9}
+    assert sorted((each.body for each in mock.seen), key=lambda body: body["query"]) == [
+        common | {"query": "a", "documents": ["x", "y", "z"], "top_n": 3},
+        common | {"query": "b", "documents": ["x"], "top_n": 1},
+    ]
+
+
+def test_a_candidate_with_no_text_or_query_fails_alone():
+    with MockEndpoint(reranker) as mock:
+        *errors, score = RerankScorer(mock.url).score(candidates(("a", ""), ("", "x"), ("a", "x")))
+    assert [type(each) for each in errors] == [casi.CasiError] * 2
+    assert score == relevance("a", "x")
+    assert "model" not in mock.seen[0].body
+
+
+@pytest.mark.parametrize(
+    "results", [[(0, 1)], [(0, 1), (0, 1)], [(1, 1), (2, 1)], [(0, 1), (1, None)]]
+)
+def test_a_reply_that_misses_a_score_is_a_failure(results):
+    reply = {"results": [{"index": index, "relevance_score": score} for index, score in results]}
+    with MockEndpoint(lambda _: (200, reply)) as mock:
+        scores = RerankScorer(mock.url).score(candidates(("a", "x"), ("a", "y")))
+    assert [type(each) for each in scores] == [casi.CasiError] * 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"provides": "rank_score"}])
+def test_through_the_service(settings):
+    scores, labels = [relevance("query 0", f"passage {n}") for n in range(4)], [1, 2, 3, 4]
+    with (
+        MockEndpoint(reranker) as mock,
+        casi.Client.local(scorer=f"rerank:{mock.url}", scorer_settings=settings, top_k=1) as client,
+    ):
+        first, again = (client.assign(group(0, values=labels)) for _ in range(2))
+    best = scores.index(max(scores))
+    assert first.rollouts[0].value == (labels if settings else scores)[best]
+    assert (first.evaluator_calls, again.evaluator_calls, len(mock.seen)) == (4, 0, 1)
