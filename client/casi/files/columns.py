@@ -28,7 +28,7 @@ _HOW_NOT = "with --column {0}=, or in Python {0}=None"
 
 
 def choose_columns(given: Columns, header: Sequence[str]) -> dict[str, list[str]]:
-    """The columns of each field that the table has. Case and outer spaces need not match."""
+    """The columns of each field that the table has. Case and spacing need not match."""
     check_fields(given)
     chosen = {
         field: [_require(name, field, header) for name in _listed(names)]
@@ -105,4 +105,4 @@ def _listed(names: Names) -> list[str]:
 
 
 def _plain(name: str) -> str:
-    return name.strip().lower()
+    return re.sub("[ -]", "_", name.strip().lower())

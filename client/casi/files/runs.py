@@ -7,13 +7,14 @@ whole grades. Without them, a line is one `split`.
 from __future__ import annotations
 
 import contextlib
+import csv
 import itertools
 import math
 import re
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -203,19 +204,19 @@ def _read_lines(lines: Iterable[tuple[int, str]], format: _Format) -> _Rows:
     topics: dict[str, _Topic] = defaultdict(_Topic)
     layout = None
     for number, line in lines:
-        fields = line.lstrip("\ufeff").split()
-        if not fields or fields[0].startswith("#"):
+        line = line.lstrip("\ufeff").strip()
+        if not line or line.startswith("#"):
             continue
         try:
             if not line.isascii():
                 require_utf8(line)
             if layout is None:
-                layout = _Layout(fields, format)
-            if fields != layout.header:  # files that were joined repeat it
+                layout = _Layout(line, format)
+            if (fields := layout.split(line)) != layout.header:  # files that were joined repeat it
                 layout.add(fields, number, topics)
-        except ValueError as error:
+        except (ValueError, csv.Error) as error:
             raise InvalidInputError(
-                f", line {number}: expected {format.expected}, not {line.strip()!r:.120}: {error}"
+                f", line {number}: expected {format.expected}, not {line!r:.120}: {error}"
             ) from None
     return _Rows(topics, layout is not None and layout.named)
 
@@ -223,7 +224,9 @@ def _read_lines(lines: Iterable[tuple[int, str]], format: _Format) -> _Rows:
 class _Layout:
     """Which column is which, by the header or else by the number of columns."""
 
-    def __init__(self, first: list[str], format: _Format) -> None:
+    def __init__(self, line: str, format: _Format) -> None:
+        self.split = _splitter(line)
+        first = self.split(line)
         self.header = first if _is_header(first) else None
         self._width = len(first)
         meanings = _meanings(self.header or [""] * len(first), format)
@@ -252,6 +255,14 @@ class _Layout:
                 topic.ranks.append(math.nan)
 
 
+def _splitter(first_line: str) -> Callable[[str], list[str]]:
+    """A frame that was saved as CSV has commas or quotation marks, unlike trec_eval's files."""
+    if len(first_line.split()) > 2 and not first_line.startswith('"'):
+        return str.split
+    delimiter = max(",;\t ", key=first_line.count)
+    return lambda line: next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
 def _meanings(header: list[str], format: _Format) -> list[str]:
     """A header's names decide. If too few are known, those few must be in their usual places."""
     named = list(map(_meaning, header))
@@ -263,7 +274,7 @@ def _meanings(header: list[str], format: _Format) -> list[str]:
     if is_complete and len(set(known)) == len(known):
         return named
     if not usual:
-        raise ValueError(f"{len(header)} columns, between spaces or tabs")
+        raise ValueError(f"{len(header)} columns")
     if any(meaning not in ("", place) for meaning, place in zip(named, usual, strict=True)):
         raise ValueError(
             "the header is not understood; call the columns qid, docno, rank and score"

@@ -24,7 +24,7 @@ class _Schema(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc
 class _Candidate(_Schema):
     key: str | int
     rank_score: float | None = None
-    value: float | None = None
+    value: float | bool | None = None  # a label that says whether a passage holds the answer
     text: str | None = None
     payload: bytes | None = None
 

@@ -57,6 +57,13 @@ def test_arrays_and_their_scalars_are_written_as_plain_numbers():
     assert group_from_json(group_to_json(group)) == plain
 
 
+def test_boolean_values_read_back():
+    group = group_from_json(
+        group_to_json(one(casi.Action("a", ["x", "y"], values=np.arange(2) > 0)))
+    )
+    assert group.rollouts[0].actions[0].values == [0, 1]
+
+
 def test_nan_reads_back_as_nan_and_not_as_missing(tmp_path):
     (tmp_path / "f").write_bytes(group_to_json(one(casi.Action("a", ["d"], [1], [math.nan]))))
     (group,) = read_groups(tmp_path / "f")

@@ -22,7 +22,9 @@ SAVINGS = {
     ),
     "decimal commas": FRAME.to_csv(sep=";", decimal=",", index=False).encode(),
     "title and empty rows": f"Step 3\n\n{CSV}\n{',' * 13}\n \n".encode(),
-    "capitals": FRAME.rename(columns={"key": "KEY", "turn": " Turn"}).to_csv(index=False).encode(),
+    "capitals": FRAME.rename(columns={"key": "KEY", "rank_score": " Rank Score"})
+    .to_csv(index=False)
+    .encode(),
     "parquet": BINARY.to_parquet(row_group_size=100),
     "gzipped parquet": gzip.compress(BINARY.to_parquet()),
 }
