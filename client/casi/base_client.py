@@ -18,7 +18,7 @@ from casi.results import Budget, ServerInfo
 from casi.transport.addresses import Address
 from casi.transport.session import Session
 from casi.v1 import credit_pb2 as pb
-from casi.wire.responses import decode_budget, decode_stated_options
+from casi.wire.responses import decode_budget, decode_description
 
 Self = TypeVar("Self", bound="BaseClient")
 
@@ -141,7 +141,7 @@ class BaseClient:
 
     def _describe(self) -> ServerInfo:
         reply = self._call("Describe", pb.DescribeRequest())
-        return ServerInfo(decode_stated_options(reply.defaults), reply.evaluator)
+        return decode_description(reply)
 
     def _set_budget(self, total: float, run: str | None) -> Budget:
         request = pb.SetBudgetRequest(run=self._named(run), total=read_calls(total))

@@ -12,5 +12,5 @@ MAX_MAGNITUDE = 1e300  # so that no sum of values overflows
 MAX_EXACT_ACTIONS = 16  # for anything that lists every subset
 MAX_RETURNED_SUBSETS = 2**22  # in one result
 MAX_WORK = 2**33  # about subsets times candidates, over a group: docs/api.md has the formula
-MAX_POOL_ENTRIES = 2**26  # subsets times candidates, over a group, for a user's evaluator
+MAX_POOL_ENTRIES = 2**30  # subsets times candidates, over a group, for a user's evaluator
 MAX_TABLE_CELLS = 2**24  # actions times the candidates that can count, over a group

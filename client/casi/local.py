@@ -33,6 +33,7 @@ _SECRET = {
     "evaluator_token",
     "evaluator_settings",
     "scorer_settings",
+    "per_evaluator",
 }
 _STOP_SECONDS = 5
 _USAGE = ("usage:", " " * 16)  # the list of all flags, which would bury the one that is wrong

@@ -77,6 +77,9 @@ class Options:
         "What an action is compared with: its rollout's actions, or its group's of the same turn. "
         "auto is group if the actions have turns.",
     )
+    evaluator: str | None = _option(
+        str, None, "Which of the server's evaluators to use, if not its first.", "a name", bool
+    )
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from casi.options import Options
+
+EvaluatorKind = Literal["builtin", "scorer", "evaluator"]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -46,6 +50,9 @@ class ServerInfo:
     defaults: Options
     evaluator: str
     """As "name@version"."""
+    kind: EvaluatorKind | None = field(default=None, compare=False)
+    evaluators: Mapping[str, ServerInfo] = field(default_factory=dict, compare=False)
+    """The same for each evaluator that `Options(evaluator=NAME)` can choose, by name."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,99 +1,82 @@
-"""Groups that are computed together, and the plans for their rollouts."""
+"""Groups that are computed together, checked against their evaluator, and planned."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from casi.v1 import credit_pb2 as pb
-from casi_server.credit.cost import Workload
+from casi import limits
+from casi.errors import InvalidInputError
+from casi_server.credit.cost import Workload, candidates_that_count, work
 from casi_server.credit.plans import Plan, plan_table
 from casi_server.credit.rules import Rules
 from casi_server.credit.snapshot import Snapshot
 from casi_server.credit.subsets import Floats, Indexes
-from casi_server.credit.table import tabulate
-from casi_server.evaluators.questions import Identity
-from casi_server.requests.reader import Request, Rollout
+from casi_server.credit.table import Table, tabulate
+from casi_server.prompts import Prompt
+from casi_server.requests import Mode, Request, check_range
+from casi_server.runners.base import EvaluatorInfo
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Requests that agree on everything but their groups."""
+    """Requests that agree on their run, mode and options, with their rollouts end to end."""
 
-    requests: list[Request]
+    requests: Sequence[Request]
+    evaluator: str
+    info: EvaluatorInfo
+    rules: Rules
+    # One for each rollout. A table's `positions` index these.
+    groups: Indexes
+    snapshots: list[Snapshot]
+    """Without the columns that a scorer provides, until it has."""
+    fingerprints: list[bytes]
+    advantages: Floats
+    prompts: list[Prompt]
+    scopes: list[bytes]
+    """A digest of what its values depend on, besides its fingerprint, the options and `info`."""
+
+    @classmethod
+    def of(
+        cls, requests: Sequence[Request], evaluator: str, info: EvaluatorInfo, rules: Rules
+    ) -> Batch:
+        """Refuses groups that lack a column which these rules need, or ask for too much."""
+        snapshots = [each for request in requests for each in request.snapshots]
+        _check_columns(snapshots, info, rules)
+        if rules.options.return_subset_values:
+            _check_returned_subsets(snapshots)
+        if "rank_score" in info.provides:
+            snapshots = [replace(each, scores=None, unscored=()) for each in snapshots]
+        if "value" in info.provides:
+            snapshots = [replace(each, values=None, value_epsilon=0.0) for each in snapshots]
+        prompts = [prompt for request in requests for prompt in _prompts(request, info)]
+        return cls(
+            requests,
+            evaluator,
+            info,
+            rules,
+            np.arange(len(requests)).repeat([len(request.snapshots) for request in requests]),
+            snapshots,
+            [each for request in requests for each in request.fingerprints],
+            np.array([each for request in requests for each in request.advantages]),
+            prompts,
+            [prompt.digest for prompt in prompts],
+        )
 
     @property
     def run(self) -> str:
         return self.requests[0].run
 
     @property
-    def mode(self) -> int:
+    def mode(self) -> Mode:
         return self.requests[0].mode
 
-    @property
-    def rules(self) -> Rules:
-        return self.requests[0].rules
 
-    @property
-    def identity(self) -> Identity:
-        return self.requests[0].identity
-
-    @property
-    def size(self) -> int:
-        return sum(request.size for request in self.requests)
-
-    @functools.cached_property
-    def work(self) -> int:
-        return sum(request.work for request in self.requests)
-
-    @functools.cached_property
-    def rollouts(self) -> list[Rollout]:
-        """Those of all its groups. A table's `positions` index this list."""
-        return [rollout for request in self.requests for rollout in request.rollouts]
-
-    @functools.cached_property
-    def snapshots(self) -> list[Snapshot]:
-        return [rollout.snapshot for rollout in self.rollouts]
-
-    @functools.cached_property
-    def groups(self) -> Indexes:
-        """Each rollout's request."""
-        sizes = [len(request.rollouts) for request in self.requests]
-        return np.arange(len(sizes)).repeat(sizes)
-
-    @functools.cached_property
-    def base_advantages(self) -> Floats:
-        return np.array([rollout.advantage for rollout in self.rollouts])
-
-    def split(self) -> list[Batch]:
-        return [Batch([request]) for request in self.requests]
-
-
-def gather(requests: Iterable[Request], most_work: int) -> Iterator[Batch]:
-    """Puts like requests together, up to `most_work`. A larger one is a batch of its own."""
-    alike: dict[tuple[str, int, Rules], list[Request]] = {}
-    for request in requests:
-        alike.setdefault((request.run, request.mode, request.rules), []).append(request)
-    for waiting in alike.values():
-        taken: list[Request] = []
-        taken_work = 0
-        for request in waiting:
-            # Together, groups share the price of their common snapshots; a plan is for one alone.
-            if taken and (taken_work + request.work > most_work or request.mode == pb.MODE_PLAN):
-                yield Batch(taken)
-                taken, taken_work = [], 0
-            taken.append(request)
-            taken_work += request.work
-        yield Batch(taken)
-
-
-def plan_batch(batch: Batch) -> list[Plan]:
+def plan_snapshots(snapshots: Sequence[Snapshot], rules: Rules) -> list[Plan]:
     """Checks every candidate and the limits on work, and decides which subsets to value."""
-    rules = batch.rules
-    snapshots = batch.snapshots
     workload, tables = Workload(rules), []
     for table in tabulate(snapshots, rules.options.fusion, rules.depth):
         workload.add_table(table)
@@ -101,8 +84,45 @@ def plan_batch(batch: Batch) -> list[Plan]:
     return [plan for table in tables for plan in plan_table(table, snapshots, rules)]
 
 
-def workload_of(plans: list[Plan]) -> Workload:
-    workload = Workload(plans[0].rules)
-    for plan in plans:
-        workload.add_table(plan.table)
-    return workload
+def expected_work(request: Request, rules: Rules) -> int:
+    """A guess, until there are tables."""
+    snapshots = request.snapshots
+    listed = sum([sum(snapshot.counts) for snapshot in snapshots]) // len(snapshots)
+    return sum(
+        count * work(turns, listed, candidates_that_count(turns[-1].stop, listed, rules), rules)
+        for turns, count in Counter(map(Snapshot.split_turns, snapshots)).items()
+    )
+
+
+def work_of(tables: Iterable[Table], rules: Rules) -> int:
+    return sum(len(t.widths) * work(t.turns, 0, t.values.shape[1], rules) for t in tables)
+
+
+def _prompts(request: Request, info: EvaluatorInfo) -> list[Prompt]:
+    prompt = Prompt.of(request.query if info.uses_query else "")
+    if not info.uses_context:
+        return [prompt] * len(request.snapshots)
+    return list(map(prompt.overlaid(request.context).overlaid, request.contexts))
+
+
+def _check_columns(snapshots: Sequence[Snapshot], info: EvaluatorInfo, rules: Rules) -> None:
+    needs_values = rules.built_in and "value" not in info.provides
+    needs_scores = rules.options.fusion != "rrf" and "rank_score" not in info.provides
+    for snapshot in snapshots:
+        if needs_values and snapshot.values is None and snapshot.packed_keys:
+            raise InvalidInputError(
+                f"{snapshot.action_place(int(np.flatnonzero(snapshot.counts)[0]))}: the built-in "
+                "evaluator needs a value for every candidate"
+            )
+        if needs_scores and snapshot.unscored:
+            raise InvalidInputError(
+                f"{snapshot.action_place(snapshot.unscored[0])}: every candidate needs a "
+                'rank_score, unless fusion is "rrf", which can go by list order'
+            )
+
+
+def _check_returned_subsets(snapshots: Sequence[Snapshot]) -> None:
+    actions = [len(snapshot.counts) for snapshot in snapshots]
+    check_range("with return_subset_values, the actions", max(actions), 0, limits.MAX_EXACT_ACTIONS)
+    returned = sum(1 << count for count in actions)
+    check_range("a group's returned subset values", returned, 0, limits.MAX_RETURNED_SUBSETS)

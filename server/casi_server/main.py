@@ -8,22 +8,20 @@ import signal
 import sys
 import threading
 from contextlib import AsyncExitStack
-from typing import Literal
 
 import prometheus_client
 import structlog
 import uvloop
-from pydantic import SecretStr
 
 from casi.errors import CasiError
 from casi_server import logs
-from casi_server.evaluators.oracle import Oracle, open_oracle
+from casi_server.evaluators.opening import open_evaluators
+from casi_server.offload import Offload
+from casi_server.process_setup import tune_process
 from casi_server.rpc.server import listen
 from casi_server.service import Service
-from casi_server.settings import Settings, read_settings
-from casi_server.store.contract import Store
+from casi_server.settings import Settings, read_settings, reveal
 from casi_server.store.storage import open_storage
-from casi_server.tuning import tune_process
 
 log = structlog.get_logger()
 
@@ -41,19 +39,16 @@ async def serve(settings: Settings) -> None:
     async with AsyncExitStack() as stack:
         storage = await stack.enter_async_context(
             open_storage(
-                redis_url=_reveal(settings.redis_url),
+                redis_url=reveal(settings.redis_url),
                 redis_timeout=settings.redis_timeout,
                 ttl=settings.cache_ttl,
                 cache_bytes=settings.cache_bytes,
                 default_budget=settings.budget,
             )
         )
-        service = Service(
-            settings.defaults,
-            storage,
-            evaluator=await _open_oracle("evaluator", settings, storage.store, stack),
-            scorer=await _open_oracle("scorer", settings, storage.store, stack),
-        )
+        offload = Offload()
+        evaluators = await open_evaluators(settings, storage, offload, stack)
+        service = Service(settings.defaults, evaluators, storage, offload)
         metrics_port = _serve_metrics(settings) if settings.metrics else None
         stop = _stop_requests(settings)
         async with listen(service, settings) as port:
@@ -64,35 +59,11 @@ async def serve(settings: Settings) -> None:
                 port=port,
                 metrics_port=metrics_port,
                 store=storage.description,
-                evaluator=(await service.describe()).evaluator,
+                evaluator=next(iter(evaluators.values())).info.label,
+                evaluators=list(evaluators),
             )
             await stop.wait()
             log.info("stopping", grace=settings.grace)
-
-
-async def _open_oracle(
-    kind: Literal["evaluator", "scorer"], settings: Settings, store: Store, stack: AsyncExitStack
-) -> Oracle | None:
-    if (spec := getattr(settings, kind)) is None:
-        return None
-    return await stack.enter_async_context(
-        open_oracle(
-            kind,
-            spec,
-            getattr(settings, f"{kind}_settings"),
-            store=store,
-            repeats=settings.repeats,
-            batch_size=settings.batch_size,
-            concurrency=settings.evaluator_concurrency,
-            timeout=settings.evaluator_timeout,
-            token=_reveal(settings.evaluator_token),
-            tls=settings.evaluator_tls,
-            tls_ca=settings.evaluator_tls_ca,
-            tls_cert=settings.evaluator_tls_cert,
-            tls_key=settings.evaluator_tls_key,
-            insecure=settings.evaluator_insecure,
-        )
-    )
 
 
 def _serve_metrics(settings: Settings) -> int:
@@ -121,7 +92,3 @@ def _stop_requests(settings: Settings) -> asyncio.Event:
     if settings.stop_on_stdin_close:
         threading.Thread(target=wait_for_end_of_input, daemon=True).start()
     return stop
-
-
-def _reveal(secret: SecretStr | None) -> str | None:
-    return None if secret is None else secret.get_secret_value()

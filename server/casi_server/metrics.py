@@ -18,6 +18,9 @@ calls_saved = Counter("casi_calls_saved", "Subset values needed, less calls made
 evaluator_failures = Counter(
     "casi_evaluator_failures", "Evaluator calls that failed.", ["evaluator", "reason"]
 )
+evaluator_deferrals = Counter(
+    "casi_evaluator_deferrals", "Calls that were turned away, to be made later.", ["evaluator"]
+)
 evaluator_batch_seconds = Histogram(
     "casi_evaluator_batch_seconds", "Time for one batch.", ["evaluator"], buckets=_SECONDS
 )
@@ -64,6 +67,9 @@ for _status in GROUP_STATUSES:
     groups.labels(_status)
 for _kind in PROJECTION_KINDS:
     projection_error.labels(_kind)
+for _tier in ("snapshot", "pool", "candidate"):
+    for _outcome in ("hit", "miss", "corrupt"):
+        cache_lookups.labels(_tier, _outcome)
 
 _labelled_runs: set[str] = set()
 
@@ -73,3 +79,12 @@ def run_label(run: str) -> str:
     if len(_labelled_runs) < MAX_RUN_LABELS:
         _labelled_runs.add(run)
     return run if run in _labelled_runs else OTHER_RUNS
+
+
+def count_calls(backend: str, evaluator: str, run: str, calls: int) -> None:
+    evaluator_calls.labels(backend, evaluator, run_label(run)).inc(calls)
+
+
+def count_lookups(tier: str, lookups: int, *, misses: int) -> None:
+    cache_lookups.labels(tier, "hit").inc(lookups - misses)
+    cache_lookups.labels(tier, "miss").inc(misses)

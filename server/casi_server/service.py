@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Protocol
+import asyncio
+import difflib
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-import numpy as np
 import structlog
 
 from casi.errors import BudgetError, CasiError, EvaluatorError, InvalidInputError, UnavailableError
-from casi.v1 import credit_pb2 as pb
-from casi_server import checks, metrics, responses
-from casi_server.batches import Batch, gather, plan_batch, workload_of
-from casi_server.cpu import LIGHT_WORK, Cpu
-from casi_server.credit.outcomes import credit, shape
-from casi_server.credit.plans import Plan
-from casi_server.credit.rules import OptionsInForce
-from casi_server.credit.subsets import Indexes
-from casi_server.evaluators import builtin
-from casi_server.evaluators.oracle import Oracle
-from casi_server.evaluators.pooled import PooledEvaluator
-from casi_server.evaluators.questions import Identity
-from casi_server.evaluators.scored import Scorer
-from casi_server.requests.parsing import labels_of
-from casi_server.requests.reader import Reader, Request
-from casi_server.snapshot_cache import Lookup, SnapshotCache
+from casi.options import Options
+from casi_server import metrics, outcome_metrics
+from casi_server.batches import Batch, expected_work, work_of
+from casi_server.credit.outcomes import Outcome, credit, shape
+from casi_server.credit.rules import BUILT_IN_OPTIONS, BUILT_IN_TOLERANCE, OptionsInForce, Rules
+from casi_server.evaluators.base import Evaluator, GroupErrors
+from casi_server.evaluators.snapshot_cache import SnapshotCache
+from casi_server.offload import LIGHT_WORK, Offload
+from casi_server.requests import Mode, Request
+from casi_server.runners.base import EvaluatorInfo
 from casi_server.store.storage import Storage
 
 log = structlog.get_logger()
@@ -37,119 +33,149 @@ _STATUSES: dict[type[CasiError], str] = {
 }
 
 
-class Evaluator(Protocol):
-    """Values plans. Calls are counted for each request of the batch."""
+@dataclass(frozen=True)
+class Answer:
+    batch: Batch
+    outcome: Outcome | None
+    """None in `Mode.PLAN`."""
 
-    async def price(self, batch: Batch, plans: list[Plan]) -> Indexes: ...
 
-    async def evaluate(self, batch: Batch, lookup: Lookup) -> Indexes:
-        """Fills in what the lookup is missing."""
+@dataclass(frozen=True)
+class Refusal:
+    token: str
+    error: CasiError
 
 
 class Service:
     def __init__(
         self,
         defaults: OptionsInForce,
+        evaluators: Mapping[str, Evaluator],
         storage: Storage,
-        *,
-        evaluator: Oracle | None = None,
-        scorer: Oracle | None = None,
+        offload: Offload,
     ) -> None:
-        self.ledger = storage.ledger
-        self._cache = SnapshotCache(storage.store, exclusive=not (evaluator or scorer))
-        self._defaults = defaults
-        self._cpu = Cpu()
-        self._oracle = evaluator or scorer
-        self._built_in = evaluator is None
-        self._scorer = scorer and Scorer(scorer, self.ledger, self._cpu)
-        self._evaluator: Evaluator = (
-            PooledEvaluator(evaluator, self.ledger, self._cpu)
-            if evaluator
-            else builtin.BuiltInEvaluator(self.ledger, self._cpu, counted=scorer is None)
-        )
+        """`evaluators` are by name, and the first serves the groups that name none."""
+        self.defaults = defaults
+        self.evaluators = evaluators
+        self.budgets = storage.budgets
+        self.offload = offload
+        self._cache = SnapshotCache(storage)
 
-    async def describe(self) -> pb.DescribeResponse:
-        return pb.DescribeResponse(
-            defaults=responses.stated_options(self._defaults, self._built_in),
-            evaluator=(await self._identity()).label,
-        )
+    async def identify_all(self) -> None:
+        """Brings each evaluator's `info` up to date, without waiting for one that is slow."""
+        asked = [evaluator.identify() for evaluator in self.evaluators.values()]
+        await asyncio.wait([asyncio.gather(*asked, return_exceptions=True)], timeout=0.5)
 
-    async def accept(
-        self, messages: list[memoryview]
-    ) -> tuple[list[Batch], list[pb.AssignResponse]]:
-        """Reads serialised requests into batches to `answer`, and refusals of the others."""
-        reader = Reader(self._defaults, await self._identity(), self._built_in)
-        work = 2 * sum(map(len, messages))
-        requests, refusals = await self._cpu.run("read", work, lambda: _read(reader, messages))
-        # A user's evaluator can be slow, and fails or is cancelled one group at a time.
-        return list(gather(requests, 0 if self._oracle else LIGHT_WORK)), refusals
+    def gather(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
+        """Puts together like requests that will be over in milliseconds, for `answer`."""
+        alike: dict[tuple[str, Mode, Options], list[Request]] = {}
+        for request in requests:
+            alike.setdefault((request.run, request.mode, request.options), []).append(request)
+        for waiting in alike.values():
+            taken: list[Request] = []
+            room = 0
+            for request in waiting:
+                work = self._work_in_company(request)
+                if taken and (work > room or not self._can_join(taken[0], request)):
+                    yield taken
+                    taken = []
+                room = (room if taken else LIGHT_WORK) - work
+                taken.append(request)
+            yield taken
 
-    async def answer(self, batch: Batch) -> list[pb.AssignResponse]:
-        """A response for each request, whatever goes wrong."""
+    async def answer(self, requests: list[Request]) -> list[Answer | Refusal]:
+        """Something for each request, whatever goes wrong. A group's fault stays its own."""
         try:
-            serve = self._plan if batch.mode == pb.MODE_PLAN else self._assign
             with metrics.stage_seconds.labels("total").time():
-                answered = await serve(batch)
+                answer = await self._serve(requests)
+        except GroupErrors as failed:
+            others = [request for request in requests if request not in failed.errors]
+            refusals = [refuse(r.token, r.run, r.id, error) for r, error in failed.errors.items()]
+            return [*refusals, *(await self.answer(others) if others else [])]
         except Exception as error:
-            if len(batch.requests) > 1:
-                return [each for alone in batch.split() for each in await self.answer(alone)]
-            (request,) = batch.requests
-            return [_refuse(request.token, request.run, request.id, error)]
-        metrics.groups.labels("ok").inc(len(answered))
-        return answered
+            if len(requests) > 1:
+                return [each for alone in requests for each in await self.answer([alone])]
+            return [refuse(requests[0].token, requests[0].run, requests[0].id, error)]
+        metrics.groups.labels("ok").inc(len(requests))
+        return [answer]
 
-    async def _assign(self, batch: Batch) -> list[pb.AssignResponse]:
-        calls = np.zeros(len(batch.requests), np.intp)
-        if self._scorer:
-            batch, calls = await self._scorer.score(batch)
-        plans = await self._cpu.run("plan", batch.work, lambda: plan_batch(batch))
-        async with self._cache.open(batch, plans) as lookup:
-            if lookup.missing:
-                calls += await self._evaluator.evaluate(batch, lookup)
+    async def _serve(self, requests: Sequence[Request]) -> Answer:
+        evaluator = self._evaluator(requests[0])
+        info = await evaluator.identify()
+        rules = self._rules(requests[0], evaluator, info)
+        batch = Batch.of(requests, evaluator.name, info, rules)
+        work = expected_work(requests[0], rules) if len(requests) == 1 else LIGHT_WORK
+        plans = await self.offload.run("plan", work, lambda: evaluator.plan(batch))
+        # Whatever is wrong with the groups has been found by now, and no call has been made.
 
-        def finish() -> list[pb.AssignResponse]:
-            blocks = [credit(plan, evaluated) for plan, evaluated in lookup.evaluated()]
-            outcome = shape(
-                blocks, batch.snapshots, batch.groups, batch.base_advantages, batch.rules
-            )
-            if batch.mode == pb.MODE_UNSPECIFIED:
-                checks.record(batch, outcome, calls)
-            return responses.results(batch, self._defaults, calls, outcome)
+        if batch.mode is Mode.PLAN:
+            requests[0].calls = await evaluator.price(batch, await self._cache.lacks(batch, plans))
+            return Answer(batch, None)
 
-        return await self._cpu.run("credit", workload_of(plans).work, finish)
+        batch, plans = await evaluator.prepare(batch, plans)
+        values = await self._cache.evaluate(evaluator, batch, plans)
 
-    async def _plan(self, batch: Batch) -> list[pb.AssignResponse]:
-        if self._scorer:
-            calls = await self._scorer.price(batch)
-        else:
-            plans = await self._cpu.run("plan", batch.work, lambda: plan_batch(batch))
-            missing = (await self._cache.peek(batch, plans)).missing
-            calls = await self._evaluator.price(batch, missing) if missing else np.zeros(1, np.intp)
-        return responses.results(batch, self._defaults, calls, None)
+        def finish() -> Outcome:
+            credits = list(map(credit, plans, values))
+            outcome = shape(credits, batch.snapshots, batch.groups, batch.advantages, rules)
+            if batch.mode is Mode.ASSIGN:
+                outcome_metrics.record(batch, outcome)
+            return outcome
 
-    async def _identity(self) -> Identity:
-        return await self._oracle.identify() if self._oracle else builtin.IDENTITY
+        work = work_of((plan.table for plan in plans), rules)
+        return Answer(batch, await self.offload.run("credit", work, finish))
 
+    def _evaluator(self, request: Request) -> Evaluator:
+        name = request.options.evaluator or next(iter(self.evaluators))
+        if name not in self.evaluators:
+            likely = difflib.get_close_matches(name, self.evaluators, n=1) or self.evaluators
+            raise InvalidInputError(f"unknown evaluator {name!r:.80}; use {', '.join(likely)}")
+        return self.evaluators[name]
 
-def _read(
-    reader: Reader, messages: Iterable[memoryview]
-) -> tuple[list[Request], list[pb.AssignResponse]]:
-    requests, refusals = [], []
-    for serialised in messages:
+    def _rules(self, request: Request, evaluator: Evaluator, info: EvaluatorInfo) -> Rules:
+        return _rules(request.options, request.mode, self.defaults, evaluator.uses_top_k, info)
+
+    def _work_in_company(self, request: Request) -> int:
+        """More than a batch can hold, for a request that must go alone."""
         try:
-            requests.append(reader.read(serialised))
-        except Exception as error:
-            refusals.append(_refuse(*labels_of(serialised), error))
-    return requests, refusals
+            evaluator = self._evaluator(request)
+            rules = self._rules(request, evaluator, evaluator.info)
+        except InvalidInputError:  # which `answer` will find again
+            return LIGHT_WORK + 1
+        # Together, groups share the price of their common snapshots. A plan is for one alone.
+        is_quick = evaluator.is_quick and request.mode is not Mode.PLAN
+        return expected_work(request, rules) if is_quick else LIGHT_WORK + 1
+
+    def _can_join(self, first: Request, request: Request) -> bool:
+        """A user's evaluator may turn slow, and one stream must not then wait for another."""
+        return first.stream == request.stream or self._evaluator(first).kind == "builtin"
 
 
-def _refuse(token: str, run: str, group: str, error: Exception) -> pb.AssignResponse:
+@functools.lru_cache(maxsize=256)
+def _rules(
+    given: Options, mode: Mode, defaults: OptionsInForce, uses_top_k: bool, info: EvaluatorInfo
+) -> Rules:
+    options = given.over(defaults)
+    if mode is Mode.VALUES:
+        options = replace(options, method="broadcast", return_subset_values=False)
+    if uses_top_k:
+        tolerance = info.tolerance if "value" in info.provides else BUILT_IN_TOLERANCE
+        return Rules(options, True, options.top_k, tolerance)
+    if ignored := given.given().keys() & BUILT_IN_OPTIONS:
+        raise InvalidInputError(
+            f"option {min(ignored)} belongs to the built-in evaluator, and {info.label} would "
+            "ignore it; leave it out"
+        )
+    return Rules(options, False, info.depth, info.tolerance)
+
+
+def refuse(token: str, run: str, group: str, error: Exception) -> Refusal:
     """Logs the status and not the message, which can quote the candidates."""
     status = next((name for kind, name in _STATUSES.items() if isinstance(error, kind)), "internal")
     metrics.groups.labels(status).inc()
     where = {"run": run[:256], "group": group[:256], "status": status}
     if isinstance(error, CasiError):
         log.warning("group refused", **where)
-        return responses.refusal(token, error)
+        return Refusal(token, error)
     log.error("group failed", **where, exc_info=error)
-    return responses.refusal(token, CasiError(f"a fault in the server: {type(error).__name__}"))
+    return Refusal(token, CasiError(f"a fault in the server: {type(error).__name__}"))

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import argparse
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple, cast, get_args
 
 from pydantic import (
+    BaseModel,
     BeforeValidator,
     ByteSize,
+    ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -19,17 +23,70 @@ from pydantic import (
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from casi.budgets import read_calls
-from casi.credentials import check_token, is_exposed
+from casi.credentials import Credentials, check_token, is_exposed
 from casi.errors import InvalidInputError
+from casi.evaluators.loading import Kind
 from casi.options import DECLARATIONS
-from casi_server.credit.rules import OptionsInForce
-from casi_server.requests.reader import BUILT_IN_OPTIONS
+from casi_server.credit.rules import BUILT_IN_OPTIONS, OptionsInForce
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[ByteSize, Field(ge=2**20)]
 
+_NAMED = re.compile(r"(?:([\w.@+-]+)=)?(\S.*)")
+# The default evaluator is the first one given, so that option has no flag.
+_OPTIONS = {name: option for name, option in DECLARATIONS.items() if name != "evaluator"}
 
-class Settings(BaseSettings):
+
+class EvaluatorFlags(BaseModel):
+    """How to run an evaluator or scorer."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, frozen=True)
+
+    evaluator_settings: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the evaluator, as a JSON object."""
+    scorer_settings: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the scorer, as a JSON object."""
+    repeats: PositiveInt = 1
+    """Ask a noisy evaluator or scorer this many times, and take the median."""
+    batch_size: PositiveInt = 256
+    """The most pools, or candidates to score, in one batch."""
+    evaluator_concurrency: PositiveInt | None = None
+    """Batches that the evaluator or scorer works on at once."""
+    evaluator_timeout: PositiveFloat = 300.0
+    """Seconds that one batch may take."""
+    evaluator_token: SecretStr | None = None
+    """The bearer token to send to a remote evaluator or scorer."""
+    evaluator_tls: bool = False
+    """Use TLS toward it, trusting the public authorities."""
+    evaluator_tls_ca: Path | None = None
+    """Use TLS toward it, trusting this authority."""
+    evaluator_tls_cert: Path | None = None
+    """The client certificate to show it."""
+    evaluator_tls_key: Path | None = None
+    """That certificate's private key."""
+    evaluator_insecure: bool = False
+    """Allow sending it the token without TLS, beyond loopback."""
+
+    @property
+    def credentials(self) -> Credentials:
+        return Credentials(
+            token=reveal(self.evaluator_token),
+            tls=self.evaluator_tls,
+            tls_ca=self.evaluator_tls_ca,
+            tls_cert=self.evaluator_tls_cert,
+            tls_key=self.evaluator_tls_key,
+            insecure=self.evaluator_insecure,
+        )
+
+
+class Served(NamedTuple):
+    kind: Kind
+    name: str | None
+    spec: str
+    flags: EvaluatorFlags
+
+
+class Settings(BaseSettings, EvaluatorFlags):
     """Serves per-action credit for retrieval rollouts. Each flag is also a CASI_* variable."""
 
     model_config = SettingsConfigDict(
@@ -81,39 +138,19 @@ class Settings(BaseSettings):
     """A second bearer token. If it is set, only callers that send it can change budgets."""
 
     evaluator: str | None = None
-    """Your evaluator: module:name, file.py:name, an entry point, or grpc://host:port."""
-    evaluator_settings: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for the evaluator, as a JSON object."""
+    """Your evaluator: module:name, file.py:name, an entry point, grpc://host:port, logprob:MODEL or
+    judge:URL. For several, repeat it as NAME=SPEC, or give one a line in the variable."""
     scorer: str | None = None
-    """A scorer that feeds the built-in evaluator, named in the same ways."""
-    scorer_settings: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for the scorer, as a JSON object."""
-    repeats: PositiveInt = 1
-    """Ask a noisy evaluator or scorer this many times, and take the median."""
-    batch_size: PositiveInt = 256
-    """The most pools, or candidates to score, in one batch."""
-    evaluator_concurrency: PositiveInt | None = None
-    """Batches that the evaluator or scorer works on at once."""
-    evaluator_timeout: PositiveFloat = 300.0
-    """Seconds that one batch may take."""
-    evaluator_token: SecretStr | None = None
-    """The bearer token to send to a remote evaluator or scorer."""
-    evaluator_tls: bool = False
-    """Use TLS toward it, trusting the public authorities."""
-    evaluator_tls_ca: Path | None = None
-    """Use TLS toward it, trusting this authority."""
-    evaluator_tls_cert: Path | None = None
-    """The client certificate to show it."""
-    evaluator_tls_key: Path | None = None
-    """That certificate's private key."""
-    evaluator_insecure: bool = False
-    """Allow sending it the token without TLS, beyond loopback."""
+    """A scorer that feeds the built-in evaluator: named in the same ways, or cross-encoder:MODEL or
+    rerank:URL. The first evaluator or scorer serves the groups that name none."""
+    per_evaluator: dict[str, EvaluatorFlags] = Field(default_factory=dict)
+    """Flags for one NAME alone, as JSON: {"big": {"batch_size": 32, "scorer_settings": {...}}}."""
 
     max_groups_in_flight: PositiveInt = 4096
     """Stop reading requests at this many; one stream gets a quarter."""
     max_bytes_in_flight: Size = ByteSize(128 * 2**20)
     """Stop reading requests at this size; one stream gets a quarter."""
-    max_connection_age: PositiveInt = Field(300, le=2_000_000)
+    max_connection_age: PositiveInt = Field(30, le=2_000_000)
     """Seconds after which a connection takes no new calls, so that callers find new replicas."""
     grace: PositiveFloat = 25.0
     """Seconds to finish accepted groups after SIGTERM."""
@@ -122,29 +159,56 @@ class Settings(BaseSettings):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to log."""
 
+    _kinds: list[Kind]  # in the order that their flags first came
+
     @property
     def defaults(self) -> OptionsInForce:
-        return OptionsInForce(**{name: getattr(self, name) for name in DECLARATIONS})
+        return OptionsInForce(**{name: getattr(self, name) for name in _OPTIONS})
+
+    @property
+    def served(self) -> list[Served]:
+        served = []
+        for kind in self._kinds:
+            for name, spec in _NAMED.findall(getattr(self, kind) or ""):
+                own = self.per_evaluator.get(name, EvaluatorFlags())
+                flags = self.model_copy(update={f: getattr(own, f) for f in own.model_fields_set})
+                served.append(Served(kind, name or None, spec.strip(), flags))
+        return served
+
+
+def reveal(secret: SecretStr | None) -> str | None:
+    return None if secret is None else secret.get_secret_value()
 
 
 def read_settings(arguments: Sequence[str]) -> Settings:
     """From the command line and the environment, with a flag for each of a group's options."""
     options: dict[str, Any] = {
         name: (option.type, Field(option.default, description=f"{option.help} ({option.allowed})"))
-        for name, option in DECLARATIONS.items()
+        for name, option in _OPTIONS.items()
     }
     model: Callable[..., Settings] = create_model(
         "Settings", __base__=Settings, __doc__=Settings.__doc__, **options
     )
+    specs, others = _repeated_flags(arguments)
     try:
-        settings = model(_cli_parse_args=list(arguments))
+        settings = model(_cli_parse_args=others, **specs)
     except ValidationError as invalid:  # its own text would repeat the input, secrets too
-        problems = [f"{_flag(error['loc'][0])}: {error['msg']}" for error in invalid.errors()]
+        problems = [f"{_flag(*error['loc'])}: {error['msg']}" for error in invalid.errors()]
         raise InvalidInputError("; ".join(problems)) from None
     except SettingsError as error:
         raise InvalidInputError(str(error)) from None
+    settings._kinds = list(dict.fromkeys([*specs, *get_args(Kind)]))
     _check(settings)
     return settings
+
+
+def _repeated_flags(arguments: Sequence[str]) -> tuple[dict[Kind, str], list[str]]:
+    """Joins each kind's specs by lines, as its variable has them. Pydantic would keep the last."""
+    parser = argparse.ArgumentParser("casi-server", add_help=False, allow_abbrev=False)
+    for kind in get_args(Kind):
+        parser.add_argument(f"--{kind}", action="append", default=argparse.SUPPRESS)
+    given, others = parser.parse_known_args(arguments)
+    return {cast(Kind, kind): "\n".join(specs) for kind, specs in vars(given).items()}, others
 
 
 def _check(settings: Settings) -> None:
@@ -154,16 +218,31 @@ def _check(settings: Settings) -> None:
     if settings.budget_token and settings.budget_token == settings.token:
         raise InvalidInputError("--budget-token must differ from --token, which trainers have")
     _check_exposure(settings)
-    given = settings.model_fields_set
-    if settings.evaluator and (ignored := given & {"scorer", *BUILT_IN_OPTIONS}):
+    _check_evaluators(settings)
+
+
+def _check_evaluators(settings: Settings) -> None:
+    given, served = settings.model_fields_set, settings.served
+    uses_top_k = not served or any(s.kind == "scorer" or s.spec == "builtin" for s in served)
+    if not uses_top_k and (ignored := given & {*BUILT_IN_OPTIONS}):
         raise InvalidInputError(
             f"{_flag(min(ignored))} is for the built-in evaluator, which --evaluator replaces"
         )
-    if settings.repeats > 1 and not (settings.evaluator or settings.scorer):
+    if settings.repeats > 1 and not served:
         raise InvalidInputError("--repeats needs --evaluator or --scorer")
-    for kind in ("evaluator", "scorer"):
-        if f"{kind}_settings" in given and kind not in given:
+    for kind in get_args(Kind):
+        count = sum(each.kind == kind and each.spec != "builtin" for each in served)
+        if f"{kind}_settings" in given and not count:
             raise InvalidInputError(f"--{kind}-settings needs --{kind}")
+        if f"{kind}_settings" in given and count > 1:
+            raise InvalidInputError(
+                f"--{kind}-settings does not say which {kind} it is for: use "
+                f"""--per-evaluator '{{"NAME": {{"{kind}_settings": {{...}}}}}}'"""
+            )
+    if len(served) > 1 and not any(each.name or each.spec == "builtin" for each in served):
+        raise InvalidInputError("to serve several evaluators or scorers, give them as NAME=SPEC")
+    if unknown := settings.per_evaluator.keys() - {each.name for each in served}:
+        raise InvalidInputError(f"--per-evaluator has {min(unknown)!r}, which no NAME=SPEC names")
 
 
 def _check_exposure(settings: Settings) -> None:
@@ -177,5 +256,5 @@ def _check_exposure(settings: Settings) -> None:
         )
 
 
-def _flag(name: object) -> str:
-    return f"--{name}".replace("_", "-")
+def _flag(name: object, *within: object) -> str:
+    return " ".join([f"--{name}".replace("_", "-"), *map(str, within)])

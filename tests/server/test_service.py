@@ -238,6 +238,6 @@ def test_flags_set_defaults_and_a_group_overrides_them():
     ):
         result = client.assign(group)
     assert result.options == casi.Options(
-        "pr_rerun", "shapley", "none", 3, "none", 0, 1, 256, 64, 0, False, "auto"
+        "pr_rerun", "shapley", "none", 3, "none", 0, 1, 256, 64, 0, False, "auto", "builtin"
     )
     assert result.evaluator == "builtin@1"

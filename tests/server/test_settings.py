@@ -17,7 +17,11 @@ from casi_server.settings import read_settings
         (["--host", "0.0.0.0", "--token", "t"], "needs TLS"),
         (["--host", "::", "--tls-cert", "c", "--tls-key", "k"], "--insecure"),
         (["--evaluator", "m:E", "--top-k", "5"], "--top-k is for the built-in"),
-        (["--evaluator", "m:E", "--scorer", "m:S"], "--scorer is for the built-in"),
+        (["--evaluator", "m:E", "--scorer", "m:S"], "NAME=SPEC"),
+        (["--evaluator", "m:E", "--evaluator", "m:F"], "NAME=SPEC"),
+        (["--scorer", "a=m:S", "--scorer", "b=m:S", "--scorer-settings", "{}"], "--per-evaluator"),
+        (["--scorer", "a=m:S", "--per-evaluator", '{"b": {}}'], "has 'b'"),
+        (["--scorer", "a=m:S", "--per-evaluator", '{"a": {"port": 1}}'], "--per-evaluator a port"),
         (["--scorer-settings", '{"a": 1}'], "needs --scorer"),
         (["--evaluator", "m:E", "--evaluator-settings", "{oops"], "evaluator.settings"),
     ],
@@ -44,6 +48,27 @@ def test_settings_keep_their_json_types():
     settings = read_settings(["--evaluator", "m:E", "--evaluator-settings", given])
     expected = {"slots": 3, "name": "a, b=c", "weights": [0.5, None], "on": True}
     assert settings.evaluator_settings == expected
+
+
+def test_evaluators_keep_their_order_and_their_own_flags():
+    own = '{"big": {"batch_size": 8, "evaluator_settings": {"slots": 3}}}'
+    specs = ["--scorer=rank=rerank:http://h/a?b=c,d", "--evaluator", "big=m:E", "--evaluator=m:F"]
+    served = read_settings([*specs, "--repeats", "3", "--per-evaluator", own]).served
+    assert [each[:3] for each in served] == [
+        ("scorer", "rank", "rerank:http://h/a?b=c,d"),
+        ("evaluator", "big", "m:E"),
+        ("evaluator", None, "m:F"),
+    ]
+    flags = [(s.flags.batch_size, s.flags.repeats, s.flags.evaluator_settings) for s in served]
+    assert flags == [(256, 3, {}), (8, 3, {"slots": 3}), (256, 3, {})]
+
+
+def test_the_variable_takes_one_evaluator_a_line(monkeypatch):
+    monkeypatch.setenv("CASI_EVALUATOR", "old=m:E\n  new=grpc://h:1\n")
+    assert [each[1:3] for each in read_settings([]).served] == [
+        ("old", "m:E"),
+        ("new", "grpc://h:1"),
+    ]
 
 
 @pytest.mark.parametrize("taken", ["port", "metrics_port"])

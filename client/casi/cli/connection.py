@@ -53,7 +53,11 @@ server_options = _together(
 )
 
 local_options = _together(
-    click.option("--evaluator", metavar="SPEC", help="The private server's evaluator."),
+    click.option(
+        "--evaluator",
+        metavar="SPEC",
+        help="The private server's evaluator or, with --server, the name of one of its own.",
+    ),
     click.option("--evaluator-settings", metavar="JSON", help="Settings for that evaluator."),
     click.option("--scorer", metavar="SPEC", help="The private server's scorer."),
     click.option("--scorer-settings", metavar="JSON", help="Settings for that scorer."),

@@ -16,13 +16,16 @@ Command = Callable[..., None]
 
 def option_flags(*left_out: str) -> Callable[[Command], Command]:
     """Adds the flags to a command, which gets those that were given as `options: Options`."""
-    names = [name for name in DECLARATIONS if name not in left_out]
+    names = [name for name in DECLARATIONS if name not in (*left_out, "evaluator")]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_options(**arguments: Any) -> None:
+            given = {name: arguments.pop(name) for name in names}
+            if arguments.get("server"):  # without one, the flag says what a private server runs
+                given["evaluator"] = arguments.pop("evaluator", None)
             try:
-                options = Options(**{name: arguments.pop(name) for name in names})
+                options = Options(**given)
             except InvalidInputError as error:
                 raise click.UsageError(str(error)) from None
             command(options=options, **arguments)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x63\x61si/v1/credit.proto\x12\x07\x63\x61si.v1\"w\n\rAssignRequest\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x1b\n\x04mode\x18\x03 \x01(\x0e\x32\r.casi.v1.Mode\x12\x1d\n\x05group\x18\x04 \x01(\x0b\x32\x0e.casi.v1.Group\x12\x0e\n\x06stream\x18\x05 \x01(\t\"n\n\x0e\x41ssignResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12!\n\x06result\x18\x02 \x01(\x0b\x32\x0f.casi.v1.ResultH\x00\x12\x1f\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x0e.casi.v1.ErrorH\x00\x42\t\n\x07outcome\"Y\n\x13\x41ssignStreamRequest\x12(\n\x08requests\x18\x01 \x03(\x0b\x32\x16.casi.v1.AssignRequest\x12\x18\n\x10\x63\x61ncelled_tokens\x18\x02 \x03(\t\"B\n\x14\x41ssignStreamResponse\x12*\n\tresponses\x18\x01 \x03(\x0b\x32\x17.casi.v1.AssignResponse\"\xe8\x01\n\x05Group\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12,\n\x07\x63ontext\x18\x03 \x03(\x0b\x32\x1b.casi.v1.Group.ContextEntry\x12!\n\x07options\x18\x04 \x01(\x0b\x32\x10.casi.v1.Options\x12\"\n\x08rollouts\x18\x05 \x03(\x0b\x32\x10.casi.v1.Rollout\x12\r\n\x05texts\x18\x06 \x03(\t\x12\x10\n\x08payloads\x18\x07 \x03(\x0c\x1a.\n\x0c\x43ontextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x95\x03\n\x07Rollout\x12\x16\n\tadvantage\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x06reward\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12.\n\x07\x63ontext\x18\x03 \x03(\x0b\x32\x1d.casi.v1.Rollout.ContextEntry\x12\x18\n\x10\x63\x61ndidate_counts\x18\x04 \x03(\r\x12\x13\n\x0b\x61\x63tion_keys\x18\x05 \x03(\t\x12\x0c\n\x04keys\x18\x06 \x03(\t\x12\x13\n\x0bpacked_keys\x18\x07 \x01(\x0c\x12\x13\n\x0brank_scores\x18\x08 \x03(\x01\x12\x0e\n\x06values\x18\t \x03(\x01\x12\x14\n\x0ctext_indexes\x18\n \x03(\x0f\x12\x17\n\x0fpayload_indexes\x18\x0b \x03(\x0f\x12\x18\n\x10unscored_actions\x18\x0c \x03(\r\x12\r\n\x05turns\x18\r \x03(\r\x12\x15\n\rvalue_epsilon\x18\x0e \x01(\x01\x1a.\n\x0c\x43ontextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_advantageB\t\n\x07_reward\"\xe7\x03\n\x07Options\x12\x14\n\x07\x62\x61\x63kend\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06method\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06\x66usion\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x15\n\x08\x64iscount\x18\x05 \x01(\tH\x04\x88\x01\x01\x12\x11\n\x04\x62\x65ta\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x12\n\x05kappa\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1c\n\x0fmax_evaluations\x18\x08 \x01(\x03H\x07\x88\x01\x01\x12\x19\n\x0cpermutations\x18\t \x01(\x03H\x08\x88\x01\x01\x12\x11\n\x04seed\x18\n \x01(\x03H\t\x88\x01\x01\x12!\n\x14return_subset_values\x18\x0b \x01(\x08H\n\x88\x01\x01\x12\x15\n\x08\x62\x61seline\x18\x0c \x01(\tH\x0b\x88\x01\x01\x12\x16\n\thas_turns\x18\x0e \x01(\x08H\x0c\x88\x01\x01\x42\n\n\x08_backendB\t\n\x07_methodB\t\n\x07_fusionB\x08\n\x06_top_kB\x0b\n\t_discountB\x07\n\x05_betaB\x08\n\x06_kappaB\x12\n\x10_max_evaluationsB\x0f\n\r_permutationsB\x07\n\x05_seedB\x17\n\x15_return_subset_valuesB\x0b\n\t_baselineB\x0c\n\n_has_turns\"\xc4\x01\n\x06Result\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\x08rollouts\x18\x02 \x03(\x0b\x32\x16.casi.v1.RolloutResult\x12\x11\n\tgroup_std\x18\x03 \x01(\x01\x12\x17\n\x0f\x65valuator_calls\x18\x04 \x01(\x04\x12!\n\x07options\x18\x05 \x01(\x0b\x32\x10.casi.v1.Options\x12\x11\n\tevaluator\x18\x06 \x01(\t\x12\"\n\x08\x64\x65\x66\x61ults\x18\x07 \x01(\x0b\x32\x10.casi.v1.Options\"\xaf\x01\n\rRolloutResult\x12\x12\n\nadvantages\x18\x01 \x03(\x01\x12\x16\n\x0e\x62\x61se_advantage\x18\x02 \x01(\x01\x12\x0f\n\x07\x63redits\x18\x03 \x03(\x01\x12\x17\n\x0fstandard_errors\x18\x04 \x03(\x01\x12\r\n\x05\x65xact\x18\x05 \x01(\x08\x12\r\n\x05value\x18\x06 \x01(\x01\x12\x15\n\rsubset_values\x18\x07 \x03(\x01\x12\x13\n\x0b\x66ingerprint\x18\x08 \x01(\t\"d\n\x05\x45rror\x12 \n\x04\x63ode\x18\x01 \x01(\x0e\x32\x12.casi.v1.ErrorCode\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x14\n\x0c\x63\x61lls_needed\x18\x03 \x01(\x04\x12\x12\n\ncalls_left\x18\x04 \x01(\x04\"\x11\n\x0f\x44\x65scribeRequest\"I\n\x10\x44\x65scribeResponse\x12\"\n\x08\x64\x65\x66\x61ults\x18\x01 \x01(\x0b\x32\x10.casi.v1.Options\x12\x11\n\tevaluator\x18\x02 \x01(\t\"T\n\x06\x42udget\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x12\n\x05total\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\r\n\x05spent\x18\x03 \x01(\x04\x12\x10\n\x08reserved\x18\x04 \x01(\x04\x42\x08\n\x06_total\"=\n\x10SetBudgetRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x12\n\x05total\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\x08\n\x06_total\"4\n\x11SetBudgetResponse\x12\x1f\n\x06\x62udget\x18\x01 \x01(\x0b\x32\x0f.casi.v1.Budget\"B\n\x10\x41\x64\x64\x42udgetRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05\x63\x61lls\x18\x02 \x01(\x04\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"4\n\x11\x41\x64\x64\x42udgetResponse\x12\x1f\n\x06\x62udget\x18\x01 \x01(\x0b\x32\x0f.casi.v1.Budget\"\"\n\x13\x44\x65leteBudgetRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\"7\n\x14\x44\x65leteBudgetResponse\x12\x1f\n\x06\x62udget\x18\x01 \x01(\x0b\x32\x0f.casi.v1.Budget\"\x1f\n\x10GetBudgetRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\"4\n\x11GetBudgetResponse\x12\x1f\n\x06\x62udget\x18\x01 \x01(\x0b\x32\x0f.casi.v1.Budget\"\x14\n\x12ListBudgetsRequest\"7\n\x13ListBudgetsResponse\x12 \n\x07\x62udgets\x18\x01 \x03(\x0b\x32\x0f.casi.v1.Budget*<\n\x04Mode\x12\x14\n\x10MODE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bMODE_VALUES\x10\x01\x12\r\n\tMODE_PLAN\x10\x02*\x8c\x01\n\tErrorCode\x12\x1a\n\x16\x45RROR_CODE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45RROR_CODE_INVALID\x10\x01\x12\x18\n\x14\x45RROR_CODE_EVALUATOR\x10\x02\x12\x15\n\x11\x45RROR_CODE_BUDGET\x10\x03\x12\x1a\n\x16\x45RROR_CODE_UNAVAILABLE\x10\x04\x32\xbf\x04\n\rCreditService\x12\x39\n\x06\x41ssign\x12\x16.casi.v1.AssignRequest\x1a\x17.casi.v1.AssignResponse\x12O\n\x0c\x41ssignStream\x12\x1c.casi.v1.AssignStreamRequest\x1a\x1d.casi.v1.AssignStreamResponse(\x01\x30\x01\x12?\n\x08\x44\x65scribe\x12\x18.casi.v1.DescribeRequest\x1a\x19.casi.v1.DescribeResponse\x12\x42\n\tSetBudget\x12\x19.casi.v1.SetBudgetRequest\x1a\x1a.casi.v1.SetBudgetResponse\x12\x42\n\tAddBudget\x12\x19.casi.v1.AddBudgetRequest\x1a\x1a.casi.v1.AddBudgetResponse\x12K\n\x0c\x44\x65leteBudget\x12\x1c.casi.v1.DeleteBudgetRequest\x1a\x1d.casi.v1.DeleteBudgetResponse\x12\x42\n\tGetBudget\x12\x19.casi.v1.GetBudgetRequest\x1a\x1a.casi.v1.GetBudgetResponse\x12H\n\x0bListBudgets\x12\x1b.casi.v1.ListBudgetsRequest\x1a\x1c.casi.v1.ListBudgetsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x63\x61si/v1/credit.proto\x12\x07\x63\x61si.v1\"w\n\rAssignRequest\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x1b\n\x04mode\x18\x03 \x01(\x0e\x32\r.casi.v1.Mode\x12\x1d\n\x05group\x18\x04 \x01(\x0b\x32\x0e.casi.v1.Group\x12\x0e\n\x06stream\x18\x05 \x01(\t\"n\n\x0e\x41ssignResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12!\n\x06result\x18\x02 \x01(\x0b\x32\x0f.casi.v1.ResultH\x00\x12\x1f\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x0e.casi.v1.ErrorH\x00\x42\t\n\x07outcome\"Y\n\x13\x41ssignStreamRequest\x12(\n\x08requests\x18\x01 \x03(\x0b\x32\x16.casi.v1.AssignRequest\x12\x18\n\x10\x63\x61ncelled_tokens\x18\x02 \x03(\t\"B\n\x14\x41ssignStreamResponse\x12*\n\tresponses\x18\x01 \x03(\x0b\x32\x17.casi.v1.AssignResponse\"\xe8\x01\n\x05Group\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12,\n\x07\x63ontext\x18\x03 \x03(\x0b\x32\x1b.casi.v1.Group.ContextEntry\x12!\n\x07options\x18\x04 \x01(\x0b\x32\x10.casi.v1.Options\x12\"\n\x08rollouts\x18\x05 \x03(\x0b\x32\x10.casi.v1.Rollout\x12\r\n\x05texts\x18\x06 \x03(\t\x12\x10\n\x08payloads\x18\x07 \x03(\x0c\x1a.\n\x0c\x43ontextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x95\x03\n\x07Rollout\x12\x16\n\tadvantage\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x06reward\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12.\n\x07\x63ontext\x18\x03 \x03(\x0b\x32\x1d.casi.v1.Rollout.ContextEntry\x12\x18\n\x10\x63\x61ndidate_counts\x18\x04 \x03(\r\x12\x13\n\x0b\x61\x63tion_keys\x18\x05 \x03(\t\x12\x0c\n\x04keys\x18\x06 \x03(\t\x12\x13\n\x0bpacked_keys\x18\x07 \x01(\x0c\x12\x13\n\x0brank_scores\x18\x08 \x03(\x01\x12\x0e\n\x06values\x18\t \x03(\x01\x12\x14\n\x0ctext_indexes\x18\n \x03(\x0f\x12\x17\n\x0fpayload_indexes\x18\x0b \x03(\x0f\x12\x18\n\x10unscored_actions\x18\x0c \x03(\r\x12\r\n\x05turns\x18\r \x03(\r\x12\x15\n\rvalue_epsilon\x18\x0e \x01(\x01\x1a.\n\x0c\x43ontextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_advantageB\t\n\x07_reward\"\x8d\x04\n\x07Options\x12\x14\n\x07\x62\x61\x63kend\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06method\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06\x66usion\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x15\n\x08\x64iscount\x18\x05 \x01(\tH\x04\x88\x01\x01\x12\x11\n\x04\x62\x65ta\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x12\n\x05kappa\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1c\n\x0fmax_evaluations\x18\x08 \x01(\x03H\x07\x88\x01\x01\x12\x19\n\x0cpermutations\x18\t \x01(\x03H\x08\x88\x01\x01\x12\x11\n\x04seed\x18\n \x01(\x03H\t\x88\x01\x01\x12!\n\x14return_subset_values\x18\x0b \x01(\x08H\n\x88\x01\x01\x12\x15\n\x08\x62\x61seline\x18\x0c \x01(\tH\x0b\x88\x01\x01\x12\x16\n\tevaluator\x18\r \x01(\tH\x0c\x88\x01\x01\x12\x16\n\thas_turns\x18\x0e \x01(\x08H\r\x88\x01\x01\x42\n\n\x08_backendB\t\n\x07_methodB\t\n\x07_fusionB\x08\n\x06_top_kB\x0b\n\t_discountB\x07\n\x05_betaB\x08\n\x06_kappaB\x12\n\x10_max_evaluationsB\x0f\n\r_permutationsB\x07\n\x05_seedB\x17\n\x15_return_subset_valuesB\x0b\n\t_baselineB\x0c\n\n_evaluatorB\x0c\n\n_has_turns\"\xdc\x01\n\x06Result\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\x08rollouts\x18\x02 \x03(\x0b\x32\x16.casi.v1.RolloutResult\x12\x11\n\tgroup_std\x18\x03 \x01(\x01\x12\x17\n\x0f\x65valuator_calls\x18\x04 \x01(\x04\x12!\n\x07options\x18\x05 \x01(\x0b\x32\x10.casi.v1.Options\x12\x11\n\tevaluator\x18\x06 \x01(\t\x12\"\n\x08\x64\x65\x66\x61ults\x18\x07 \x01(\x0b\x32\x10.casi.v1.Options\x12\x16\n\x0e\x65valuator_name\x18\x08 \x01(\t\"\xaf\x01\n\rRolloutResult\x12\x12\n\nadvantages\x18\x01 \x03(\x01\x12\x16\n\x0e\x62\x61se_advantage\x18\x02 \x01(\x01\x12\x0f\n\x07\x63redits\x18\x03 \x03(\x01\x12\x17\n\x0fstandard_errors\x18\x04 \x03(\x01\x12\r\n\x05\x65xact\x18\x05 \x01(\x08\x12\r\n\x05value\x18\x06 \x01(\x01\x12\x15\n\rsubset_values\x18\x07 \x03(\x01\x12\x13\n\x0b\x66ingerprint\x18\x08 \x01(\t\"d\n\x05\x45rror\x12 \n\x04\x63ode\x18\x01 \x01(\x0e\x32\x12.casi.v1.ErrorCode\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x14\n\x0c\x63\x61lls_needed\x18\x03 \x01(\x04\x12\x12\n\ncalls_left\x18\x04 \x01(\x04\"\x11\n\x0f\x44\x65scribeRequest\"|\n\x10\x44\x65scribeResponse\x12\"\n\x08\x64\x65\x66\x61ults\x18\x01 \x01(\x0b\x32\x10.casi.v1.Options\x12\x11\n\tevaluator\x18\x02 \x01(\t\x12\x31\n\nevaluators\x18\x03 \x03(\x0b\x32\x1d.casi.v1.EvaluatorDescription\"i\n\x14\x45valuatorDescription\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x11\n\tevaluator\x18\x03 \x01(\t\x12\"\n\x08\x64\x65\x66\x61ults\x18\x04 \x01(\x0b\x32\x10.casi.v1.Options\"T\n\x06\x42udget\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x12\n\x05total\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\r\n\x05spent\x18\x03 \x01(\x04\x12\x10\n\x08reserved\x18\x04 \x01(\x04\x42\x08\n\x06_total\"=\n\x10SetBudgetRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x12\n\x05total\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\x08\n\x06_total\"4\n\x11SetBudgetResponse\x12\x1f\n\x06\x62udget\x18\x01 \x01(\x0b\x32\x0f.casi.v1.Budget\"B\n\x10\x41\x64\x64\x42udgetRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05\x63\x61lls\x18\x02 \x01(\x04\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"4\n\x11\x41\x64\x64\x42udgetResponse\x12\x1f\n\x06\x62udget\x18\x01 \x01(\x0b\x32\x0f.casi.v1.Budget\"\"\n\x13\x44\x65leteBudgetRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\"7\n\x14\x44\x65leteBudgetResponse\x12\x1f\n\x06\x62udget\x18\x01 \x01(\x0b\x32\x0f.casi.v1.Budget\"\x1f\n\x10GetBudgetRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\"4\n\x11GetBudgetResponse\x12\x1f\n\x06\x62udget\x18\x01 \x01(\x0b\x32\x0f.casi.v1.Budget\"\x14\n\x12ListBudgetsRequest\"7\n\x13ListBudgetsResponse\x12 \n\x07\x62udgets\x18\x01 \x03(\x0b\x32\x0f.casi.v1.Budget*<\n\x04Mode\x12\x14\n\x10MODE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bMODE_VALUES\x10\x01\x12\r\n\tMODE_PLAN\x10\x02*\x8c\x01\n\tErrorCode\x12\x1a\n\x16\x45RROR_CODE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45RROR_CODE_INVALID\x10\x01\x12\x18\n\x14\x45RROR_CODE_EVALUATOR\x10\x02\x12\x15\n\x11\x45RROR_CODE_BUDGET\x10\x03\x12\x1a\n\x16\x45RROR_CODE_UNAVAILABLE\x10\x04\x32\xbf\x04\n\rCreditService\x12\x39\n\x06\x41ssign\x12\x16.casi.v1.AssignRequest\x1a\x17.casi.v1.AssignResponse\x12O\n\x0c\x41ssignStream\x12\x1c.casi.v1.AssignStreamRequest\x1a\x1d.casi.v1.AssignStreamResponse(\x01\x30\x01\x12?\n\x08\x44\x65scribe\x12\x18.casi.v1.DescribeRequest\x1a\x19.casi.v1.DescribeResponse\x12\x42\n\tSetBudget\x12\x19.casi.v1.SetBudgetRequest\x1a\x1a.casi.v1.SetBudgetResponse\x12\x42\n\tAddBudget\x12\x19.casi.v1.AddBudgetRequest\x1a\x1a.casi.v1.AddBudgetResponse\x12K\n\x0c\x44\x65leteBudget\x12\x1c.casi.v1.DeleteBudgetRequest\x1a\x1d.casi.v1.DeleteBudgetResponse\x12\x42\n\tGetBudget\x12\x19.casi.v1.GetBudgetRequest\x1a\x1a.casi.v1.GetBudgetResponse\x12H\n\x0bListBudgets\x12\x1b.casi.v1.ListBudgetsRequest\x1a\x1c.casi.v1.ListBudgetsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,10 +35,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GROUP_CONTEXTENTRY']._serialized_options = b'8\001'
   _globals['_ROLLOUT_CONTEXTENTRY']._loaded_options = None
   _globals['_ROLLOUT_CONTEXTENTRY']._serialized_options = b'8\001'
-  _globals['_MODE']._serialized_start=2715
-  _globals['_MODE']._serialized_end=2775
-  _globals['_ERRORCODE']._serialized_start=2778
-  _globals['_ERRORCODE']._serialized_end=2918
+  _globals['_MODE']._serialized_start=2935
+  _globals['_MODE']._serialized_end=2995
+  _globals['_ERRORCODE']._serialized_start=2998
+  _globals['_ERRORCODE']._serialized_end=3138
   _globals['_ASSIGNREQUEST']._serialized_start=33
   _globals['_ASSIGNREQUEST']._serialized_end=152
   _globals['_ASSIGNRESPONSE']._serialized_start=154
@@ -56,39 +56,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ROLLOUT_CONTEXTENTRY']._serialized_start=612
   _globals['_ROLLOUT_CONTEXTENTRY']._serialized_end=658
   _globals['_OPTIONS']._serialized_start=1069
-  _globals['_OPTIONS']._serialized_end=1556
-  _globals['_RESULT']._serialized_start=1559
-  _globals['_RESULT']._serialized_end=1755
-  _globals['_ROLLOUTRESULT']._serialized_start=1758
-  _globals['_ROLLOUTRESULT']._serialized_end=1933
-  _globals['_ERROR']._serialized_start=1935
-  _globals['_ERROR']._serialized_end=2035
-  _globals['_DESCRIBEREQUEST']._serialized_start=2037
-  _globals['_DESCRIBEREQUEST']._serialized_end=2054
-  _globals['_DESCRIBERESPONSE']._serialized_start=2056
-  _globals['_DESCRIBERESPONSE']._serialized_end=2129
-  _globals['_BUDGET']._serialized_start=2131
-  _globals['_BUDGET']._serialized_end=2215
-  _globals['_SETBUDGETREQUEST']._serialized_start=2217
-  _globals['_SETBUDGETREQUEST']._serialized_end=2278
-  _globals['_SETBUDGETRESPONSE']._serialized_start=2280
-  _globals['_SETBUDGETRESPONSE']._serialized_end=2332
-  _globals['_ADDBUDGETREQUEST']._serialized_start=2334
-  _globals['_ADDBUDGETREQUEST']._serialized_end=2400
-  _globals['_ADDBUDGETRESPONSE']._serialized_start=2402
-  _globals['_ADDBUDGETRESPONSE']._serialized_end=2454
-  _globals['_DELETEBUDGETREQUEST']._serialized_start=2456
-  _globals['_DELETEBUDGETREQUEST']._serialized_end=2490
-  _globals['_DELETEBUDGETRESPONSE']._serialized_start=2492
-  _globals['_DELETEBUDGETRESPONSE']._serialized_end=2547
-  _globals['_GETBUDGETREQUEST']._serialized_start=2549
-  _globals['_GETBUDGETREQUEST']._serialized_end=2580
-  _globals['_GETBUDGETRESPONSE']._serialized_start=2582
-  _globals['_GETBUDGETRESPONSE']._serialized_end=2634
-  _globals['_LISTBUDGETSREQUEST']._serialized_start=2636
-  _globals['_LISTBUDGETSREQUEST']._serialized_end=2656
-  _globals['_LISTBUDGETSRESPONSE']._serialized_start=2658
-  _globals['_LISTBUDGETSRESPONSE']._serialized_end=2713
-  _globals['_CREDITSERVICE']._serialized_start=2921
-  _globals['_CREDITSERVICE']._serialized_end=3496
+  _globals['_OPTIONS']._serialized_end=1594
+  _globals['_RESULT']._serialized_start=1597
+  _globals['_RESULT']._serialized_end=1817
+  _globals['_ROLLOUTRESULT']._serialized_start=1820
+  _globals['_ROLLOUTRESULT']._serialized_end=1995
+  _globals['_ERROR']._serialized_start=1997
+  _globals['_ERROR']._serialized_end=2097
+  _globals['_DESCRIBEREQUEST']._serialized_start=2099
+  _globals['_DESCRIBEREQUEST']._serialized_end=2116
+  _globals['_DESCRIBERESPONSE']._serialized_start=2118
+  _globals['_DESCRIBERESPONSE']._serialized_end=2242
+  _globals['_EVALUATORDESCRIPTION']._serialized_start=2244
+  _globals['_EVALUATORDESCRIPTION']._serialized_end=2349
+  _globals['_BUDGET']._serialized_start=2351
+  _globals['_BUDGET']._serialized_end=2435
+  _globals['_SETBUDGETREQUEST']._serialized_start=2437
+  _globals['_SETBUDGETREQUEST']._serialized_end=2498
+  _globals['_SETBUDGETRESPONSE']._serialized_start=2500
+  _globals['_SETBUDGETRESPONSE']._serialized_end=2552
+  _globals['_ADDBUDGETREQUEST']._serialized_start=2554
+  _globals['_ADDBUDGETREQUEST']._serialized_end=2620
+  _globals['_ADDBUDGETRESPONSE']._serialized_start=2622
+  _globals['_ADDBUDGETRESPONSE']._serialized_end=2674
+  _globals['_DELETEBUDGETREQUEST']._serialized_start=2676
+  _globals['_DELETEBUDGETREQUEST']._serialized_end=2710
+  _globals['_DELETEBUDGETRESPONSE']._serialized_start=2712
+  _globals['_DELETEBUDGETRESPONSE']._serialized_end=2767
+  _globals['_GETBUDGETREQUEST']._serialized_start=2769
+  _globals['_GETBUDGETREQUEST']._serialized_end=2800
+  _globals['_GETBUDGETRESPONSE']._serialized_start=2802
+  _globals['_GETBUDGETRESPONSE']._serialized_end=2854
+  _globals['_LISTBUDGETSREQUEST']._serialized_start=2856
+  _globals['_LISTBUDGETSREQUEST']._serialized_end=2876
+  _globals['_LISTBUDGETSRESPONSE']._serialized_start=2878
+  _globals['_LISTBUDGETSRESPONSE']._serialized_end=2933
+  _globals['_CREDITSERVICE']._serialized_start=3141
+  _globals['_CREDITSERVICE']._serialized_end=3716
 # @@protoc_insertion_point(module_scope)

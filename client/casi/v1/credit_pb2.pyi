@@ -369,6 +369,7 @@ class Options(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     RETURN_SUBSET_VALUES_FIELD_NUMBER: builtins.int
     BASELINE_FIELD_NUMBER: builtins.int
+    EVALUATOR_FIELD_NUMBER: builtins.int
     HAS_TURNS_FIELD_NUMBER: builtins.int
     backend: builtins.str
     """"pr_filter" or "pr_rerun"."""
@@ -387,6 +388,10 @@ class Options(google.protobuf.message.Message):
     return_subset_values: builtins.bool
     baseline: builtins.str
     """"auto", "rollout" or "group". A reply leaves "auto" unset."""
+    evaluator: builtins.str
+    """The name of one of the server's evaluators or scorers. Unset means its first. A reply leaves
+    it unset, and has `evaluator_name`.
+    """
     has_turns: builtins.bool
     """Not an option: set it if any rollout has `turns`. A server that does not know turns would skip
     them in silence, but it refuses an unknown option.
@@ -406,10 +411,11 @@ class Options(google.protobuf.message.Message):
         seed: builtins.int | None = ...,
         return_subset_values: builtins.bool | None = ...,
         baseline: builtins.str | None = ...,
+        evaluator: builtins.str | None = ...,
         has_turns: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_backend", b"_backend", "_baseline", b"_baseline", "_beta", b"_beta", "_discount", b"_discount", "_fusion", b"_fusion", "_has_turns", b"_has_turns", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "baseline", b"baseline", "beta", b"beta", "discount", b"discount", "fusion", b"fusion", "has_turns", b"has_turns", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_backend", b"_backend", "_baseline", b"_baseline", "_beta", b"_beta", "_discount", b"_discount", "_fusion", b"_fusion", "_has_turns", b"_has_turns", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "baseline", b"baseline", "beta", b"beta", "discount", b"discount", "fusion", b"fusion", "has_turns", b"has_turns", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_backend", b"_backend", "_baseline", b"_baseline", "_beta", b"_beta", "_discount", b"_discount", "_evaluator", b"_evaluator", "_fusion", b"_fusion", "_has_turns", b"_has_turns", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "baseline", b"baseline", "beta", b"beta", "discount", b"discount", "evaluator", b"evaluator", "fusion", b"fusion", "has_turns", b"has_turns", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_backend", b"_backend", "_baseline", b"_baseline", "_beta", b"_beta", "_discount", b"_discount", "_evaluator", b"_evaluator", "_fusion", b"_fusion", "_has_turns", b"_has_turns", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "baseline", b"baseline", "beta", b"beta", "discount", b"discount", "evaluator", b"evaluator", "fusion", b"fusion", "has_turns", b"has_turns", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_backend", b"_backend"]) -> typing.Literal["backend"] | None: ...
     @typing.overload
@@ -418,6 +424,8 @@ class Options(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_beta", b"_beta"]) -> typing.Literal["beta"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_discount", b"_discount"]) -> typing.Literal["discount"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_evaluator", b"_evaluator"]) -> typing.Literal["evaluator"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_fusion", b"_fusion"]) -> typing.Literal["fusion"] | None: ...
     @typing.overload
@@ -450,6 +458,7 @@ class Result(google.protobuf.message.Message):
     OPTIONS_FIELD_NUMBER: builtins.int
     EVALUATOR_FIELD_NUMBER: builtins.int
     DEFAULTS_FIELD_NUMBER: builtins.int
+    EVALUATOR_NAME_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The group's id."""
     group_std: builtins.float
@@ -458,6 +467,8 @@ class Result(google.protobuf.message.Message):
     """The calls made for this request. Cached values are not calls."""
     evaluator: builtins.str
     """The evaluator's name and version, as "name@version"."""
+    evaluator_name: builtins.str
+    """The name that chooses that evaluator in `Options`."""
     @property
     def rollouts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RolloutResult]:
         """In the group's order."""
@@ -480,9 +491,10 @@ class Result(google.protobuf.message.Message):
         options: global___Options | None = ...,
         evaluator: builtins.str = ...,
         defaults: global___Options | None = ...,
+        evaluator_name: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["defaults", b"defaults", "options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["defaults", b"defaults", "evaluator", b"evaluator", "evaluator_calls", b"evaluator_calls", "group_std", b"group_std", "id", b"id", "options", b"options", "rollouts", b"rollouts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["defaults", b"defaults", "evaluator", b"evaluator", "evaluator_calls", b"evaluator_calls", "evaluator_name", b"evaluator_name", "group_std", b"group_std", "id", b"id", "options", b"options", "rollouts", b"rollouts"]) -> None: ...
 
 global___Result = Result
 
@@ -576,22 +588,57 @@ class DescribeResponse(google.protobuf.message.Message):
 
     DEFAULTS_FIELD_NUMBER: builtins.int
     EVALUATOR_FIELD_NUMBER: builtins.int
+    EVALUATORS_FIELD_NUMBER: builtins.int
     evaluator: builtins.str
-    """As in `Result`."""
+    """The first evaluator, as in `Result`."""
     @property
     def defaults(self) -> global___Options:
         """`top_k` and `discount` are unset with a user's evaluator."""
+
+    @property
+    def evaluators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EvaluatorDescription]:
+        """All of them, in the server's order."""
 
     def __init__(
         self,
         *,
         defaults: global___Options | None = ...,
         evaluator: builtins.str = ...,
+        evaluators: collections.abc.Iterable[global___EvaluatorDescription] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["defaults", b"defaults"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["defaults", b"defaults", "evaluator", b"evaluator"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["defaults", b"defaults", "evaluator", b"evaluator", "evaluators", b"evaluators"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
+
+@typing.final
+class EvaluatorDescription(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    EVALUATOR_FIELD_NUMBER: builtins.int
+    DEFAULTS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Chooses it in `Options`."""
+    kind: builtins.str
+    """"builtin", "scorer" or "evaluator"."""
+    evaluator: builtins.str
+    """These two are as in a `Result` that it gives."""
+    @property
+    def defaults(self) -> global___Options: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        kind: builtins.str = ...,
+        evaluator: builtins.str = ...,
+        defaults: global___Options | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["defaults", b"defaults"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["defaults", b"defaults", "evaluator", b"evaluator", "kind", b"kind", "name", b"name"]) -> None: ...
+
+global___EvaluatorDescription = EvaluatorDescription
 
 @typing.final
 class Budget(google.protobuf.message.Message):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from casi.errors import BudgetError, CasiError, EvaluatorError, InvalidInputError, UnavailableError
 from casi.options import Options
-from casi.results import Budget, Result, RolloutResult
+from casi.results import Budget, EvaluatorKind, Result, RolloutResult, ServerInfo
 from casi.v1 import credit_pb2 as pb
 from casi.wire.requests import encode_options
 
@@ -30,7 +31,7 @@ def decode_result(message: pb.Result) -> Result:
         [_rollout(rollout) for rollout in message.rollouts],
         message.group_std,
         message.evaluator_calls,
-        decode_stated_options(message.options),
+        decode_stated_options(message.options, message.evaluator_name),
         message.evaluator,
     )
 
@@ -46,8 +47,19 @@ def encode_stated_options(options: Options) -> pb.Options:
     )
 
 
-def decode_stated_options(message: pb.Options) -> Options:
-    return _options(_AUTO_BASELINE + message.SerializeToString())
+def decode_stated_options(message: pb.Options, evaluator_name: str = "") -> Options:
+    return _stated_options(message.SerializeToString(), evaluator_name)
+
+
+def decode_description(message: pb.DescribeResponse) -> ServerInfo:
+    by_name = {
+        each.name: ServerInfo(
+            decode_stated_options(each.defaults), each.evaluator, cast(EvaluatorKind, each.kind)
+        )
+        for each in message.evaluators
+    }
+    kind = next((each.kind for each in by_name.values()), None)
+    return ServerInfo(decode_stated_options(message.defaults), message.evaluator, kind, by_name)
 
 
 def decode_budget(message: pb.Budget) -> Budget:
@@ -71,6 +83,11 @@ def encode_error(error: CasiError) -> pb.Error:
     if isinstance(error, BudgetError):
         message.calls_needed, message.calls_left = error.calls_needed, error.calls_left
     return message
+
+
+@functools.lru_cache(maxsize=256)
+def _stated_options(serialised: bytes, evaluator_name: str) -> Options:
+    return replace(_options(_AUTO_BASELINE + serialised), evaluator=evaluator_name or None)
 
 
 @functools.lru_cache(maxsize=256)

@@ -41,20 +41,20 @@ class Workload:
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self._cells = self.work = self.pool_entries = 0
+        self._cells = self._work = self._pool_entries = 0
 
     def add(self, turns: tuple[Turn, ...], candidates: int, rollouts: int = 1) -> None:
         """`candidates` is how many can count in each of the rollouts."""
         rules = self._rules
         self._cells += rollouts * turns[-1].stop * candidates
-        self.work += rollouts * work(turns, 0, candidates, rules)
+        self._work += rollouts * work(turns, 0, candidates, rules)
         if not rules.built_in:
             pools = 1 if rules.backend.needs_gains else rollout_cost(turns, rules).subsets
-            self.pool_entries += rollouts * pools * min(candidates, rules.depth or candidates)
+            self._pool_entries += rollouts * pools * min(candidates, rules.depth or candidates)
         for what, amount, limit in (
             ("actions times candidates", self._cells, limits.MAX_TABLE_CELLS),
-            ("subsets times candidates", self.work, limits.MAX_WORK),
-            ("candidates in pools for the evaluator", self.pool_entries, limits.MAX_POOL_ENTRIES),
+            ("subsets times candidates", self._work, limits.MAX_WORK),
+            ("candidates in pools for the evaluator", self._pool_entries, limits.MAX_POOL_ENTRIES),
         ):
             if amount > limit:
                 raise InvalidInputError(
@@ -63,5 +63,4 @@ class Workload:
                 )
 
     def add_table(self, table: Table) -> None:
-        widths = table.widths.tolist()
-        self.add(table.turns, -(-sum(widths) // len(widths)), len(widths))
+        self.add(table.turns, int(table.widths.sum()) // len(table.widths), len(table.widths))

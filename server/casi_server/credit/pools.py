@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from casi_server.credit.keys import Words
 from casi_server.credit.subsets import Floats, Indexes, Masks, fold_subsets, masks_of
 from casi_server.credit.table import RRF_UNIT, Table
 
 _COLUMN_BITS = 20  # enough for one rollout's candidates, and leaves 43 for a fused score
 _CHUNK_CELLS = 2**18
+_HALF, _LOW_HALF = np.uint64(32), np.uint64(2**32 - 1)
 
 
 @dataclass(frozen=True)
@@ -58,20 +61,66 @@ def rank_pools(table: Table, masks: Masks) -> Iterator[Pools]:
         yield Pools(ranked[..., :depth], levels)
 
 
-def listed_pools(table: Table, masks: Masks) -> Iterator[tuple[Indexes, Floats, Indexes]]:
-    """One rollout's pools end to end, a few at a time: their columns, scores and sizes."""
-    if table.fusion == "none" and not table.depth:
-        # The columns are in the order of every pool already, so there is nothing to sort.
-        owners, scores = masks_of(table.found[0].T), table.scores[0].max(axis=0) + 0.0
-        step = max(_CHUNK_CELLS // len(owners), 1)
+def list_pools(table: Table, rows: Indexes, masks: Masks) -> tuple[Indexes, Floats]:
+    """The pool of `masks[i]` in rollout `rows[i]`, for each i, end to end.
+
+    Returns its candidates as `row * width + column`, and their scores unless fusion is "none".
+    """
+    width = table.values.shape[1]
+    if _is_in_order(table):
+        owners = _owners(table)
+        present = (owners.take(rows, axis=0) & masks.astype(owners.dtype)[:, None]) != 0
+        cells = np.flatnonzero(present)
+        sizes = np.diff(cells.searchsorted(np.arange(len(rows) + 1) * width))
+        cells += ((rows - np.arange(len(rows))) * width).repeat(sizes)
+        return cells, np.empty(0)
+    listed, scores = [], []
+    changes = (np.flatnonzero(np.diff(rows)) + 1).tolist()
+    for start, stop in itertools.pairwise([0, *changes, len(rows)]):
+        row = rows[start]
+        for pools in rank_pools(table.take(slice(row, row + 1)), masks[start:stop]):
+            listed.append(pools.columns[pools.present] + row * width)
+            scores.append(pools.scores[pools.present])
+    return np.concatenate(listed), np.concatenate(scores)
+
+
+def sum_pools(
+    table: Table, masks: Masks, terms: Words, with_scores: Callable[[Words, Floats], Words] | None
+) -> tuple[Words, Indexes]:
+    """The wrapping sum of (2, rollouts, columns) terms over each pool, and the pools' sizes.
+
+    `with_scores` changes each term by its candidate's score in that pool.
+    """
+    rollouts, width = table.values.shape
+    sums, sizes = [], []
+    if _is_in_order(table):
+        # In halves of 32 bits, the sums are exact in doubles, and so one matrix product.
+        parts = np.concatenate([terms & _LOW_HALF, terms >> _HALF, np.ones_like(terms[:1])])
+        by_column, owners = parts.astype(float).transpose(1, 2, 0), _owners(table)[:, None]
+        step = max(_CHUNK_CELLS // (rollouts * width), 1)
         for start in range(0, len(masks), step):
-            present = (masks[start : start + step, None] & owners) != 0
-            columns = np.tile(np.arange(len(owners)), len(present)).compress(present.ravel())
-            yield columns, scores.take(columns), present.sum(axis=1)
+            present = (owners & masks[start : start + step, None].astype(owners.dtype)) != 0
+            totals = (present.astype(float) @ by_column).astype(np.uint64).transpose(2, 0, 1)
+            sums.append(totals[:2] + (totals[2:4] << _HALF))
+            sizes.append(totals[4].astype(np.intp))
     else:
+        offsets = width * np.arange(rollouts)[:, None, None]
         for pools in rank_pools(table, masks):
-            present = pools.present[0]
-            yield pools.columns[0][present], pools.scores[0][present], present.sum(axis=1)
+            listed = terms.reshape(2, -1).take(pools.columns + offsets, axis=1)
+            listed = with_scores(listed, pools.scores) if with_scores else listed
+            sums.append((listed * pools.present).sum(axis=3))
+            sizes.append(pools.present.sum(axis=2))
+    return np.concatenate(sums, axis=2), np.concatenate(sizes, axis=1)
+
+
+def _is_in_order(table: Table) -> bool:
+    """Whether a pool is just the columns that its actions found, with nothing to sort or cut."""
+    return table.fusion == "none" and not table.depth
+
+
+def _owners(table: Table) -> NDArray[np.unsignedinteger]:
+    """(rollouts, columns) The mask of the actions that found each, in the narrowest type."""
+    return masks_of(table.found).astype(np.min_scalar_type(2**table.actions - 1))
 
 
 def _strengths(table: Table) -> tuple[NDArray[np.int64], Floats | None]:

@@ -9,10 +9,11 @@ from casi.options import Backend, Baseline, Discount, Fusion, Method, Options
 from casi_server.credit.games import BACKENDS, Game
 
 BUILT_IN_TOLERANCE = 1e-12
+BUILT_IN_OPTIONS = ("top_k", "discount")
 
 
 class OptionsInForce(Options):
-    """Options with none left unset."""
+    """Options with none left unset, except perhaps the evaluator's name."""
 
     backend: Backend
     method: Method

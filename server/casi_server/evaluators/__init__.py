@@ -1,1 +1,1 @@
-"""Where values come from: the built-in evaluator, or a user's evaluator or scorer."""
+"""Three kinds of evaluator behind one contract: built in, a user's, and built in on a scorer."""

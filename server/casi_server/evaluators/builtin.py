@@ -2,84 +2,76 @@
 
 from __future__ import annotations
 
-import asyncio
-
 import numpy as np
 
 from casi_server import metrics
-from casi_server.batches import Batch, workload_of
-from casi_server.cpu import Cpu
+from casi_server.batches import Batch, work_of
 from casi_server.credit import top_k
 from casi_server.credit.plans import Plan
 from casi_server.credit.rules import BUILT_IN_TOLERANCE
-from casi_server.credit.subsets import Floats, Indexes, Masks, masks_of
-from casi_server.evaluators.questions import Identity
-from casi_server.snapshot_cache import Lookup
-from casi_server.store.contract import Ledger
+from casi_server.credit.subsets import Floats, masks_of
+from casi_server.evaluators.base import Evaluator
+from casi_server.offload import Offload
+from casi_server.runners.base import EvaluatorInfo
+from casi_server.store.budgets import Budgets
 
+NAME = "builtin"
 # The digest covers the layout of cached gains too: a new order of columns needs a new one.
-IDENTITY = Identity(
-    label="builtin@1",
-    name="builtin",
+_INFO = EvaluatorInfo(
+    label=f"{NAME}@1",
+    name=NAME,
     digest=b"builtin@1",
     depth=None,
     tolerance=BUILT_IN_TOLERANCE,
     uses_query=False,
     uses_context=False,
-    provides=frozenset(),
 )
 
 
-class BuiltInEvaluator:
-    """Under a scorer, the scorings are the calls, and these are not `counted`."""
+class BuiltInEvaluator(Evaluator):
+    kind = "builtin"
+    name = NAME
+    info = _INFO
+    is_quick = True
 
-    def __init__(self, ledger: Ledger, cpu: Cpu, *, counted: bool) -> None:
-        self._ledger = ledger
-        self._cpu = cpu
-        self._counted = counted
+    def __init__(self, budgets: Budgets, offload: Offload) -> None:
+        self._budgets = budgets
+        self._offload = offload
 
-    async def price(self, batch: Batch, plans: list[Plan]) -> Indexes:
-        calls = np.zeros(len(batch.requests), np.intp)
-        if self._counted:
-            for plan in plans:
-                np.add.at(calls, batch.groups[plan.table.positions], _calls(plan))
-        return calls
+    async def identify(self) -> EvaluatorInfo:
+        return self.info
 
-    async def evaluate(self, batch: Batch, lookup: Lookup) -> Indexes:
-        paying = asyncio.create_task(self._pay_and_evaluate(batch, lookup))
-        try:
-            return await asyncio.shield(paying)
-        except asyncio.CancelledError:
-            # Stopped between paying and storing, a request that is sent again would pay twice.
-            await asyncio.gather(paying, return_exceptions=True)
-            raise
+    async def price(self, batch: Batch, plans: list[Plan]) -> int:
+        return sum(_calls_by_group(batch, plans))
 
-    async def _pay_and_evaluate(self, batch: Batch, lookup: Lookup) -> Indexes:
-        plans = lookup.missing
-        calls = await self.price(batch, plans)
-        if total := int(calls.sum()):
-            async with self._ledger.reservation(batch.run, costly=False) as reservation:
-                await reservation.charge(total)
-            labels = batch.rules.options.backend, IDENTITY.name, metrics.run_label(batch.run)
-            metrics.evaluator_calls.labels(*labels).inc(total)
-        work = workload_of(plans).work
-        await lookup.fill(await self._cpu.run("evaluate", work, lambda: [*map(_evaluate, plans)]))
-        return calls
+    async def evaluate(self, batch: Batch, plans: list[Plan]) -> list[Floats]:
+        calls = _calls_by_group(batch, plans)
+        async with self._budgets.reservation(batch.run, costly=False) as reservation:
+            await reservation.charge(sum(calls))
+        metrics.count_calls(batch.rules.options.backend, self.name, batch.run, sum(calls))
+        for request, count in zip(batch.requests, calls, strict=True):
+            request.calls += count
+        return await top_k_values(batch, plans, self._offload)
 
 
-def _evaluate(plan: Plan) -> Floats:
-    options = plan.rules.options
-    if plan.rules.backend.needs_gains:
-        return top_k.column_gains(plan.table, options.discount)
-    return top_k.subset_values(plan.table, plan.pooled, options.discount)
+async def top_k_values(batch: Batch, plans: list[Plan], offload: Offload) -> list[Floats]:
+    discount = batch.rules.options.discount
+
+    def values(plan: Plan) -> Floats:
+        if batch.rules.backend.needs_gains:
+            return top_k.column_gains(plan.table, discount)
+        return top_k.subset_values(plan.table, plan.pooled, discount)
+
+    work = work_of((plan.table for plan in plans), batch.rules)
+    return await offload.run("evaluate", work, lambda: list(map(values, plans)))
 
 
-def _calls(plan: Plan) -> list[int]:
-    """Each rollout's non-empty pools. An action that found nothing makes no new one."""
-    finders = masks_of(np.logical_or.reduce(plan.table.found, axis=2)).tolist()
-    pools = {mask: _distinct_nonzero(plan.pooled & np.uint64(mask)) for mask in set(finders)}
-    return [pools[mask] for mask in finders]
-
-
-def _distinct_nonzero(masks: Masks) -> int:
-    return len(set(masks.tolist()) - {0})
+def _calls_by_group(batch: Batch, plans: list[Plan]) -> list[int]:
+    """The non-empty pools. An action that found nothing makes no new one."""
+    calls = np.zeros(len(batch.requests), np.intp)
+    for plan in plans:
+        finders = masks_of(np.logical_or.reduce(plan.table.found, axis=2)).tolist()
+        pools = {m: len(set((plan.pooled & np.uint64(m)).tolist()) - {0}) for m in set(finders)}
+        np.add.at(calls, batch.groups[plan.table.positions], [pools[mask] for mask in finders])
+    counts: list[int] = calls.tolist()
+    return counts

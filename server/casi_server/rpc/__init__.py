@@ -1,1 +1,1 @@
-"""gRPC: streams, admission, credentials and health."""
+"""gRPC: the only part of the server that knows credit.proto."""

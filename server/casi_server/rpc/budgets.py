@@ -13,15 +13,15 @@ from casi.budgets import read_calls
 from casi.errors import CasiError, InvalidInputError, UnavailableError
 from casi.results import Budget
 from casi.v1 import credit_pb2 as pb
-from casi_server.requests.reader import read_run
-from casi_server.store.contract import Ledger
+from casi_server.requests import read_run
+from casi_server.store.budgets import Budgets
 
 CHANGING_METHODS = ("SetBudget", "AddBudget", "DeleteBudget")
 
 
 class BudgetServicer:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, budgets: Budgets) -> None:
+        self._budgets = budgets
 
     def handlers(self) -> dict[str, grpc.RpcMethodHandler[Any, Any]]:
         return {
@@ -35,26 +35,26 @@ class BudgetServicer:
     async def set(self, request: pb.SetBudgetRequest) -> pb.SetBudgetResponse:
         if not request.HasField("total"):
             raise InvalidInputError("a budget needs a total")
-        budget = await self._ledger.set_total(read_run(request.run), read_calls(request.total))
+        budget = await self._budgets.set_total(read_run(request.run), read_calls(request.total))
         return pb.SetBudgetResponse(budget=_message(budget))
 
     async def add(self, request: pb.AddBudgetRequest) -> pb.AddBudgetResponse:
         request_id = request.request_id or uuid.uuid4().hex
-        budget = await self._ledger.add(
+        budget = await self._budgets.add(
             read_run(request.run), read_calls(request.calls), request_id
         )
         return pb.AddBudgetResponse(budget=_message(budget))
 
     async def delete(self, request: pb.DeleteBudgetRequest) -> pb.DeleteBudgetResponse:
-        budget = await self._ledger.delete(read_run(request.run))
+        budget = await self._budgets.delete(read_run(request.run))
         return pb.DeleteBudgetResponse(budget=_message(budget))
 
     async def get(self, request: pb.GetBudgetRequest) -> pb.GetBudgetResponse:
-        budget = await self._ledger.budget(read_run(request.run))
+        budget = await self._budgets.budget(read_run(request.run))
         return pb.GetBudgetResponse(budget=_message(budget))
 
     async def list(self, request: pb.ListBudgetsRequest) -> pb.ListBudgetsResponse:
-        return pb.ListBudgetsResponse(budgets=map(_message, await self._ledger.budgets()))
+        return pb.ListBudgetsResponse(budgets=map(_message, await self._budgets.list_all()))
 
 
 def _message(budget: Budget) -> pb.Budget:

@@ -14,7 +14,7 @@ from casi import limits
 from casi.credentials import server_credentials
 from casi.errors import CasiError
 from casi_server import metrics
-from casi_server.rpc.capacity import Capacity
+from casi_server.rpc.admission import Admission
 from casi_server.rpc.servicer import SERVICE_NAME, Servicer
 from casi_server.rpc.tokens import TokenCheck
 from casi_server.service import Service
@@ -36,10 +36,10 @@ _OPTIONS = [
 @asynccontextmanager
 async def listen(service: Service, settings: Settings) -> AsyncIterator[int]:
     """Serves on the port that it yields. Leaving finishes what was accepted, within the grace."""
-    capacity = Capacity(settings.max_groups_in_flight, settings.max_bytes_in_flight)
-    metrics.groups_in_flight.set_function(lambda: capacity.groups.used)
-    metrics.bytes_in_flight.set_function(lambda: capacity.size.used)
-    servicer = Servicer(service, capacity)
+    admission = Admission(settings.max_groups_in_flight, settings.max_bytes_in_flight)
+    metrics.groups_in_flight.set_function(lambda: admission.capacity.groups.used)
+    metrics.bytes_in_flight.set_function(lambda: admission.capacity.size.used)
+    servicer = Servicer(service, admission)
     status = health.aio.HealthServicer()
     await status.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
 

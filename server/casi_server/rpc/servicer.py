@@ -12,8 +12,9 @@ from google.protobuf.message import DecodeError
 
 from casi.v1 import credit_pb2 as pb
 from casi.wire.framing import frame
+from casi_server.rpc.admission import Admission
 from casi_server.rpc.budgets import BudgetServicer
-from casi_server.rpc.capacity import Capacity
+from casi_server.rpc.encode import encode_description
 from casi_server.rpc.stream import Stream
 from casi_server.service import Service
 
@@ -23,9 +24,9 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Servicer:
-    def __init__(self, service: Service, capacity: Capacity) -> None:
+    def __init__(self, service: Service, admission: Admission) -> None:
         self._service = service
-        self._capacity = capacity
+        self._admission = admission
         self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def stop(self) -> None:
@@ -42,25 +43,28 @@ class Servicer:
             "Assign": grpc.unary_unary_rpc_method_handler(self.assign),
             "AssignStream": grpc.stream_stream_rpc_method_handler(self.assign_stream),
             "Describe": typed(self.describe, pb.DescribeRequest, pb.DescribeResponse),
-            **BudgetServicer(self._service.ledger).handlers(),
+            **BudgetServicer(self._service.budgets).handlers(),
         }
 
     async def assign(self, request: bytes, context: _Context) -> bytes:
         async def messages() -> AsyncIterator[bytes]:
             yield frame(pb.AssignStreamRequest.REQUESTS_FIELD_NUMBER, request)
 
-        async with aclosing(self._replies(messages())) as replies:
-            async for (response,) in replies:
-                return response
+        async with aclosing(self._replies(messages(), context)) as replies:
+            async for responses in replies:
+                if responses:
+                    return responses[0]
         await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
 
     async def assign_stream(self, messages: AsyncIterable[bytes], context: _Context) -> None:
         number = pb.AssignStreamResponse.RESPONSES_FIELD_NUMBER
-        await context.send_initial_metadata(())  # tells the client that it may send another call
         try:
-            async with aclosing(self._replies(messages)) as replies:
+            async with aclosing(self._replies(messages, context)) as replies:
                 async for responses in replies:
-                    await context.write(b"".join([frame(number, each) for each in responses]))
+                    if responses:
+                        await context.write(b"".join([frame(number, each) for each in responses]))
+                    else:  # tells the client that it may send another call
+                        await context.send_initial_metadata(())
         except DecodeError as error:
             await context.abort(
                 grpc.StatusCode.INVALID_ARGUMENT, f"not an AssignStreamRequest: {error}"
@@ -69,7 +73,13 @@ class Servicer:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
 
     async def describe(self, request: pb.DescribeRequest, context: _Context) -> pb.DescribeResponse:
-        return await self._service.describe()
+        await self._service.identify_all()
+        return encode_description(self._service)
 
-    def _replies(self, messages: AsyncIterable[bytes]) -> AsyncGenerator[list[bytes], None]:
-        return Stream(self._service, self._capacity).replies(messages, self._stopping)
+    def _replies(
+        self, messages: AsyncIterable[bytes], context: _Context
+    ) -> AsyncGenerator[list[bytes], None]:
+        sender = self._admission.sender(
+            dict(context.invocation_metadata() or ()).get("casi-sender")
+        )
+        return Stream(self._service, sender).replies(messages, self._stopping)

@@ -1,44 +1,52 @@
-"""One caller's requests, from admission to reply."""
+"""One call's requests, from admission to reply."""
 
 from __future__ import annotations
 
 import asyncio
 import functools
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable
 
 from casi.v1 import credit_pb2 as pb
 from casi.wire.framing import frames
-from casi_server import metrics
-from casi_server.batches import Batch
-from casi_server.rpc.capacity import Capacity
-from casi_server.service import Service
+from casi_server import metrics, offload
+from casi_server.requests import Request
+from casi_server.rpc.admission import Sender
+from casi_server.rpc.decode import decode_request
+from casi_server.rpc.encode import encode_replies
+from casi_server.rpc.parsing import labels_of
+from casi_server.service import Answer, Refusal, Service, refuse
 
-_STREAM_SHARE = 0.25
-# The rest of the server is kept for streams with nothing in flight, so that none is starved.
-_BUSY_STREAMS_SHARE = 0.75
 _READ_AT_ONCE = 64
+_WAITING_BYTES = 2**22
+_REPLY_BYTES = 2**21  # within the default limit of other languages' clients
+_RECEIPT_SECONDS = 0.005
 
-_Answering = asyncio.Task[list[pb.AssignResponse]]
+_Answering = asyncio.Task[list[bytes]]
 
 
 class Stream:
-    """A request holds room in the server until it is answered, and in its stream until the answer
-    is written. So a caller that stops reading holds up only itself."""
+    """Reads a little ahead of what it has room for, so that cancellations are not stuck behind."""
 
-    def __init__(self, service: Service, server: Capacity) -> None:
+    def __init__(self, service: Service, sender: Sender) -> None:
         self._service = service
-        self._server = server
-        self._own = server.part(_STREAM_SHARE)
-        self._unanswered = 0
-        self._answering: set[_Answering] = set()
-        self._cancellable: dict[str, _Answering] = {}
-        self._unwritten: list[bytes] = []
+        self._sender = sender
+        self._waiting: deque[memoryview] = deque()
+        self._admitting: asyncio.Task[None] | None = None
+        self._decoding = asyncio.Lock()
+        self._answering: dict[_Answering, set[str]] = {}  # with the tokens that are still wanted
+        self._by_token: dict[str, _Answering] = {}
+        self._unwritten: deque[bytes] = deque()
+        self._receipt_due = False
         self._changed = asyncio.Event()
 
     async def replies(
         self, messages: AsyncIterable[bytes], stopping: asyncio.Future[None]
     ) -> AsyncGenerator[list[bytes], None]:
-        """Serialised responses to all that is read before the messages end or the server stops."""
+        """Serialised responses to all that is admitted before the messages end or the server stops.
+
+        If requests are admitted and none is answered soon after, the first list is empty.
+        """
         reading = asyncio.create_task(self._read(messages))
         reading.add_done_callback(lambda _: self._changed.set())
 
@@ -46,12 +54,15 @@ class Stream:
             reading.cancel()
 
         stopping.add_done_callback(stop_reading)
+        silent = True
         try:
             while self._unwritten or self._answering or not reading.done():
-                if self._unwritten:
-                    ready = self._next_reply()
-                    yield ready
-                    self._own.give_back(len(ready), sum(map(len, ready)))
+                if self._unwritten or (silent and self._receipt_due):
+                    ready, silent = self._next_reply(), False
+                    try:
+                        yield ready
+                    finally:
+                        self._sender.share.give_back(len(ready), sum(map(len, ready)))
                 else:
                     await self._changed.wait()
                     self._changed.clear()
@@ -59,87 +70,115 @@ class Stream:
                 reading.result()
         finally:
             stopping.remove_done_callback(stop_reading)
+            self._sender.share.give_back(len(self._unwritten), sum(map(len, self._unwritten)))
             for task in (reading, *self._answering):
                 task.cancel()
+            self._answering.clear()
 
     async def _read(self, messages: AsyncIterable[bytes]) -> None:
-        async for message in messages:
-            admitted: list[memoryview] = []
-            try:
+        try:
+            async for message in messages:
                 for index, (number, content) in enumerate(frames(memoryview(message)), 1):
                     if number == pb.AssignStreamRequest.REQUESTS_FIELD_NUMBER:
-                        await self._admit(content, admitted)
+                        await self._queue(content)
                     elif number == pb.AssignStreamRequest.CANCELLED_TOKENS_FIELD_NUMBER:
-                        await self._start(admitted)
-                        self._cancel(str(content, errors="replace"))
+                        await self._cancel(str(content, errors="replace"))
                     if index % _READ_AT_ONCE == 0:
-                        await self._start(admitted)
                         await asyncio.sleep(0)
+            if self._admitting:
+                await self._admitting
+        finally:
+            if self._admitting:
+                self._admitting.cancel()
+
+    async def _queue(self, request: memoryview) -> None:
+        is_full = len(self._waiting) >= _READ_AT_ONCE or self._waiting_bytes() >= _WAITING_BYTES
+        if self._admitting and (is_full or self._admitting.done()):
+            await self._admitting
+            self._admitting = None
+        self._waiting.append(request)
+        self._admitting = self._admitting or asyncio.create_task(self._admit())
+
+    def _waiting_bytes(self) -> int:
+        return sum(map(len, self._waiting))
+
+    async def _admit(self) -> None:
+        while self._waiting:
+            await self._sender.room()
+            async with self._decoding:
+                admitted = []
+                while self._waiting and self._sender.has_room():
+                    admitted.append(self._waiting.popleft())
+                    self._sender.admit(len(admitted[-1]))
                 await self._start(admitted)
-            finally:
-                self._release(len(admitted), sum(map(len, admitted)))
+        if not self._receipt_due:
+            asyncio.get_running_loop().call_later(_RECEIPT_SECONDS, self._ask_for_receipt)
 
-    async def _admit(self, request: memoryview, admitted: list[memoryview]) -> None:
-        while full := self._full():
-            if admitted:
-                await self._start(admitted)
-            else:
-                await full.freed()
-        for capacity in (self._own, self._server):
-            capacity.take(1, len(request))
-        self._unanswered += 1
-        admitted.append(request)
-
-    def _full(self) -> Capacity | None:
-        if not self._own.has_room():
-            return self._own
-        share = _BUSY_STREAMS_SHARE if self._unanswered else 1.0
-        return None if self._server.has_room(share) else self._server
-
-    async def _start(self, admitted: list[memoryview]) -> None:
-        """Empties `admitted`, and hands the room that it held to the tasks that answer it."""
-        if not admitted:
-            return
-        batches, refusals = await self._service.accept(admitted)
-        accepted_size = sum(batch.size for batch in batches)
-        self._finish(refusals, len(refusals), sum(map(len, admitted)) - accepted_size)
-        admitted.clear()
-        for batch in batches:
-            task = asyncio.create_task(self._service.answer(batch))
-            task.add_done_callback(functools.partial(self._answered, batch))
-            self._answering.add(task)
-            if len(batch.requests) == 1:  # a batch of several is over in milliseconds
-                self._cancellable[batch.requests[0].token] = task
-
-    def _cancel(self, token: str) -> None:
-        if task := self._cancellable.get(token):
-            task.cancel()
-
-    def _answered(self, batch: Batch, task: _Answering) -> None:
-        self._answering.remove(task)
-        self._cancellable.pop(batch.requests[0].token, None)
-        if task.cancelled():
-            metrics.groups.labels("cancelled").inc(len(batch.requests))
-        self._finish([] if task.cancelled() else task.result(), len(batch.requests), batch.size)
-
-    def _finish(self, responses: list[pb.AssignResponse], groups: int, size: int) -> None:
-        serialised = [response.SerializeToString() for response in responses]
-        self._unwritten += serialised
-        self._own.take(len(serialised), sum(map(len, serialised)))
-        self._release(groups, size)
+    def _ask_for_receipt(self) -> None:
+        self._receipt_due = True
         self._changed.set()
 
-    def _release(self, groups: int, size: int) -> None:
-        if groups:
-            self._unanswered -= groups
-            for capacity in (self._own, self._server):
-                capacity.give_back(groups, size)
+    async def _start(self, admitted: list[memoryview]) -> None:
+        """Hands the room that the requests hold to the tasks that answer them."""
+        groups, size = len(admitted), sum(map(len, admitted))
+        try:
+            decode = functools.partial(self._decode, admitted)
+            requests, refusals = await self._service.offload.run("read", 2 * size, decode)
+            self._write(encode_replies(refusals, self._service.defaults))
+            for together in self._service.gather(requests):
+                task = asyncio.create_task(self._answer(together))
+                task.add_done_callback(functools.partial(self._answered, together))
+                self._answering[task] = {request.token for request in together}
+                self._by_token |= dict.fromkeys(self._answering[task], task)
+                groups, size = groups - len(together), size - sum(each.size for each in together)
+        finally:
+            self._sender.release(groups, size)
+
+    def _decode(self, admitted: list[memoryview]) -> tuple[list[Request], list[Refusal]]:
+        requests, refusals = [], []
+        for serialised in admitted:
+            try:
+                requests.append(decode_request(serialised, self))
+            except Exception as error:
+                refusals.append(refuse(*labels_of(serialised), error))
+        return requests, refusals
+
+    async def _answer(self, requests: list[Request]) -> list[bytes]:
+        replies = await self._service.answer(requests)
+        outcomes = [each.outcome for each in replies if isinstance(each, Answer) and each.outcome]
+        work = 32 * sum(map(len, (v for each in outcomes for v in each.subset_values.values())))
+        return await offload.at_once(work, lambda: encode_replies(replies, self._service.defaults))
+
+    async def _cancel(self, token: str) -> None:
+        async with self._decoding:
+            for request in [each for each in self._waiting if labels_of(each)[0] == token]:
+                self._waiting.remove(request)
+                metrics.groups.labels("cancelled").inc()
+            if (task := self._by_token.get(token)) in self._answering:
+                self._answering[task].discard(token)
+                if not self._answering[task]:  # a batch of several is over in milliseconds
+                    task.cancel()
+
+    def _answered(self, requests: list[Request], task: _Answering) -> None:
+        is_open = self._answering.pop(task, None) is not None
+        for request in requests:
+            self._by_token.pop(request.token, None)
+        if task.cancelled():
+            metrics.groups.labels("cancelled").inc(len(requests))
+        elif is_open:
+            self._write(task.result())
+        self._sender.release(len(requests), sum(request.size for request in requests))
+        self._changed.set()
+
+    def _write(self, responses: list[bytes]) -> None:
+        self._unwritten += responses
+        self._sender.share.take(len(responses), sum(map(len, responses)))
+        self._changed.set()
 
     def _next_reply(self) -> list[bytes]:
-        """As many responses as fit the default limit of other languages' clients, or one."""
-        count, size = 1, len(self._unwritten[0])
-        while count < len(self._unwritten) and size + len(self._unwritten[count]) < 2**21:
-            size += len(self._unwritten[count])
-            count += 1
-        ready, self._unwritten = self._unwritten[:count], self._unwritten[count:]
+        ready: list[bytes] = []
+        size = 0
+        while self._unwritten and (not ready or size + len(self._unwritten[0]) < _REPLY_BYTES):
+            ready.append(self._unwritten.popleft())
+            size += len(ready[-1])
         return ready

@@ -1,93 +1,107 @@
-"""A cache in this process, bounded in bytes."""
+"""A cache in this process, bounded in bytes.
+
+A page is a few runs of entries sorted by id, so that an entry takes no more than its own bytes.
+Runs of like size are merged, which keeps them few.
+"""
 
 from __future__ import annotations
 
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from dataclasses import dataclass
 
-from casi_server.store.contract import LEASE_SECONDS, Claim, Tier
-from casi_server.store.lookups import count_lookups
+import numpy as np
+from numpy.typing import NDArray
 
-# What Python spends on an entry besides its value: the key, the tuples and the dictionary's slot.
-ENTRY_OVERHEAD_BYTES = 440
+from casi_server.credit.subsets import Floats
+from casi_server.store.cache import Ids, Page, Rows, stacked
+
+RUN_OVERHEAD_BYTES = 1200  # what Python spends on a run and its page, besides the numbers
+_MAX_RUN_BYTES = 2**24  # merging more would stall the event loop
 
 
-class MemoryStore:
-    """A `Store` that drops the least recently used entries once it holds `max_bytes`."""
+@dataclass(frozen=True, eq=False, slots=True)
+class _Run:
+    page: Page
+    halves: NDArray[np.uint64]
+    """(2, entries) The ids, ascending in their first halves."""
+    numbers: Floats
+    expires: float
+
+    @classmethod
+    def of(cls, page: Page, ids: Ids, numbers: Floats, expires: float) -> _Run:
+        order = ids[:, 0].argsort(kind="stable")
+        return cls(page, ids.T.take(order, axis=1), numbers.take(order, axis=0), expires)
+
+    @property
+    def size(self) -> int:
+        return self.halves.nbytes + self.numbers.nbytes + RUN_OVERHEAD_BYTES
+
+
+class MemoryCache:
+    """A `Cache` that drops the least recently used runs once it holds `max_bytes`."""
 
     def __init__(self, *, ttl: float, max_bytes: int) -> None:
         self._ttl = ttl
         self._max_bytes = self._free_bytes = max_bytes
-        self._entries: OrderedDict[tuple[Tier, bytes], tuple[bytes, float]] = OrderedDict()
-        # In order of expiry, since every lease is equally long.
-        self._leases: OrderedDict[tuple[Tier, bytes], tuple[str, float]] = OrderedDict()
+        self._pages: dict[Page, list[_Run]] = {}
+        self._by_last_use: OrderedDict[_Run, None] = OrderedDict()
 
-    async def get(self, tier: Tier, keys: Sequence[bytes]) -> list[bytes | None]:
-        now = time.monotonic()
-        values = [self._read((tier, key), now) for key in keys]
-        misses = values.count(None)
-        count_lookups(tier, hit=len(keys) - misses, miss=misses)
-        return values
+    def __contains__(self, page: Page) -> bool:
+        return page in self._pages
 
-    async def put(self, tier: Tier, keys: Sequence[bytes], values: Sequence[bytes]) -> list[bytes]:
-        now = time.monotonic()
-        standing = []
-        for key, value in zip(keys, values, strict=True):
-            name = tier, key
-            first = self._read(name, now)
-            self._leases.pop(name, None)
-            if first is None and len(value) + ENTRY_OVERHEAD_BYTES <= self._max_bytes:
-                self._entries[name] = value, now + self._ttl
-                self._free_bytes -= len(value) + ENTRY_OVERHEAD_BYTES
-            standing.append(value if first is None else first)
+    async def get(self, page: Page, ids: Ids) -> Rows:
+        rows, now = Rows(len(ids)), time.monotonic()
+        for run in list(self._pages.get(page, ())):
+            if run.expires <= now:
+                self._drop(run)
+                continue
+            places = run.halves[0].searchsorted(ids[:, 0])
+            equal = run.halves.take(places, axis=1, mode="clip") == ids.T
+            if len(hits := np.flatnonzero(equal[0] & equal[1])):
+                rows.fill(hits, run.numbers[places[hits]])
+                self._by_last_use.move_to_end(run)
+        return rows
+
+    async def put(self, page: Page, ids: Ids, numbers: Floats) -> Floats:
+        stored = await self.get(page, ids)
+        new = stored.missing
+        run = _Run.of(page, ids[new], numbers[new], time.monotonic() + self._ttl)
+        if len(new) and run.size <= self._max_bytes:
+            self._add(run)
+        return stored.over(numbers)
+
+    async def claim(self, page: Page, ids: Ids) -> tuple[Rows, NDArray[np.bool_]]:
+        rows = await self.get(page, ids)
+        return rows, ~rows.found
+
+    async def release(self, page: Page, ids: Ids) -> None:
+        """There is no other replica to tell."""
+
+    def _add(self, run: _Run) -> None:
+        while (runs := self._pages.get(run.page)) and self._can_merge(last := runs[-1], run):
+            self._drop(last)
+            ids = np.hstack([last.halves, run.halves]).T
+            run = _Run.of(run.page, ids, stacked([last.numbers, run.numbers]), last.expires)
+        self._pages.setdefault(run.page, []).append(run)
+        self._by_last_use[run] = None
+        self._free_bytes -= run.size
         while self._free_bytes < 0:
-            self._drop(next(iter(self._entries)))
-        return standing
+            self._drop(next(iter(self._by_last_use)))
 
-    async def claim(self, tier: Tier, keys: Sequence[bytes], owner: str) -> list[bytes | Claim]:
-        now = time.monotonic()
-        while self._leases and next(iter(self._leases.values()))[1] <= now:
-            self._leases.popitem(last=False)
-        lease = owner, now + LEASE_SECONDS
-        answers: list[bytes | Claim] = []
-        hits = misses = 0
-        for key in keys:
-            name = tier, key
-            if (value := self._read(name, now)) is not None:
-                answers.append(value)
-                hits += 1
-            elif self._leases.get(name, lease)[0] == owner:
-                misses += self._leases.pop(name, None) is None
-                self._leases[name] = lease
-                answers.append(Claim.MINE)
-            else:
-                answers.append(Claim.THEIRS)
-        count_lookups(tier, hit=hits, miss=misses)
-        return answers
+    def _can_merge(self, older: _Run, newer: _Run) -> bool:
+        """A merged run has its widest row's width, and its oldest entry's life."""
+        entries = len(older.numbers) + len(newer.numbers)
+        size = 8 * entries * (2 + max(older.numbers.shape[1], newer.numbers.shape[1]))
+        return (
+            len(older.numbers) <= 2 * len(newer.numbers)
+            and size <= min(self._max_bytes // 8, _MAX_RUN_BYTES, 2 * (older.size + newer.size))
+            and older.expires > time.monotonic() + self._ttl / 2
+        )
 
-    async def release(self, tier: Tier, keys: Sequence[bytes], owner: str) -> None:
-        for key in keys:
-            if (lease := self._leases.get((tier, key))) and lease[0] == owner:
-                del self._leases[tier, key]
-
-    def find(self, tier: Tier, keys: Sequence[bytes]) -> dict[int, bytes]:
-        """The values that are here, by their keys' places. It does not count as a lookup."""
-        if not self._entries:
-            return {}
-        now = time.monotonic()
-        values = (self._read((tier, key), now) for key in keys)
-        return {i: value for i, value in enumerate(values) if value is not None}
-
-    def _read(self, name: tuple[Tier, bytes], now: float) -> bytes | None:
-        entry = self._entries.get(name)
-        if entry is None:
-            return None
-        if entry[1] <= now:
-            self._drop(name)
-            return None
-        self._entries.move_to_end(name)
-        return entry[0]
-
-    def _drop(self, name: tuple[Tier, bytes]) -> None:
-        self._free_bytes += len(self._entries.pop(name)[0]) + ENTRY_OVERHEAD_BYTES
+    def _drop(self, run: _Run) -> None:
+        del self._by_last_use[run]
+        self._free_bytes += run.size
+        self._pages[run.page].remove(run)
+        if not self._pages[run.page]:
+            del self._pages[run.page]

@@ -1,4 +1,4 @@
-"""Opens the cache and the ledger that the flags ask for."""
+"""Opens the cache and the budgets that the flags ask for."""
 
 from __future__ import annotations
 
@@ -7,16 +7,21 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from casi.errors import InvalidInputError
-from casi_server.store.contract import Ledger, Store
-from casi_server.store.memory import MemoryStore
-from casi_server.store.unmetered import NEEDS_REDIS, UnmeteredLedger
+from casi_server.runners.base import EvaluatorInfo
+from casi_server.store.budgets import Budgets
+from casi_server.store.cache import Cache
+from casi_server.store.memory import MemoryCache
+from casi_server.store.unmetered import NEEDS_REDIS, UnmeteredBudgets
 
 
 @dataclass(frozen=True)
 class Storage:
-    store: Store
-    ledger: Ledger
+    cache: Cache
+    budgets: Budgets
     description: str
+
+    def cache_for(self, evaluator: EvaluatorInfo) -> Cache:
+        return self.cache if evaluator.cacheable else MemoryCache(ttl=0, max_bytes=0)
 
 
 @asynccontextmanager
@@ -29,21 +34,25 @@ async def open_storage(
     default_budget: int | None,
 ) -> AsyncIterator[Storage]:
     """Starts even if Redis is away. Raises `InvalidInputError` for what waiting cannot mend."""
-    memory = MemoryStore(ttl=ttl, max_bytes=cache_bytes)
+    memory = MemoryCache(ttl=ttl, max_bytes=cache_bytes)
     if redis_url is None:
         if default_budget is not None:
             raise InvalidInputError(NEEDS_REDIS)
-        yield Storage(memory, UnmeteredLedger(), f"in-process, at most {cache_bytes / 2**20:g} MiB")
+        yield Storage(
+            memory, UnmeteredBudgets(), f"in-process, at most {cache_bytes / 2**20:g} MiB"
+        )
         return
 
     # redis-py is slow to import, and `casi assign` starts a server each time.
-    from casi_server.store.redis.cache import RedisStore
-    from casi_server.store.redis.entries import Entries
-    from casi_server.store.redis.ledger import open_ledger
-    from casi_server.store.redis.link import open_link
+    from casi_server.store.redis.budgets import open_budgets
+    from casi_server.store.redis.cache import RedisCache
+    from casi_server.store.redis.link import in_background, open_link
+    from casi_server.store.redis.pages import Pages
 
     async with (
         open_link(redis_url, redis_timeout) as link,
-        open_ledger(link, default_budget) as ledger,
+        open_budgets(link, default_budget) as budgets,
     ):
-        yield Storage(RedisStore(Entries(link, ttl), memory), ledger, link.address)
+        pages = Pages(link, ttl)
+        async with in_background(pages.beat_forever()):
+            yield Storage(RedisCache(pages, memory), budgets, link.address)

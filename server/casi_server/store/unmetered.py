@@ -1,4 +1,4 @@
-"""The ledger of a server without Redis, where no run has a budget."""
+"""The budgets of a server without Redis, where no run has a budget."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 
 from casi.errors import CasiError
 from casi.results import Budget
-from casi_server.store.contract import Reservation
+from casi_server.store.budgets import Reservation
 
 NEEDS_REDIS = "budgets need Redis: start casi-server with --redis-url"
 
@@ -18,8 +18,11 @@ class _Unlimited:
     async def charge(self, calls: int) -> None:
         pass
 
+    async def refund(self, calls: int) -> None:
+        pass
 
-class UnmeteredLedger:
+
+class UnmeteredBudgets:
     """A budget kept in one process would be reset by a restart and unseen by other replicas."""
 
     def reservation(
@@ -39,5 +42,5 @@ class UnmeteredLedger:
     async def budget(self, run: str) -> Budget:
         return Budget(run, None, 0, 0)
 
-    async def budgets(self) -> list[Budget]:
+    async def list_all(self) -> list[Budget]:
         return []

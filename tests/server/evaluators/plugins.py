@@ -1,6 +1,5 @@
 """Plug-ins that log what they are asked, and do what a pool's query tells them to."""
 
-import asyncio
 import json
 import os
 import re
@@ -10,6 +9,10 @@ import threading
 import time
 from collections import Counter
 from pathlib import Path
+
+import numpy as np
+
+from casi.evaluators import TryLater
 
 
 class Scripted:
@@ -33,7 +36,7 @@ class Scripted:
         entry = {
             "asked": asked,
             "pid": os.getpid(),
-            "main_thread": threading.current_thread() is threading.main_thread(),
+            "time": time.monotonic(),
             "context": batch[0].context,
         }
         with self.log.open("a") as log:
@@ -75,20 +78,14 @@ class Scripted:
         }
         if pool.query in faults and pool.keys[0] == "a":
             return faults[pool.query]
+        if pool.query.startswith("later") and pool.values[0] % 2 and turn <= 2:
+            return TryLater(float(pool.query[6:] or 0) or None)
         if pool.query == "noisy":
             return {pool.keys[turn % 2]: [3.0, 100.0, 1.0, 5.0][(turn - 1) % 4]}
         buffer = self.buffers.setdefault(threading.get_ident(), {})  # reused, as a plug-in might
         buffer.clear()
         buffer.update(zip(pool.keys[:2], pool.values.tolist(), strict=False))
         return sum(buffer.values()) if pool.query.startswith("total") else buffer
-
-
-class Awaiting(Scripted):
-    async def evaluate(self, pools):
-        self.record(pools, [[pool.query] for pool in pools])
-        while not self.log.with_name("gate").exists():
-            await asyncio.sleep(0.005)
-        return (self.answer(pool) for pool in pools)
 
 
 class Lengths(Scripted):
@@ -109,3 +106,59 @@ class TopK(Scripted):
         seen = [[p.query, p.keys, p.rank_scores.tolist(), p.values.tolist()] for p in pools]
         self.record(pools, seen)
         return [dict(zip(pool.keys[:10], pool.values, strict=False)) for pool in pools]
+
+
+KEPT = 3
+
+
+def extra(query, context, text):
+    """What the `Worth` plug-ins add to a value, so that all that they see matters."""
+    return len(query) + float(context.get("bonus", 0)) + len(text or "") / 4
+
+
+class WorthGains:
+    version = "1"
+
+    def evaluate(self, pools):
+        return list(map(self.gains, pools))
+
+    def gains(self, pool):
+        columns = zip(pool.keys[:KEPT], pool.values, pool.texts or [""] * KEPT, strict=False)
+        return {key: value + extra(pool.query, pool.context, text) for key, value, text in columns}
+
+
+class WorthAtDepth(WorthGains):
+    depth = KEPT
+
+
+class WorthTotals(WorthGains):
+    def evaluate(self, pools):
+        return [sum(self.gains(pool).values()) for pool in pools]
+
+
+class WorthTable:
+    version = "1"
+
+    def evaluate_table(self, table):
+        texts = table.texts or [""] * len(table.keys)
+        worth = table.values + [extra(table.query, table.context, text) for text in texts]
+        return worth[table.rows] * (np.arange(table.rows.shape[1]) < KEPT)
+
+
+class WorthTableTotals(WorthTable):
+    def evaluate_table(self, table):
+        return (super().evaluate_table(table) * (table.rows >= 0)).sum(axis=1)
+
+
+class WorthScorer:
+    version = "1"
+
+    def __init__(self, provides):
+        self.provides = provides
+
+    def score(self, candidates):
+        scores = [
+            {"rank_score": len(c.key) % 3, "value": len(c.key) + extra(c.query, c.context, c.text)}
+            for c in candidates
+        ]
+        return [{name: each[name] for name in self.provides} for each in scores]

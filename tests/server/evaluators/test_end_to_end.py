@@ -20,7 +20,8 @@ from benchmarks.workloads import as_group
 from casi.files import read_groups
 from tests import definition, strategies
 from tests.server.evaluators.accounting import distinct_pools, for_a_users_evaluator, logged, race
-from tests.server.evaluators.bench import Bench, RemoteEvaluator
+from tests.server.evaluators.bench import PLUGINS, Bench
+from tests.server.runners.harness import Served
 from tests.servers import CasiServer, wait_until
 
 AUCTION = Path(__file__).parents[3] / "examples/auction.py"
@@ -109,13 +110,13 @@ def test_a_scorer_sees_each_query_and_candidate_once(bench):
 
 def test_a_cached_group_notices_a_remotes_new_version(bench):
     with (
-        RemoteEvaluator(bench.settings) as evaluator,
+        Served(f"{PLUGINS}:Scripted", dict(bench.settings)) as evaluator,
         CasiServer("--evaluator", evaluator.spec) as server,
         casi.Client(server.address) as wary,
     ):
         assert wary.assign(one_action("q")).evaluator_calls == 1
         evaluator.stop()
-        evaluator.settings["version"] = "2"
+        evaluator.flags["settings"]["version"] = "2"
         evaluator.start()
         with pytest.raises(casi.ServerChangedError):  # a slow reply may reach only a later group
             wait_until(lambda: wary.assign(one_action("q")).evaluator_calls, seconds=5)

@@ -6,8 +6,10 @@ import signal
 import time
 from contextlib import contextmanager, suppress
 
+import numpy as np
 from prometheus_client import REGISTRY
 
+from casi_server.store.cache import Page
 from casi_server.store.storage import open_storage
 
 
@@ -21,21 +23,29 @@ def replica(url, *, default_budget=None, timeout=2.0, ttl=600):
     )
 
 
-def some_keys(count, salt=""):
-    return [hashlib.sha256(f"{salt}{i}".encode()).digest()[:24] for i in range(count)]
+def some_ids(count, seed=0):
+    return np.random.default_rng(seed).integers(2**64, size=(count, 2), dtype=np.uint64)
+
+
+def page(name="", *, shared=False):
+    return Page("pool", hashlib.sha256(name.encode()).digest()[:16], shared)
+
+
+async def put(cache, ids, rows, where=None):
+    standing = await cache.put(where or page(), np.array(ids, np.uint64), np.array(rows, float))
+    return standing.tolist()
+
+
+async def get(cache, ids, where=None):
+    """Each id's row as a list, or None."""
+    rows = await cache.get(where or page(), np.array(ids, np.uint64))
+    return [
+        row.tolist() if found else None for row, found in zip(rows.numbers, rows.found, strict=True)
+    ]
 
 
 def metric(name, **labels):
     return REGISTRY.get_sample_value(name, labels)
-
-
-def lookups(tier="pool"):
-    outcomes = ("hit", "miss", "corrupt")
-    return {o: metric("casi_cache_lookups_total", tier=tier, outcome=o) for o in outcomes}
-
-
-def lookups_since(before):
-    return {o: count - before[o] for o, count in lookups().items() if count != before[o]}
 
 
 async def eventually(condition, seconds=30):
@@ -54,7 +64,7 @@ async def until_redis_is(up):
 
 
 async def spend(storage, run, calls):
-    async with storage.ledger.reservation(run) as reservation:
+    async with storage.budgets.reservation(run) as reservation:
         await reservation.charge(calls)
 
 

@@ -178,7 +178,9 @@ def test_corrupt_entries_are_counted_and_computed_again(deployment):
     with deployment.client() as client:
         client.assign(deployment.group(0))
         for name in [*redis.scan_iter("*:snapshot:*"), *redis.scan_iter("*:pool:*")]:
-            redis.setbit(name, 90, not redis.getbit(name, 90))
+            for field, entry in redis.hgetall(name).items():
+                if field != b"bytes":
+                    redis.hset(name, field, entry[:9] + bytes([entry[9] ^ 4]) + entry[10:])
         before = replica.metric("casi_cache_lookups_total", outcome="corrupt")
         results = [client.assign(deployment.group(0)) for _ in range(2)]
     assert_right(results[0])

@@ -11,16 +11,16 @@ from tests.server.store.harness import replica
 async def test_without_redis_no_run_is_metered():
     async with replica(None) as storage:
         assert storage.description == "in-process, at most 64 MiB"
-        async with storage.ledger.reservation("run") as reservation:
+        async with storage.budgets.reservation("run") as reservation:
             assert await reservation.hold(10**9)
             await reservation.charge(10**9)
-        assert await storage.ledger.budget("run") == Budget("run", None)
+        assert await storage.budgets.budget("run") == Budget("run", None)
 
 
 async def test_budgets_need_redis():
     async with replica(None) as storage:
         with pytest.raises(CasiError, match="--redis-url"):
-            await storage.ledger.set_total("run", 5)
+            await storage.budgets.set_total("run", 5)
     with pytest.raises(CasiError, match="--redis-url"):
         async with replica(None, default_budget=0):
             pass

@@ -1,206 +1,199 @@
-"""The budgets in Redis, and this replica's copy of them.
-
-The copy says which runs need no metering, feeds the gauges, and puts back what Redis loses.
-"""
+"""Reservations on the budgets in Redis."""
 
 from __future__ import annotations
 
 import asyncio
-import math
+import itertools
 import time
 import uuid
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
-import structlog
-
-from casi.budgets import MAX_CALLS
-from casi.errors import CasiError
+from casi.errors import BudgetError, UnavailableError
 from casi.results import Budget
-from casi_server import metrics
-from casi_server.store.redis.gauges import BudgetGauges
-from casi_server.store.redis.keys import BUDGET_KEYS, CHANGES, RECEIPTS, RECORDS
-from casi_server.store.redis.link import Argument, Link, RedisFault
-from casi_server.store.redis.records import Record
+from casi_server.store.redis.accounts import Accounts, Statement
+from casi_server.store.redis.link import Link, RedisFault, in_background
 
-log = structlog.get_logger()
+# How long a hold outlives its replica.
+HOLD_SECONDS = 10.0
+TEND_SECONDS = 1.0
 
-REFRESH_SECONDS = 0.2
-# A replica trusts for this long that a run has no budget, and `set_total` waits it out.
-TRUST_SECONDS = 0.5
-POLICY_SECONDS = 60.0
-_PAGE = 1000
+_steps = itertools.count(1)
 
 
-@dataclass(frozen=True)
-class Statement:
-    """A budget after a step, and the calls that the step's receipt has charged and holds."""
+class RedisReservation:
+    """Each step tells Redis the calls that this reservation has charged and holds, in all."""
 
-    budget: Budget
-    charged: int
-    held: int
-    now_ms: int
-
-
-class Budgets:
-    """Its coroutines raise `RedisFault`."""
-
-    def __init__(self, link: Link, default_total: int | None) -> None:
-        self._link = link
-        self._default_total = default_total
-        self._known: dict[str, Record] = {}
-        self._unreadable: set[str] = set()
-        self._gauges = BudgetGauges()
-        self._mark = 0
-        self._read_at = -math.inf
+    def __init__(self, accounts: Accounts, run: str, slot: str, costly: bool) -> None:
+        self.slot = slot
+        self.ended = False
+        self._accounts = accounts
+        self._run = run
+        self._costly = costly
+        self._first_step = next(_steps)
+        self._turn = asyncio.Lock()
+        self._charged = self._held = 0
+        self._in_doubt = False  # whether the last step went unanswered
+        self._renew_at = 0.0
 
     @property
-    def ever_read(self) -> bool:
-        return self._read_at > -math.inf
+    def settled(self) -> bool:
+        """Whether Redis holds nothing for it, and has charged just the calls that were made."""
+        return not self._held and not self._in_doubt
 
-    def has_budget(self, run: str) -> bool:
-        """As far as this replica knows."""
-        total = self._known[run].total if run in self._known else None
-        return total is not None or self._default_total is not None or run in self._unreadable
+    async def hold(self, calls: int) -> bool:
+        if self._is_free(calls or self._held):
+            return True
+        async with self._turn:
+            statement = await self._ask(self._charged, calls)
+        if statement is None:
+            return True
+        if calls > (left := statement.budget.remaining or 0):
+            raise self._too_few(calls, left)
+        return statement.held == calls
 
-    def surely_unmetered(self, run: str) -> bool:
-        return time.monotonic() - self._read_at < TRUST_SECONDS and not self.has_budget(run)
+    async def charge(self, calls: int) -> None:
+        if self._is_free(calls):
+            return
+        async with self._turn:
+            charged, held = self._charged + calls, max(self._held - calls, 0)
+            statement = await self._ask(charged, held)
+        if statement is not None and statement.charged != charged:
+            others = statement.budget.reserved - statement.held
+            raise self._too_few(calls + held, max((statement.budget.remaining or 0) - others, 0))
 
-    async def settle(self, run: str, step: Sequence[Argument] = ()) -> Statement:
-        """Reads a run's budget, after taking one of the steps that settle.lua knows, if given."""
-        known = self._known.get(run)
-        statement, restored = await self._settle(run, known, step)
-        if restored:
-            metrics.budgets_restored.inc()
-            total, spent = statement.budget.total, statement.budget.spent
-            log.warning("restored a budget that redis had lost", run=run, total=total, spent=spent)
+    async def refund(self, calls: int) -> None:
+        async with self._turn:
+            if calls := min(calls, self._charged):
+                self._charged, self._held = self._charged - calls, self._held + calls
+                self._in_doubt = True
+        await self.restate()
+
+    async def restate(self) -> None:
+        """Renews the hold, or frees it after the end, and takes back an unanswered charge."""
+        async with self._turn:
+            due = self.ended or self._in_doubt or time.monotonic() > self._renew_at
+            if due and not self.settled:
+                with suppress(RedisFault):
+                    await self._step(self._charged, 0 if self.ended else self._held)
+
+    def _is_free(self, calls: int) -> bool:
+        assert not self.ended, "its slot may be another reservation's by now"
+        return not calls or self._accounts.surely_unmetered(self._run)
+
+    async def _ask(self, charged: int, held: int) -> Statement | None:
+        """None if the run has no budget."""
+        try:
+            statement = await self._step(charged, held)
+        except RedisFault as fault:
+            unknown = self._costly and not self._accounts.ever_read
+            if unknown or self._accounts.has_budget(self._run):
+                raise UnavailableError(
+                    f"cannot reach the budget of run {self._run!r} in Redis ({fault})"
+                ) from fault
+            return None
+        return None if statement.budget.total is None else statement
+
+    async def _step(self, charged: int, held: int) -> Statement:
+        was_in_doubt, self._in_doubt = self._in_doubt, True
+        counts = (self._charged, charged, held, round(HOLD_SECONDS * 1000))
+        step = ("step", self.slot, self._first_step, next(_steps), *counts)
+        try:
+            statement = await self._accounts.settle(self._run, step)
+        except RedisFault as fault:
+            self._in_doubt = was_in_doubt or fault.in_doubt
+            raise
+        self._renew_at = time.monotonic() + HOLD_SECONDS / 4
+        if (statement.charged, statement.held) == (charged, held):
+            self._charged, self._held = charged, held
+        elif statement.budget.total is None:
+            self._held = 0
+        self._in_doubt = statement.budget.total is not None and statement.charged != self._charged
         return statement
 
-    async def replace_total(self, run: str, total: int | None) -> Budget:
-        """A total of None deletes the budget."""
-        while True:
-            # With its time fixed beforehand, a command that arrives late cannot undo a newer total.
-            now_ms = (await self.settle(run)).now_ms
-            known = self._known.get(run, Record())
-            wanted = known.merge(Record(total, set_at=max(now_ms, known.set_at + 1)))
-            statement, _ = await self._settle(run, wanted)
-            if self._known[run].total == total:  # or else another change came in between
-                return statement.budget
+    def _too_few(self, needed: int, left: int) -> BudgetError:
+        return BudgetError(
+            f"run {self._run!r} needs {needed} evaluator calls and has {left} left: "
+            "raise its total with `casi budget add`",
+            needed,
+            left,
+        )
 
-    async def wait_for_replicas(self) -> None:
-        """Until none can still trust that a run has no budget."""
-        await asyncio.sleep(TRUST_SECONDS)
+
+class RedisBudgets:
+    """A `Budgets` that all replicas share."""
+
+    def __init__(self, accounts: Accounts) -> None:
+        self._accounts = accounts
+        self._open: set[RedisReservation] = set()
+        # Redis keeps a receipt for each slot. Reusing them bounds the receipts by our concurrency.
+        self._free_slots: list[str] = []
+
+    @asynccontextmanager
+    async def reservation(
+        self, run: str, *, costly: bool = True
+    ) -> AsyncIterator[RedisReservation]:
+        slot = self._free_slots.pop() if self._free_slots else uuid.uuid4().hex
+        reservation = RedisReservation(self._accounts, run, slot, costly)
+        self._open.add(reservation)
+        try:
+            yield reservation
+        finally:
+            reservation.ended = True
+            await self._tend(reservation)
+
+    async def set_total(self, run: str, total: int) -> Budget:
+        with _reaching_redis():
+            await self._accounts.refuse_eviction()
+            await self._accounts.replace_total(run, total)
+            await self._accounts.wait_for_replicas()
+            return (await self._accounts.settle(run)).budget
 
     async def add(self, run: str, calls: int, request_id: str) -> Budget:
-        slot = uuid.uuid5(uuid.NAMESPACE_OID, f"{run}\n{request_id}").hex
-        statement = await self.settle(run, ("add", slot, calls, MAX_CALLS))
-        if statement.budget.total is None:
-            raise CasiError(f"run {run!r} has no budget to add to: give it one with `set`")
-        if statement.charged != calls:
-            raise CasiError(
-                f"cannot add {calls} calls to run {run!r}: its total would pass 2**53, or the "
-                "request's id has been used for another number of calls"
-            )
-        return statement.budget
+        with _reaching_redis():
+            return await self._accounts.add(run, calls, request_id)
 
-    async def read_all(self) -> list[Budget]:
-        await self._compare_all()
-        reserved = await self._scan(RECEIPTS, "reserved:*")
-        budgets = (
-            self._budget(run, record, int(reserved.get(f"reserved:{run}", 0)))
-            for run, record in sorted(self._known.items())
-            if record.total is not None or record.spent
-        )
-        return [budget for budget in budgets if budget.total is not None]
+    async def delete(self, run: str) -> Budget:
+        with _reaching_redis():
+            return await self._accounts.replace_total(run, None)
 
-    async def refuse_eviction(self) -> None:
-        policy = (await self._link.run("policy", [RECORDS])).decode()
-        if policy.startswith("allkeys"):
-            raise CasiError(
-                f"Redis's maxmemory-policy is {policy}, which can evict budgets: "
-                "set it to volatile-lru, which evicts only cached values"
-            )
+    async def budget(self, run: str) -> Budget:
+        with _reaching_redis():
+            return (await self._accounts.settle(run)).budget
 
-    async def refresh(self) -> None:
-        started = time.monotonic()
-        mark, count, changed = await self._link.run(
-            "changes", [RECORDS, CHANGES], [self._mark, _PAGE]
-        )
-        changed = [(_name(run), text) for run, text in reversed(changed)]
-        for run, text in changed:
-            self._learn(run, text)
-        missed = len(changed) == _PAGE or count != len(self._known) + len(self._unreadable)
-        if missed or mark < self._mark:
-            await self._compare_all()
-            for run, text in changed:  # the newest are to keep their gauges
-                self._learn(run, text)
-        self._mark, self._read_at = mark, started
+    async def list_all(self) -> list[Budget]:
+        with _reaching_redis():
+            return await self._accounts.read_all()
 
-    async def refresh_forever(self) -> None:
+    async def tend_forever(self) -> None:
         while True:
-            await asyncio.sleep(REFRESH_SECONDS)
-            with suppress(RedisFault):
-                await self.refresh()
+            await asyncio.sleep(TEND_SECONDS)
+            await asyncio.gather(*map(self._tend, self._open))
 
-    async def watch_policy_forever(self) -> None:
-        """Budgets already in force go on under a bad policy, since we restore what it evicts."""
-        while True:
-            if self._known:
-                try:
-                    await self.refuse_eviction()
-                except CasiError as refusal:
-                    log.error("budgets are at risk", error=str(refusal))
-                except RedisFault:
-                    pass
-            await asyncio.sleep(POLICY_SECONDS)
-
-    async def _compare_all(self) -> None:
-        """Learns every budget in Redis, and restores those of which it knows less than we do."""
-        stored = {run: self._learn(run, text) for run, text in (await self._scan(RECORDS)).items()}
-        self._unreadable &= stored.keys()
-        for run in [run for run, known in self._known.items() if stored.get(run) != known]:
-            await self.settle(run)
-
-    async def _scan(self, key: str, pattern: str = "*") -> dict[str, bytes]:
-        fields: dict[str, bytes] = {}
-        cursor = 0
-        while True:
-            cursor, page = await self._link.command(
-                "HSCAN", key, cursor, "MATCH", pattern, "COUNT", _PAGE
-            )
-            fields |= {_name(field): value for field, value in page.items()}
-            if cursor == 0:
-                return fields
-
-    async def _settle(
-        self, run: str, known: Record | None, step: Sequence[Argument] = ()
-    ) -> tuple[Statement, bool]:
-        default = "" if self._default_total is None else self._default_total
-        now_ms, text, reserved, was_behind, charged, held = await self._link.run(
-            "settle", BUDGET_KEYS, [run, str(known or ""), default, *step]
-        )
-        record = self._learn(run, text) if text else None
-        budget = self._budget(run, record or Record(), reserved)
-        return Statement(budget, charged, held, now_ms), bool(was_behind)
-
-    def _learn(self, run: str, text: bytes) -> Record | None:
-        record = Record.parse(text)
-        if record is not None:
-            self._unreadable.discard(run)
-            self._known[run] = known = self._known.get(run, record).merge(record)
-            if known.deleted and not known.spent:
-                self._gauges.hide(run)
-            else:
-                self._gauges.show(self._budget(run, known))
-        elif run not in self._known:
-            self._unreadable.add(run)
-        return record
-
-    def _budget(self, run: str, record: Record, reserved: int = 0) -> Budget:
-        total = self._default_total if record.total is None else record.total
-        return Budget(run, total, record.spent, reserved)
+    async def _tend(self, reservation: RedisReservation) -> None:
+        """A reservation that has ended stays open until Redis has heard so."""
+        await reservation.restate()
+        if reservation.ended and reservation.settled and reservation in self._open:
+            self._open.remove(reservation)
+            self._free_slots.append(reservation.slot)
 
 
-def _name(field: bytes) -> str:
-    return field.decode(errors="replace")
+@contextmanager
+def _reaching_redis() -> Iterator[None]:
+    try:
+        yield
+    except RedisFault as fault:
+        raise UnavailableError(f"cannot reach the budgets in Redis ({fault})") from fault
+
+
+@asynccontextmanager
+async def open_budgets(link: Link, default_total: int | None) -> AsyncIterator[RedisBudgets]:
+    accounts = Accounts(link, default_total)
+    with suppress(RedisFault):  # it is read as soon as Redis is there
+        if default_total is not None:
+            await accounts.refuse_eviction()
+        await accounts.refresh()
+    budgets = RedisBudgets(accounts)
+    loops = accounts.refresh_forever(), accounts.watch_policy_forever(), budgets.tend_forever()
+    async with in_background(*loops):
+        yield budgets

@@ -2,91 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
+import numpy as np
+from numpy.typing import NDArray
 
-from casi_server.store.contract import Claim, Tier
-from casi_server.store.lookups import count_lookups
-from casi_server.store.memory import MemoryStore
-from casi_server.store.redis.entries import Entries, Found
-from casi_server.store.redis.keys import entry_names
+from casi_server.credit.subsets import Floats
+from casi_server.store.cache import Ids, Page, Rows
+from casi_server.store.memory import MemoryCache
 from casi_server.store.redis.link import RedisFault
+from casi_server.store.redis.pages import Pages
 
 
-class RedisStore:
-    """A `Store` in Redis. What Redis cannot take goes to `spare`, and moves on when next read."""
+class RedisCache:
+    """A `Cache` in Redis. What Redis cannot take goes to `spare`, and moves on when next read."""
 
-    def __init__(self, entries: Entries, spare: MemoryStore) -> None:
-        self._entries = entries
+    def __init__(self, pages: Pages, spare: MemoryCache) -> None:
+        self._pages = pages
         self._spare = spare
 
-    async def get(self, tier: Tier, keys: Sequence[bytes]) -> list[bytes | None]:
-        found = await self._read(tier, keys)
-        await self._add_spares(tier, keys, found)
-        values = [what if type(what) is bytes else None for what in found]
-        misses, corrupt = values.count(None), found.count(Found.GARBAGE)
-        count_lookups(tier, hit=len(keys) - misses, miss=misses - corrupt, corrupt=corrupt)
-        return values
+    async def get(self, page: Page, ids: Ids) -> Rows:
+        return await self._with_spares(page, ids, await self._read(page, ids))
 
-    async def put(self, tier: Tier, keys: Sequence[bytes], values: Sequence[bytes]) -> list[bytes]:
+    async def put(self, page: Page, ids: Ids, numbers: Floats) -> Floats:
         try:
-            found = await self._entries.write(entry_names(tier, keys), values)
+            return (await self._pages.write(page, ids, numbers)).over(numbers)
         except RedisFault:
-            # A full Redis takes no values, but those that it has still come first.
-            found = await self._read(tier, keys)
-            return await self._spare.put(tier, keys, _standing(found, values))
-        return _standing(found, values)
+            self._pages.forfeit_leases()
+            # A full Redis takes no rows, but those that it has still come first.
+            return await self._spare.put(page, ids, (await self._read(page, ids)).over(numbers))
 
-    async def claim(self, tier: Tier, keys: Sequence[bytes], owner: str) -> list[bytes | Claim]:
+    async def claim(self, page: Page, ids: Ids) -> tuple[Rows, NDArray[np.bool_]]:
         try:
-            found = await self._entries.lease(entry_names(tier, keys), owner)
+            rows, leased = await self._pages.lease(page, ids)
         except RedisFault:
-            return await self._claim_spares(tier, keys, owner)
-        await self._add_spares(tier, keys, found)
-        misses, corrupt = found.count(Found.NOTHING), found.count(Found.GARBAGE)
-        hits = sum(type(what) is bytes for what in found)
-        count_lookups(tier, hit=hits, miss=misses, corrupt=corrupt)
-        mine, theirs, their_lease = Claim.MINE, Claim.THEIRS, Found.THEIR_LEASE
-        return [
-            what if type(what) is bytes else theirs if what is their_lease else mine
-            for what in found
-        ]
+            self._pages.forfeit_leases()
+            rows, leased = await self._read(page, ids), np.ones(len(ids), bool)
+        rows = await self._with_spares(page, ids, rows)
+        return rows, leased & ~rows.found
 
-    async def release(self, tier: Tier, keys: Sequence[bytes], owner: str) -> None:
-        await self._spare.release(tier, keys, owner)
-        with suppress(RedisFault):  # the leases expire
-            await self._entries.release(entry_names(tier, keys), owner)
-
-    async def _read(self, tier: Tier, keys: Sequence[bytes]) -> list[bytes | Found]:
+    async def release(self, page: Page, ids: Ids) -> None:
         try:
-            return await self._entries.read(entry_names(tier, keys))
+            await self._pages.release(page, ids)
         except RedisFault:
-            return [Found.NOTHING] * len(keys)
+            self._pages.forfeit_leases()
 
-    async def _add_spares(
-        self, tier: Tier, keys: Sequence[bytes], found: list[bytes | Found]
-    ) -> None:
-        """Fills misses with values kept during a fault, unless Redis has had another since."""
-        kept = {
-            i: value
-            for i, value in self._spare.find(tier, keys).items()
-            if type(found[i]) is not bytes
-        }
-        if kept:
-            standing = await self.put(tier, [keys[i] for i in kept], list(kept.values()))
-            for i, value in zip(kept, standing, strict=True):
-                found[i] = value
+    async def _read(self, page: Page, ids: Ids) -> Rows:
+        try:
+            return await self._pages.read(page, ids)
+        except RedisFault:
+            return Rows(len(ids))
 
-    async def _claim_spares(
-        self, tier: Tier, keys: Sequence[bytes], owner: str
-    ) -> list[bytes | Claim]:
-        """A full Redis gives no leases, but its values can still be read."""
-        found = await self._read(tier, keys)
-        missing = [key for key, what in zip(keys, found, strict=True) if type(what) is not bytes]
-        count_lookups(tier, hit=len(keys) - len(missing))
-        claims = iter(await self._spare.claim(tier, missing, owner))
-        return [what if type(what) is bytes else next(claims) for what in found]
-
-
-def _standing(found: Sequence[bytes | Found], values: Sequence[bytes]) -> list[bytes]:
-    return [old if type(old) is bytes else new for old, new in zip(found, values, strict=True)]
+    async def _with_spares(self, page: Page, ids: Ids, rows: Rows) -> Rows:
+        """Fills misses with rows kept during a fault, unless Redis has had another since."""
+        if page in self._spare:
+            missing = rows.missing
+            kept = await self._spare.get(page, ids[missing])
+            if len(places := missing[kept.found]):
+                rows.fill(places, await self.put(page, ids[places], kept.numbers[kept.found]))
+        return rows

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-from binascii import hexlify
-from collections.abc import Sequence
-from typing import get_args
-
-from casi_server.store.contract import Tier
+from casi_server.store.cache import Page
 
 # Raise it when an entry's bytes change meaning. The old entries expire.
-_ENTRY_FORMAT = 1
+_ENTRY_FORMAT = 2
 
 # A command's keys must share a slot. With few tags a batch is few commands, and with one in each
 # sixteenth of the slots the nodes get like shares.
 ENTRY_TAGS = "u0 qp dj wz d2 pv uh iy ly h9 uv q6 9s qn dt ha".split()  # noqa: SIM905
-_PREFIXES = {
-    tier: [f"casi:{{{tag}}}:{_ENTRY_FORMAT}:{tier}:".encode() for tag in ENTRY_TAGS]
-    for tier in get_args(Tier)
-}
+SHARDS = len(ENTRY_TAGS)
 
 # These never expire, so later releases must keep opening them. One script uses them all.
 RECORDS, CHANGES, RECEIPTS, DEADLINES = BUDGET_KEYS = tuple(
@@ -28,6 +21,12 @@ RECORDS, CHANGES, RECEIPTS, DEADLINES = BUDGET_KEYS = tuple(
 PROBES = tuple(f"casi:{{{tag}}}:probe" for tag in ("budgets", *ENTRY_TAGS))
 
 
-def entry_names(tier: Tier, keys: Sequence[bytes]) -> list[bytes]:
-    prefixes, count = _PREFIXES[tier], len(ENTRY_TAGS)
-    return [prefixes[key[0] % count] + hexlify(key) for key in keys]
+def shard_names(page: Page, shard: int) -> tuple[str, str]:
+    """The current hash and the previous one. A page that is not shared has only shard 0."""
+    tag = ENTRY_TAGS[(page.digest[0] + shard) % SHARDS]
+    name = f"casi:{{{tag}}}:{_ENTRY_FORMAT}:{page.tier}:{page.digest.hex()}"
+    return name, f"{name}:previous"
+
+
+def heartbeat_name(replica: bytes) -> bytes:
+    return f"casi:{{{ENTRY_TAGS[0]}}}:{_ENTRY_FORMAT}:replica:".encode() + replica

@@ -4,21 +4,23 @@ import asyncio
 import signal
 import time
 
-from casi_server.store.contract import Claim
-from casi_server.store.redis.keys import entry_names
+from casi_server.store.redis.keys import shard_names
 from tests.server.store.harness import (
     Relay,
     eventually,
+    get,
     metric,
+    page,
     paused,
+    put,
     replica,
-    some_keys,
+    some_ids,
     until_redis_is,
 )
 from tests.servers import RedisServer
 
-KEY, OTHER = some_keys(2)
-NAME, OTHER_NAME = entry_names("pool", [KEY, OTHER])
+KEY, OTHER = some_ids(2)
+NAME, _ = shard_names(page(), 0)
 
 
 def timeouts():
@@ -37,44 +39,44 @@ async def test_it_starts_without_redis_and_finds_it_later(redis_server):
     redis_server.stop()
     async with replica(redis_server.url) as storage:
         assert metric("casi_redis_up", store="redis") == 0
-        await storage.store.put("pool", [KEY], [b"kept"])
+        await put(storage.cache, [KEY], [[1]])
         redis_server.start()
         await until_redis_is(up=True)
-        assert await storage.store.get("pool", [KEY]) == [b"kept"]
+        assert await get(storage.cache, [KEY]) == [[1]]
         assert redis_server.client.exists(NAME)
 
 
 async def test_it_outlives_a_killed_redis(redis_server):
     async with replica(redis_server.url) as storage:
-        await storage.store.claim("pool", [KEY], "me")
+        await storage.cache.claim(page(), KEY[None])
         redis_server.stop(signal.SIGKILL)
-        assert await storage.store.claim("pool", [KEY], "me") == [Claim.MINE]
-        assert await storage.store.put("pool", [KEY], [b"kept"]) == [b"kept"]
-        assert await storage.store.claim("pool", [KEY], "next") == [b"kept"]
+        assert (await storage.cache.claim(page(), KEY[None]))[1].all()
+        assert await put(storage.cache, [KEY], [[1]]) == [[1]]
+        assert (await storage.cache.claim(page(), KEY[None]))[0].found.all()
         redis_server.start()
         await until_redis_is(up=True)
-        await storage.store.put("pool", [OTHER], [b"new"])
-        assert redis_server.client.exists(OTHER_NAME)
+        await put(storage.cache, [OTHER], [[2]])
+        assert redis_server.client.hexists(NAME, OTHER.tobytes())
 
 
 async def test_a_hung_redis_costs_one_time_out(redis_server):
     async with replica(redis_server.url, timeout=0.3) as storage:
-        store = storage.store
-        await store.put("pool", [KEY], [b"value"])
+        cache = storage.cache
+        await put(cache, [KEY], [[3]])
         with paused(redis_server):
             before = timeouts()
-            waiting = [store.get("pool", [KEY]) for _ in range(200)]
+            waiting = [get(cache, [KEY]) for _ in range(200)]
             assert await asyncio.gather(*waiting) == [[None]] * 200
             assert 0 < timeouts() - before < 50  # those queued for a connection were not sent
-            assert await answers_without_waiting(store.put("pool", [OTHER], [b"x"])) == [b"x"]
-            assert await answers_without_waiting(store.get("pool", [OTHER])) == [b"x"]
+            assert await answers_without_waiting(put(cache, [OTHER], [[4]])) == [[4]]
+            assert await answers_without_waiting(get(cache, [OTHER])) == [[4]]
         await until_redis_is(up=True)
-        assert await store.get("pool", [OTHER, KEY]) == [b"x", b"value"]
+        assert await get(cache, [OTHER, KEY]) == [[4], [3]]
 
 
 async def test_a_slow_redis_stays_down_until_it_is_quick_again(redis_server):
     async with Relay(redis_server) as relay, replica(relay.url, timeout=0.3) as storage:
-        await storage.store.put("pool", [KEY], [b"value"])
+        await put(storage.cache, [KEY], [[3]])
         relay.delay = 1
         await until_redis_is(up=False)
         relay.delay = 0.29  # within the time-out, but only just
@@ -87,44 +89,44 @@ async def test_a_slow_redis_stays_down_until_it_is_quick_again(redis_server):
         await eventually(two_probes_failed)
         relay.delay = 0
         await until_redis_is(up=True)
-        assert await storage.store.get("pool", [KEY]) == [b"value"]
+        assert await get(storage.cache, [KEY]) == [[3]]
 
 
 async def test_our_own_stalls_are_not_time_outs(redis_server):
     async with replica(redis_server.url, timeout=0.2) as storage:
-        await storage.store.put("pool", [KEY], [b"value"])
+        await put(storage.cache, [KEY], [[3]])
         before = timeouts()
-        reading = asyncio.gather(*(storage.store.get("pool", [KEY]) for _ in range(8)))
+        reading = asyncio.gather(*(get(storage.cache, [KEY]) for _ in range(8)))
         for _ in range(4):
             await asyncio.sleep(0)
             time.sleep(0.25)
-        assert await reading == [[b"value"]] * 8
+        assert await reading == [[[3]]] * 8
         assert timeouts() == before
 
 
 async def test_connections_that_redis_closed_are_replaced_unnoticed(redis_server):
     async with replica(redis_server.url) as storage:
-        await storage.store.put("pool", [KEY], [b"value"])
+        await put(storage.cache, [KEY], [[3]])
         redis_server.client.client_kill_filter(_type="normal")
-        assert await storage.store.get("pool", [KEY]) == [b"value"]
+        assert await get(storage.cache, [KEY]) == [[3]]
 
 
 async def test_a_cancelled_call_leaves_no_reply_for_the_next(redis_server):
     async with replica(redis_server.url) as storage:
-        await storage.store.put("pool", [KEY, OTHER], [b"value", b"other"])
+        await put(storage.cache, [KEY, OTHER], [[3], [5]])
         for steps in range(12):
-            cancelled = asyncio.create_task(storage.store.get("pool", [OTHER]))
+            cancelled = asyncio.create_task(get(storage.cache, [OTHER]))
             for _ in range(steps):
                 await asyncio.sleep(0)
             cancelled.cancel()
-            assert await storage.store.get("pool", [KEY]) == [b"value"]
+            assert await get(storage.cache, [KEY]) == [[3]]
 
 
 async def test_a_demoted_primary_is_down_until_it_takes_writes(redis_server):
     async with replica(redis_server.url) as storage:
         with RedisServer() as successor:
             redis_server.client.replicaof("127.0.0.1", successor.port)
-            assert await storage.store.put("pool", [KEY], [b"kept"]) == [b"kept"]
+            assert await put(storage.cache, [KEY], [[1]]) == [[1]]
             await until_redis_is(up=False)
             redis_server.client.replicaof("NO", "ONE")
             await until_redis_is(up=True)

@@ -14,14 +14,17 @@ from structlog.testing import capture_logs
 
 from casi.errors import InvalidInputError, UnavailableError
 from casi.results import Budget
-from casi_server.store.redis.keys import RECORDS, entry_names
+from casi_server.store.redis.keys import RECORDS, SHARDS, shard_names
 from tests.server.store import topologies
 from tests.server.store.harness import (
     eventually,
+    get,
     metric,
+    page,
     paused,
+    put,
     replica,
-    some_keys,
+    some_ids,
     spend,
     until_redis_is,
 )
@@ -29,18 +32,18 @@ from tests.servers import RedisServer, free_port, wait_until
 
 PASSWORD = "s3cret/@:#?%, word"
 QUOTED = quote(PASSWORD, safe="")
-KEYS = some_keys(64)
+IDS, ROWS, PAGE = some_ids(256), [[number] for number in range(256)], page(shared=True)
 
 
 async def fill(storage):
-    await storage.store.put("pool", KEYS, KEYS)
-    await storage.ledger.set_total("{a}run", 10)
+    await put(storage.cache, IDS, ROWS, PAGE)
+    await storage.budgets.set_total("{a}run", 10)
     await spend(storage, "{a}run", 3)
 
 
 async def assert_filled(storage):
-    assert await storage.store.get("pool", KEYS) == KEYS
-    assert await storage.ledger.budget("{a}run") == Budget("{a}run", 10, 3)
+    assert await get(storage.cache, IDS, PAGE) == ROWS
+    assert await storage.budgets.budget("{a}run") == Budget("{a}run", 10, 3)
 
 
 async def assert_shared(url):
@@ -60,7 +63,7 @@ async def assert_refused(url, match):
 
 async def is_served(storage):
     try:
-        return bool(await storage.ledger.budget("{a}run"))
+        return bool(await storage.budgets.budget("{a}run"))
     except UnavailableError:
         return False
 
@@ -128,7 +131,7 @@ async def test_a_hung_redis_does_not_hold_up_closing(tls):
     async def open_and_close(server):
         async with replica(f"rediss://127.0.0.1:{port}?{query}", timeout=0.3) as storage:
             server.process.send_signal(signal.SIGSTOP)
-            assert await storage.store.get("pool", KEYS[:1]) == [None]
+            assert await get(storage.cache, IDS[:1]) == [None]
 
     with RedisServer("--tls-port", port, *flags) as server:
         await asyncio.wait_for(open_and_close(server), 20)  # asyncio's own limit is 30 s
@@ -141,7 +144,7 @@ async def test_an_outage_is_reported_without_passwords(url):
     with capture_logs() as logs:
         async with replica(url) as storage:
             with pytest.raises(UnavailableError) as failure:
-                await storage.ledger.budget("run")
+                await storage.budgets.budget("run")
     assert "redis is down" in str(logs)
     assert "s3cret" not in f"{logs} {failure.value} {storage.description}"
 
@@ -151,7 +154,7 @@ async def test_a_plain_url_works_on_any_node_of_a_cluster(primaries):
     with topologies.cluster(primaries) as nodes:
         for node in nodes:
             await assert_shared(f"{node.url}/0")
-            assert sum(each.client.dbsize() for each in nodes) > len(KEYS)
+            assert sum(each.client.dbsize() for each in nodes) > SHARDS
             for each in nodes:
                 each.client.flushall()
         await assert_refused(f"{nodes[0].url}/2", "is a cluster.*no database")
@@ -173,7 +176,7 @@ async def test_a_plain_url_works_on_a_cluster_that_is_reached_later():
 async def test_a_database_of_a_cluster_that_is_reached_later_is_reported_with_the_remedy():
     async def names_remedy():
         with pytest.raises(UnavailableError) as failure:
-            await late.ledger.budget("run")
+            await late.budgets.budget("run")
         return "no database" in str(failure.value)
 
     with topologies.cluster(primaries=1) as (node,):
@@ -240,9 +243,9 @@ async def test_a_cluster_spreads_the_cache_and_may_move_it(scheme):
     with topologies.cluster(primaries=2) as (source, target):
         async with replica(f"{scheme}://127.0.0.1:{source.port}") as storage:
             await fill(storage)
-            assert min(source.client.dbsize(), target.client.dbsize()) > len(KEYS) / 4
+            assert min(source.client.dbsize(), target.client.dbsize()) > SHARDS / 4
             names = source.client.keys()
-            assert set(names) & set(entry_names("pool", KEYS))
+            assert set(names) & {shard_names(PAGE, shard)[0].encode() for shard in range(SHARDS)}
             for slot in {key_slot(name) for name in names}:
                 target.command("SETSLOT", slot, "IMPORTING", source.command("MYID"))
                 source.command("SETSLOT", slot, "MIGRATING", target.command("MYID"))

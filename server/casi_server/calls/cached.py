@@ -1,0 +1,138 @@
+"""Gets a group's answers: from the cache, from whoever is asking already, or by asking."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import time
+import weakref
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+
+import numpy as np
+
+from casi.errors import BudgetError
+from casi_server import metrics
+from casi_server.allowance import Allowance
+from casi_server.calls.batcher import Batcher
+from casi_server.calls.jobs import CallSet, Job
+from casi_server.calls.repeats import Samples
+from casi_server.calls.single_flight import SingleFlight
+from casi_server.credit.subsets import Floats, Indexes
+from casi_server.requests import Request
+from casi_server.runners.base import Runner
+from casi_server.store.cache import Cache
+from casi_server.store.storage import Storage
+
+_POLL_SECONDS = 0.002, 0.25  # within these, a quarter of the time waited so far
+_GROUPS_AHEAD = _BATCHES_A_GROUP = 4
+
+
+@asynccontextmanager
+async def open_calls(
+    name: str, runner: Runner, storage: Storage, *, batch_size: int, repeats: int
+) -> AsyncIterator[CachedCalls]:
+    batcher = Batcher(name, runner, batch_size)
+    batching = asyncio.create_task(batcher.run())
+    calls = CachedCalls(runner, batcher, storage, repeats)
+    try:
+        yield calls
+    finally:
+        await calls.drain()
+        batching.cancel()
+
+
+class CachedCalls:
+    """Each distinct call is paid for once, whichever streams and replicas need it."""
+
+    def __init__(self, runner: Runner, batcher: Batcher, storage: Storage, repeats: int) -> None:
+        self.runner = runner
+        self.batcher = batcher
+        self._storage = storage
+        self._repeats = repeats
+        self._flights = SingleFlight()
+        self._lookaheads = weakref.WeakValueDictionary[object, Allowance]()
+        self._rounds: set[asyncio.Task[None]] = set()
+
+    async def price(self, calls: CallSet) -> int:
+        """The calls that `ask` would make now. Spends none."""
+        cached = await self._storage.cache_for(calls.info).get(calls.page, calls.ids)
+        return len(cached.missing) * self._repeats
+
+    async def ask(self, calls: CallSet, request: Request, backend: str) -> Floats:
+        """A row of `Answers.numbers` for each call."""
+        job = Job(calls, request, backend)
+        async with self._lookahead(job):
+            begun = time.monotonic()
+            await self._shielded_round(job)
+            metrics.count_lookups(calls.page.tier, len(calls.ids), misses=job.claimed)
+            while len(missing := job.rows.missing):
+                if self._flights.free(calls.ids[missing]).all():  # another replica has them
+                    pause = np.clip((time.monotonic() - begun) / 4, *_POLL_SECONDS)
+                    await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+                await self._flights.wait(calls.ids[missing])
+                await self._shielded_round(job)
+        return job.rows.numbers
+
+    async def drain(self) -> None:
+        """Gives calls that were paid for a moment to reach the cache."""
+        if self._rounds:
+            await asyncio.wait(self._rounds, timeout=1)
+        for task in self._rounds:
+            task.cancel()
+
+    def _lookahead(self, job: Job) -> AbstractAsyncContextManager[None]:
+        """A stream claims only enough to keep the evaluator fed, however long its backlog is."""
+        share = self.batcher.batch_size * max(_BATCHES_A_GROUP, self.runner.slots)
+        ahead = self._lookaheads.setdefault(job.request.stream, Allowance(_GROUPS_AHEAD * share))
+        return ahead.holding(min(len(job.calls.ids), share))
+
+    async def _shielded_round(self, job: Job) -> None:
+        """A round outlives a cancelled group, to store what was paid for and free the rest."""
+        task = asyncio.create_task(self._round(job))
+        self._rounds.add(task)
+        task.add_done_callback(self._rounds.discard)
+        try:
+            await asyncio.shield(task)
+        except asyncio.CancelledError:
+            job.stop()
+            raise
+
+    async def _round(self, job: Job) -> None:
+        """Takes what is cached, and evaluates what nobody else is evaluating."""
+        page, ids, rows = job.calls.page, job.calls.ids, job.rows
+        cache, missing = self._storage.cache_for(job.calls.info), rows.missing
+        free = missing[self._flights.free(ids[missing])]
+        with self._flights.holding(ids[free]):
+            cached, claimed = await cache.claim(page, ids[free])
+        rows.merge(free, cached)
+        if len(mine := free[claimed]):
+            with self._flights.holding(ids[mine]):
+                try:
+                    await self._evaluate(job, mine, cache)
+                finally:
+                    await cache.release(page, ids[mine[~rows.found[mine]]])
+
+    async def _evaluate(self, job: Job, mine: Indexes, cache: Cache) -> None:
+        """The budget must cover others' calls too, since this group takes over if they are dropped.
+
+        A group that cannot hold that much stands aside until the way is clear.
+        """
+        calls, missing = job.calls, len(job.rows.missing)
+        async with self._storage.budgets.reservation(job.request.run) as job.reservation:
+            try:
+                if not await job.reservation.hold(missing * self._repeats):
+                    return
+            except BudgetError as refusal:
+                if len(mine) == missing or len(mine) * self._repeats > refusal.calls_left:
+                    raise
+                return
+            job.claimed += len(mine)
+            job.queue(mine.repeat(self._repeats))
+            self.batcher.submit(job)
+            samples = Samples(self._repeats, of_scorer=bool(calls.info.provides))
+            while answers := await job.next_answers():
+                places, numbers = samples.add(answers)
+                job.rows.fill(places, await cache.put(calls.page, calls.ids[places], numbers))
+        if job.error:
+            raise job.error

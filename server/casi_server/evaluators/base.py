@@ -1,0 +1,63 @@
+"""What the service needs from an evaluator. It returns values, and never sees the cache of them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar
+
+from casi.results import EvaluatorKind
+from casi_server.batches import Batch, plan_snapshots
+from casi_server.credit.plans import Plan
+from casi_server.credit.subsets import Floats
+from casi_server.requests import Request
+from casi_server.runners.base import EvaluatorInfo
+
+
+class GroupErrors(Exception):
+    """Some of a batch's groups failed. What the others needed is cached."""
+
+    def __init__(self, errors: Mapping[Request, Exception]) -> None:
+        self.errors = errors
+
+
+class Evaluator(ABC):
+    """Its methods take a batch of any number of groups, and add each one's calls to its request."""
+
+    kind: ClassVar[EvaluatorKind]
+    name: str
+
+    @property
+    def uses_top_k(self) -> bool:
+        """Whether pools are valued as the built-in evaluator values them."""
+        return self.kind != "evaluator"
+
+    @property
+    @abstractmethod
+    def info(self) -> EvaluatorInfo:
+        """The last that was seen."""
+
+    @property
+    @abstractmethod
+    def is_quick(self) -> bool:
+        """Whether groups can go together, without one keeping the others waiting."""
+
+    @abstractmethod
+    async def identify(self) -> EvaluatorInfo:
+        """Who is to serve groups that have just arrived."""
+
+    def plan(self, batch: Batch) -> list[Plan]:
+        """Raises whatever is wrong with the groups, before any call is made."""
+        return plan_snapshots(batch.snapshots, batch.rules)
+
+    @abstractmethod
+    async def price(self, batch: Batch, plans: list[Plan]) -> int:
+        """The most calls that `prepare` and `evaluate` would make now. Spends none."""
+
+    async def prepare(self, batch: Batch, plans: list[Plan]) -> tuple[Batch, list[Plan]]:
+        """Fills in the columns that a scorer provides."""
+        return batch, plans
+
+    @abstractmethod
+    async def evaluate(self, batch: Batch, plans: list[Plan]) -> list[Floats]:
+        """For each plan and rollout, gains by column if the backend needs those, or else totals."""

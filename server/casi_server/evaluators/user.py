@@ -1,0 +1,141 @@
+"""Values plans with a user's evaluator, asking it once for each distinct pool."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from casi.errors import EvaluatorError
+from casi.evaluators.calls import PoolCalls
+from casi_server.batches import Batch, work_of
+from casi_server.credit.plans import Plan
+from casi_server.credit.pools import list_pools, rank_pools, sum_pools
+from casi_server.credit.subsets import Floats, Indexes
+from casi_server.evaluators.base import GroupErrors
+from casi_server.evaluators.candidates import Candidates, Hashes, distinct_by_group, with_numbers
+from casi_server.evaluators.plugin import PlugInEvaluator, runs
+from casi_server.store.cache import widened
+
+
+class UserEvaluator(PlugInEvaluator):
+    kind = "evaluator"
+
+    async def evaluate(self, batch: Batch, plans: list[Plan]) -> list[Floats]:
+        pools = await self._needs(batch, plans)
+        answers = await self._ask(batch, pools)
+        if not batch.rules.backend.needs_gains:
+            return list(pools.totals(answers[:, 0]))
+        if len(lacking := pools.rollouts[answers[:, 1] == 0]):
+            error = EvaluatorError(
+                f"the evaluator {self.name} returns only totals, but pr_filter needs each "
+                "candidate's gain: use backend pr_rerun, or return {key: gain} for each pool"
+            )
+            raise GroupErrors({batch.requests[group]: error for group in batch.groups[lacking]})
+        return list(pools.gains(answers[:, 2:]))
+
+    async def _needs(self, batch: Batch, plans: list[Plan]) -> DistinctPools:
+        work = work_of((plan.table for plan in plans), batch.rules)
+        return await self._offload.run("pools", work, lambda: DistinctPools(batch, plans))
+
+
+class DistinctPools:
+    """The `Needs` of some plans. A pool is a rollout and a mask here, until it is built.
+
+    Its id is the sum of its candidates' hashes, scores included, since those decide its order.
+    """
+
+    def __init__(self, batch: Batch, plans: list[Plan]) -> None:
+        self.candidates = Candidates(batch, with_values=True)
+        self.keep = None if batch.rules.backend.needs_gains else 1
+        self.work = 4 * max((plan.table.values.shape[1] for plan in plans), default=0)
+        self._plans = plans
+        self._fused = batch.rules.options.fusion != "none"
+        # The tables' columns are numbered through, plan after plan and rollout after rollout.
+        self._first_columns = np.cumsum([0] + [plan.table.values.size for plan in plans])
+        columns = self._first_columns[-1]
+        self._entries, self._scores = np.zeros(columns, np.intp), np.zeros(columns)
+        self._hashes = np.zeros((2, columns), np.uint64)
+
+        # So are their subsets, with a row for each: (plan, rollout's row, position, place of mask).
+        subsets, ids, sizes = (
+            [np.empty((4, 0), np.intp)],
+            [self._hashes[:, :0]],
+            [self._entries[:0]],
+        )
+        for number, plan in enumerate(plans):
+            plan_ids, plan_sizes = self._hash_pools(number)
+            rows, places = np.divmod(np.arange(plan_sizes.size), len(plan.pooled))
+            subsets.append(np.array([0 * rows + number, rows, plan.table.positions[rows], places]))
+            ids.append(plan_ids.reshape(2, -1))
+            sizes.append(plan_sizes.ravel())
+        all_sizes = np.concatenate(sizes)
+        filled = np.flatnonzero(all_sizes)
+        all_subsets, all_ids = np.hstack(subsets)[:, filled], np.hstack(ids).T[filled]
+        firsts, numbers = distinct_by_group(all_ids, batch.groups[all_subsets[2]])
+        self.ids, self.sizes = all_ids[firsts], all_sizes[filled[firsts]]
+        self._plan_numbers, self._rows, self.rollouts, self._places = all_subsets[:, firsts]
+        self._calls = np.full(len(all_sizes), -1)
+        """For each subset, its call, or -1 if its pool is empty."""
+        self._calls[filled] = numbers
+
+    def build(self, calls: Indexes) -> PoolCalls:
+        columns, scores = [], []
+        for alike in runs(calls, self._plan_numbers.take(calls)):
+            plan = self._plans[number := self._plan_numbers[alike[0]]]
+            masks = plan.pooled.take(self._places.take(alike))
+            cells, fused = list_pools(plan.table, self._rows.take(alike), masks)
+            columns.append(cells + self._first_columns[number] if number else cells)
+            scores.append(fused)
+        listed = np.concatenate(columns) if len(columns) > 1 else columns[0]
+        is_used = np.zeros(len(self._entries), bool)
+        is_used[listed] = True
+        used = np.flatnonzero(is_used)
+        # Rollouts share most of their candidates, and each is sent once.
+        firsts, numbers = distinct_by_group(self._hashes.T[used], np.zeros_like(used))
+        rows = np.empty(len(is_used), np.int32)
+        rows[used] = numbers
+        return PoolCalls(
+            self.candidates.table(self._entries[used[firsts]]),
+            self.sizes.take(calls),
+            rows.take(listed),
+            np.concatenate(scores) if self._fused else self._scores[used[firsts]],
+            self._fused,
+        )
+
+    def totals(self, answers: Floats) -> Iterator[Floats]:
+        """For each plan, (rollouts, subsets)."""
+        return map(np.append(answers, 0.0).take, self._calls_by_plan())
+
+    def gains(self, answers: Floats) -> Iterator[Floats]:
+        """For each plan, (rollouts, columns), from gains in the order of each rollout's pool."""
+        answers = np.vstack([answers, np.zeros(answers.shape[1])])
+        for plan, calls in zip(self._plans, self._calls_by_plan(), strict=True):
+            (pools,) = rank_pools(plan.table, plan.pooled)
+            columns = pools.columns[:, 0]
+            in_order = widened(answers[calls[:, 0], : columns.shape[1]], columns.shape[1])
+            gains = np.zeros(plan.table.values.shape)
+            np.put_along_axis(gains, columns, in_order * pools.present[:, 0], axis=1)
+            yield gains
+
+    def _calls_by_plan(self) -> Iterator[Indexes]:
+        start = 0
+        for plan in self._plans:
+            stop = start + len(plan.table.positions) * len(plan.pooled)
+            yield self._calls[start:stop].reshape(-1, len(plan.pooled))
+            start = stop
+
+    def _hash_pools(self, number: int) -> tuple[Hashes, Indexes]:
+        """A plan's ids, (2, rollouts, subsets), and sizes. Also notes its columns' candidates."""
+        plan = self._plans[number]
+        table, span = plan.table, slice(*self._first_columns[number : number + 2])
+        is_column = np.arange(table.values.shape[1]) < table.widths[:, None]
+        real = span.start + np.flatnonzero(is_column)
+        self._entries[real] = self.candidates.entries_of(table)[is_column]
+        hashes = self.candidates.hashes(self._entries[real])
+        if not self._fused:
+            self._scores[real] = table.scores.max(axis=1)[is_column] + 0.0
+            hashes = with_numbers(hashes, self._scores[real])
+        self._hashes[:, real] = hashes
+        by_column = self._hashes[:, span].reshape(2, *is_column.shape)
+        return sum_pools(table, plan.pooled, by_column, with_numbers if self._fused else None)

@@ -1,0 +1,54 @@
+"""A group as the service takes it: plain types, whatever brought it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from casi import limits
+from casi.errors import InvalidInputError
+from casi.options import Options
+from casi_server.credit.snapshot import Snapshot
+
+DEFAULT_RUN = "default"
+
+
+class Mode(enum.Enum):
+    ASSIGN = enum.auto()
+    VALUES = enum.auto()
+    PLAN = enum.auto()
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    token: str
+    size: int
+    """In bytes, as it arrived."""
+    run: str
+    stream: object
+    """Groups of one stream get a user's evaluator in order, and streams share it."""
+    mode: Mode
+    id: str
+    query: str
+    context: Mapping[str, str]
+    options: Options
+    # One for each rollout:
+    snapshots: list[Snapshot]
+    fingerprints: list[bytes]
+    advantages: list[float]
+    rewards: list[float | None]
+    contexts: list[Mapping[str, str]]
+
+    calls: int = 0
+    """The evaluator calls made for it so far. In `Mode.PLAN`, those that would be."""
+
+
+def read_run(name: str) -> str:
+    check_range("the characters of a run's name", len(name), 0, limits.MAX_LABEL_LENGTH)
+    return name or DEFAULT_RUN
+
+
+def check_range(what: str, number: int, least: int, most: int) -> None:
+    if not least <= number <= most:
+        raise InvalidInputError(f"{what} must be from {least} to the limit of {most}, not {number}")

@@ -1,1 +1,0 @@
-"""From bytes on the wire to checked requests."""

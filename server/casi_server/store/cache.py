@@ -1,0 +1,85 @@
+"""What the server needs from a cache: rows of numbers by id, read and written many at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from casi_server.credit.subsets import Floats, Indexes
+
+Tier = Literal["snapshot", "pool", "candidate"]
+
+Ids = NDArray[np.uint64]
+"""(entries, 2) A 128-bit hash for each entry. Those given to a cache at once are distinct."""
+
+
+@dataclass(frozen=True)
+class Page:
+    """Entries that are likely to be wanted together, such as an evaluator's for one query."""
+
+    tier: Tier
+    digest: bytes
+    shared: bool
+    """Whether it serves every query, and so can grow large."""
+
+
+class Rows:
+    """A row of numbers for each of some ids, where one is `found`. Rows go on in zeros."""
+
+    def __init__(self, count: int, keep: int | None = None) -> None:
+        """Only the first `keep` numbers of each row are kept, if that is given."""
+        self.found = np.zeros(count, bool)
+        self.numbers = np.zeros((count, keep or 0))
+        self._keep = keep
+
+    @property
+    def missing(self) -> Indexes:
+        return np.flatnonzero(~self.found)
+
+    def fill(self, places: Indexes, numbers: Floats) -> None:
+        numbers = numbers[:, : self._keep]
+        self.numbers = widened(self.numbers, numbers.shape[1])
+        self.numbers[places] = widened(numbers, self.numbers.shape[1])
+        self.found[places] = True
+
+    def merge(self, places: Indexes, other: Rows) -> None:
+        """Takes what `other` has, whose rows are for `places`."""
+        if other.found.any():
+            self.fill(places[other.found], other.numbers[other.found])
+
+    def over(self, numbers: Floats) -> Floats:
+        """These rows, with those of `numbers` where none was found."""
+        if not self.found.any():
+            return numbers
+        self.fill(self.missing, numbers[self.missing])
+        return self.numbers
+
+
+def widened(numbers: Floats, width: int) -> Floats:
+    """With at least `width` numbers in each row."""
+    lacking = width - numbers.shape[1]
+    return np.hstack([numbers, np.zeros((len(numbers), lacking))]) if lacking > 0 else numbers
+
+
+def stacked(blocks: Sequence[Floats]) -> Floats:
+    width = max(block.shape[1] for block in blocks)
+    return np.concatenate([widened(block, width) for block in blocks])
+
+
+class Cache(Protocol):
+    """Entries expire, and may be evicted sooner. A fault of the cache is a miss, never an error."""
+
+    async def get(self, page: Page, ids: Ids) -> Rows: ...
+
+    async def put(self, page: Page, ids: Ids, numbers: Floats) -> Floats:
+        """Stores each row unless its id has one, and returns the rows that stand."""
+
+    async def claim(self, page: Page, ids: Ids) -> tuple[Rows, NDArray[np.bool_]]:
+        """As `get`, and which of the misses this replica is to fill: those that no other is."""
+
+    async def release(self, page: Page, ids: Ids) -> None:
+        """Gives up claims that this replica will not fill."""

@@ -1,0 +1,100 @@
+"""What every cache must do."""
+
+import asyncio
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+from tests.server.store.harness import get, page, put, replica, some_ids
+from tests.server.store.topologies import cluster, cluster_url
+from tests.servers import RedisServer, free_port
+
+A, B, C = IDS = some_ids(3)
+
+
+@pytest.fixture(scope="module", params=["memory", "redis", "cluster", "redis away", "redis full"])
+def url(request):
+    if request.param == "cluster":
+        with cluster() as nodes:
+            yield cluster_url(nodes[:1])
+    elif request.param == "redis away":
+        yield f"redis://127.0.0.1:{free_port()}"
+    else:
+        flags = ["--maxmemory", 1] if request.param == "redis full" else []
+        with nullcontext() if request.param == "memory" else RedisServer(*flags) as server:
+            yield server and server.url
+
+
+@pytest.fixture
+async def cache(url):
+    async with replica(url) as storage:
+        yield storage.cache
+
+
+@pytest.fixture(params=[False, True], ids=["one query", "shared"])
+def own(request):
+    return page(request.node.name, shared=request.param)
+
+
+async def test_rows_come_back_in_the_order_asked_and_go_on_in_zeros(cache, own):
+    assert await put(cache, [A], [[1]], own) == [[1]]
+    assert await put(cache, [C], [[0, -2, 0]], own) == [[0, -2, 0]]
+    assert await get(cache, [C, B, A], own) == [[0, -2, 0], None, [1, 0, 0]]
+
+
+async def test_the_first_row_stands(cache, own):
+    await put(cache, [A], [[1]], own)
+    assert await put(cache, [B, A], [[2], [3]], own) == [[2], [1]]
+
+
+async def test_pages_are_apart_and_both_halves_of_an_id_count(cache, own):
+    await put(cache, [A], [[1]], own)
+    assert await get(cache, [A], page("another")) == [None]
+    assert await get(cache, [[A[0], B[1]], [B[0], A[1]]], own) == [None, None]
+
+
+async def test_no_ids(cache, own):
+    assert await get(cache, IDS[:0], own) == []
+    assert len(await cache.put(own, IDS[:0], np.zeros((0, 2)))) == 0
+    assert len((await cache.claim(own, IDS[:0]))[1]) == 0
+    await cache.release(own, IDS[:0])
+
+
+async def test_a_lone_replica_claims_every_miss(cache, own):
+    await put(cache, [B], [[2]], own)
+    for _ in range(2):
+        rows, mine = await cache.claim(own, IDS)
+        assert (rows.found.tolist(), mine.tolist()) == ([False, True, False], [True, False, True])
+    assert await get(cache, IDS, own) == [None, [2], None]
+
+
+async def test_entries_expire(url, own):
+    async with replica(url, ttl=0.05) as storage:
+        await put(storage.cache, [A], [[1]], own)
+        await asyncio.sleep(0.1)
+        assert await get(storage.cache, [A], own) == [None]
+
+
+async def test_more_ids_and_bytes_than_one_command_takes(cache, own):
+    ids, numbers = some_ids(9000), np.arange(4500 * 200.0).reshape(4500, 200)
+    assert (await cache.claim(own, ids))[1].all()
+    np.testing.assert_array_equal(await cache.put(own, ids[::2], numbers), numbers)
+    rows = await cache.get(own, ids)
+    assert rows.found.tolist() == [True, False] * 4500
+    np.testing.assert_array_equal(rows.numbers[::2], numbers)
+
+
+async def test_random_calls_agree_with_a_dictionary(cache, own):
+    rng, ids, stored = np.random.default_rng(0), some_ids(300), {}
+
+    def padded(rows):
+        return [row and row + [0] * (4 - len(row)) for row in rows]
+
+    for _ in range(60):
+        places = rng.permutation(300)[: rng.integers(1, 12)]
+        new = rng.integers(1, 9, (len(places), rng.integers(1, 5))).tolist()
+        standing = list(map(stored.setdefault, places, new))
+        assert padded(await put(cache, ids[places], new, own)) == padded(standing)
+        places = rng.permutation(300)[:30]
+        assert padded(await get(cache, ids[places], own)) == padded(map(stored.get, places))
