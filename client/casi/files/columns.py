@@ -13,13 +13,13 @@ Columns = Mapping[str, Names]
 
 REQUIRED = ("group", "rollout", "action", "key")
 LABELS = (*REQUIRED, "query", "text", "payload")
-NUMBERS = ("rank_score", "rank", "value", "turn", "advantage", "reward")
+NUMBERS = ("rank_score", "distance", "rank", "value", "turn", "advantage", "reward")
 FIELDS = (*LABELS, *NUMBERS, "context")
 
 # Without these fields a table still gives results, but other ones. So a column with one of the
 # field's words in its name is not passed over in silence.
 _TELLING_WORDS = {
-    "rank_score": {"score", "scores", "rankscore", "similarity", "distance"},
+    "rank_score": {"score", "scores", "rankscore", "similarity", "distance", "distances"},
     "turn": {"turn"},
     "advantage": {"adv", "advantage", "advantages"},
 }
@@ -43,6 +43,7 @@ def choose_columns(given: Columns, header: Sequence[str]) -> dict[str, list[str]
             chosen[field] = [name]
         elif field in REQUIRED and field not in chosen:
             raise _missing(field, field, header)
+    _choose_score_or_distance(chosen, given)
     _refuse_overlooked_columns(chosen, header)
     return {field: names for field, names in chosen.items() if names}
 
@@ -62,6 +63,21 @@ def count_known(given: Columns, cells: Sequence[str]) -> int:
     """How many of the cells are names that we look for, as a header's are."""
     wanted = {_plain(name) for field in FIELDS for name in _listed(given.get(field, field))}
     return len(wanted & set(map(_plain, cells)))
+
+
+def _choose_score_or_distance(chosen: dict[str, list[str]], given: Columns) -> None:
+    """Where a table has both, the score is a reranker's, and counts unless the user says not."""
+    if chosen.get("distance") and ("rank_score" not in chosen or given.get("distance")):
+        if given.get("rank_score"):
+            raise InvalidInputError("give a column for either the rank_score or the distance")
+        chosen["rank_score"] = []
+    else:
+        chosen.pop("distance", None)
+    for name in chosen.get("rank_score", ()):
+        if _plain(name).strip("_s") == "distance":
+            raise InvalidInputError(
+                f"a higher rank_score must be better: give {name!r} as the distance instead"
+            )
 
 
 def _refuse_overlooked_columns(chosen: dict[str, list[str]], header: Sequence[str]) -> None:

@@ -43,8 +43,8 @@ def groups_from_table(
         **columns: The column that holds each field, by default the one of the field's own name,
             or None for none. `group`, `rollout`, `action` and `key` say which candidate a row is,
             and take a list where several columns do so together. The other fields are optional:
-            `rank_score`, `rank`, `value`, `text`, `payload`, `turn`, `advantage`, `reward`,
-            `query`, and `context`, which is a list of columns and has no default.
+            `rank_score` or `distance`, `rank`, `value`, `text`, `payload`, `turn`, `advantage`,
+            `reward`, `query`, and `context`, which is a list of columns and has no default.
     """
     # Arrow is slow to import, and trainers import this package only to record groups.
     from casi.files.table import Table

@@ -72,6 +72,8 @@ class _Slab:
         for field in ("rollout", "action", "key"):
             labels[field] = labels[field].sorted(naturally=field != "key")
         numbers = {field: each[rows] for field, each in table.numbers.items()}
+        if "distance" in numbers:
+            numbers["rank_score"] = 0 - numbers["distance"]
         absent = np.full(len(rows), np.nan)
         scores, ranks, turns = (numbers.get(f, absent) for f in ("rank_score", "rank", "turn"))
         unranked = np.isnan(scores) & np.isnan(ranks)
@@ -96,7 +98,7 @@ class _Slab:
         if scores_oppose_ranks(self._steps(self._scores), self._steps(self._ranks)):
             raise InvalidInputError(
                 "the scores rise with the ranks, as distances do, but a higher rank_score must be "
-                "better. Negate the scores, or leave out either column"
+                "better. Give their column as the distance, or leave out the rank"
             )
 
     def groups(self, share_done: float) -> Iterator[TableGroup]:
@@ -178,7 +180,8 @@ class _Slab:
     def _check_actions(self) -> None:
         starts, scores = self._actions, self._scores
         self._refuse_empty("key", self._gaps(self._has_key, starts))
-        self._refuse_empty("rank_score", self._gaps(~np.isnan(scores), starts))
+        measure = "distance" if "distance" in self._numbers else "rank_score"
+        self._refuse_empty(measure, self._gaps(~np.isnan(scores), starts))
         self._refuse_empty("rank", self._gaps(~np.isnan(self._ranks), starts))
 
         repeats = (self._steps(self._labels["key"].codes) == 0) & ~(self._steps(scores) < 0)

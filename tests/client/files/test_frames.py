@@ -98,6 +98,16 @@ def test_ties_go_by_rank_or_else_by_key_and_with_no_scores_by_row():
     assert (ranked.keys, ranked.rank_scores) == (["y", "x"], None)
 
 
+def test_distances_are_negated_and_give_way_to_scores():
+    distances = [0.9, 0.1, 0.9, 0.9]
+    assert first_action(small(distance=distances)).keys == ["x", "y"]
+    for action in (
+        first_action(small(distance=distances, rank_score=None)),
+        first_action(small(l2=distances), distance="l2"),
+    ):
+        assert (action.keys, list(action.rank_scores)) == (["y", "x"], [-0.1, -0.9])
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_narrow_values_keep_their_precision(dtype):
     assert first_action(small().astype({"value": dtype})).values.dtype == dtype
@@ -150,6 +160,7 @@ def test_a_bad_row_is_named_and_spoils_only_its_group(changed, message):
         (small(), {"key": None}, "key needs a column"),
         (small(), {"value": ["value", "rank_score"]}, "takes one column"),
         (small(rank_score=None, score=[1] * 4), {}, "no column 'rank_score', but there is 'score'"),
+        (small(_distance=[1] * 4), {"rank_score": "_distance"}, "as the distance instead"),
         (small(turn_id=[1] * 4), {}, "no column 'turn', but there is 'turn_id'"),
         (small(group=["g", None, "g", "h"]), {}, "row 1 has no group"),
         (small(rank=[2, 1, 1, 1]), {}, "as distances do"),
