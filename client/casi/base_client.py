@@ -100,6 +100,7 @@ class BaseClient:
         `server_flags` are those of `casi-server`, such as `evaluator="rank.py:Ranker"`.
         `evaluator` and `scorer` may also be an object, a class or a function of a batch, which
         runs on a thread of this process. Such a one may change its `version` at any time.
+        For several, give a mapping by name.
         """
         server = LocalServer(server_flags, cls._loop_for_plugins())
         client = cls(

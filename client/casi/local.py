@@ -20,7 +20,7 @@ from typing import Any, get_args
 
 from casi.errors import CasiError
 from casi.evaluators.host import Host
-from casi.evaluators.loading import Kind, load
+from casi.evaluators.loading import Kind, Plugin, load
 from casi.processes import start_module
 
 _FLAGS = ["--host=127.0.0.1", "--port=0", "--no-metrics", "--stop-on-stdin-close"]
@@ -78,17 +78,32 @@ class LocalServer:
 def _start_live_plugins(
     flags: dict[str, Any], loop: AbstractEventLoop | None
 ) -> Iterator[socket.socket]:
-    """Puts a spec in place of each object among the flags, and yields the socket that it names."""
-    for kind in get_args(Kind):
-        if isinstance(flags.get(kind, ""), str):
-            continue
-        plugin = load(flags[kind], flags.pop(f"{kind}_settings", {}), kind)
-        ours, theirs = socket.socketpair()
-        host = Host(dataclasses.replace(plugin, loop=loop), ours)
-        concurrency = flags.get("evaluator_concurrency", 1)
-        threading.Thread(target=host.run, args=[concurrency], daemon=True).start()
-        flags[kind] = f"live:{theirs.fileno()}"
-        yield theirs
+    """Rewrites the flags with a spec for each live plug-in, and yields the socket that it names."""
+    per_evaluator = {name: dict(own) for name, own in flags.get("per_evaluator", {}).items()}
+    for kind in flags.keys() & get_args(Kind):
+        targets = dict(flags[kind]) if isinstance(flags[kind], Mapping) else {"": flags[kind]}
+        for name, target in targets.items():
+            if not isinstance(target, str):
+                own = per_evaluator.get(name, {})
+                shared = flags.pop(f"{kind}_settings", {}) if len(targets) == 1 else {}
+                plugin = load(target, own.pop(f"{kind}_settings", shared), kind)
+                plugin.as_loaded.revision += name  # two objects of one class may answer differently
+                threads = (flags | own).get("evaluator_concurrency") or 1
+                link = _host(dataclasses.replace(plugin, loop=loop), threads)
+                targets[name] = f"live:{link.fileno()}"
+                yield link
+        specs = [f"{name}={spec}" if name else spec for name, spec in targets.items()]
+        flags[kind] = "\n".join(specs)
+    if per_evaluator:
+        flags["per_evaluator"] = per_evaluator
+
+
+def _host(plugin: Plugin, concurrency: int) -> socket.socket:
+    """Runs the plug-in until the socket that this returns has been closed everywhere."""
+    ours, theirs = socket.socketpair()
+    host = Host(plugin, ours)
+    threading.Thread(target=host.run, args=[concurrency], name="casi-plug-in", daemon=True).start()
+    return theirs
 
 
 def _text(value: object) -> str:
