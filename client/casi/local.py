@@ -7,6 +7,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, get_args
 
-from casi.errors import CasiError
+from casi.errors import CasiError, InvalidInputError
 from casi.evaluators.host import Host
 from casi.evaluators.loading import Kind, Plugin, load
 from casi.processes import start_module
@@ -83,6 +84,8 @@ def _start_live_plugins(
     for kind in flags.keys() & get_args(Kind):
         targets = dict(flags[kind]) if isinstance(flags[kind], Mapping) else {"": flags[kind]}
         for name, target in targets.items():
+            if not (isinstance(name, str) and re.fullmatch(r"[\w.@+-]*", name)):
+                raise InvalidInputError(f"a name has only letters, digits and _.@+-, not {name!r}")
             if not isinstance(target, str):
                 own = per_evaluator.get(name, {})
                 shared = flags.pop(f"{kind}_settings", {}) if len(targets) == 1 else {}

@@ -143,6 +143,8 @@ def test_the_process_is_left_as_it_was():
 def test_what_is_no_plugin_is_refused():
     with pytest.raises(casi.CasiError, match="int has no `evaluate` method"):
         casi.Client.local(evaluator=7)
+    with pytest.raises(casi.CasiError, match="a name has only letters"):
+        casi.Client.local(evaluator={"my model": Weighted})
 
 
 FORKING = """

@@ -3,40 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import json
 import os
-import queue
 import signal
 import socket
 import subprocess
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import grpc
-
-from casi import limits
-from casi.credentials import File, carries_token, check_token, is_exposed, server_credentials
+from casi.credentials import File, check_token, is_exposed, server_credentials
 from casi.errors import CasiError
-from casi.evaluators import messages, packed
-from casi.evaluators.answering import answer
-from casi.evaluators.failures import explain
 from casi.evaluators.host import Host
-from casi.evaluators.loading import Plugin, load
+from casi.evaluators.loading import load
 from casi.processes import handling, start_module
-from casi.v1 import evaluator_pb2 as pb
-from casi.v1 import evaluator_pb2_grpc as pb_grpc
-
-_GRACE_SECONDS = 25
-_WAITING_BATCHES = 256  # each holds a thread, and Identify must still find one
-_ACCEPTS = pb.Declaration(accepts_packed=True, max_request_bytes=2 * limits.MAX_MESSAGE_BYTES)
-_OPTIONS = (
-    ("grpc.max_receive_message_length", 2 * limits.MAX_MESSAGE_BYTES),
-    ("grpc.so_reuseport", 0),
-)
 
 
 def serve(
@@ -100,113 +80,3 @@ def _gateway(
         if not (port := process.stdout.readline()):
             raise CasiError(f"cannot listen on {orders['address']}")
         yield process, ours, int(port)
-
-
-class Service(pb_grpc.EvaluatorServiceServicer):
-    """gRPC's threads unpack and pack batches, so that the plug-in's own never wait for that.
-
-    `mark` is given a call's metadata just before the plug-in gets its batch, and just after.
-    """
-
-    def __init__(
-        self,
-        plugin: Plugin,
-        concurrency: int,
-        *,
-        token: str | None = None,
-        mark: Callable[[Mapping[str, Any]], object] = lambda _: None,
-    ) -> None:
-        self._plugin = plugin
-        self._concurrency = concurrency
-        self._token = token
-        self._mark = mark
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        threads = ThreadPoolExecutor(concurrency + _WAITING_BATCHES)
-        self._server = grpc.server(threads, options=_OPTIONS)
-        pb_grpc.add_EvaluatorServiceServicer_to_server(self, self._server)  # type: ignore[no-untyped-call]
-
-    def listen(self, address: str, credentials: grpc.ServerCredentials | None = None) -> int:
-        try:
-            if credentials:
-                port = self._server.add_secure_port(address, credentials)
-            else:
-                port = self._server.add_insecure_port(address)
-        except RuntimeError:
-            raise CasiError(f"cannot listen on {address}") from None
-        self._server.start()
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, self._on_signal)
-        return port
-
-    def run(self) -> None:
-        """Works through batches until `stop`."""
-        gc.freeze()  # and collect seldom, or each batch's lists of keys would be walked
-        gc.set_threshold(20_000)
-        sys.setswitchinterval(0.0005)  # or packing a reply could keep the plug-in waiting 5 ms
-        for _ in range(self._concurrency - 1):
-            threading.Thread(target=self._work, daemon=True).start()
-        self._work()
-
-    def stop(self) -> None:
-        """Finishes the batches that were accepted."""
-        self._server.stop(_GRACE_SECONDS).wait()
-        for _ in range(self._concurrency):
-            self._jobs.put(None)
-
-    def Identify(self, request: pb.IdentifyRequest, context: Any) -> pb.IdentifyResponse:
-        self._authorise(context)
-        declaration = self._plugin.declaration
-        declaration.MergeFrom(_ACCEPTS)
-        return pb.IdentifyResponse(declaration=declaration)
-
-    def Evaluate(self, request: pb.EvaluateRequest, context: Any) -> Any:
-        batch = messages.read_calls(request)
-        answers, declaration = self._run(batch, self._plugin.declaration.version, context)
-        return messages.write_values(answers, declaration, batch)
-
-    def Score(self, request: pb.ScoreRequest, context: Any) -> Any:
-        batch = messages.read_calls(request)
-        return messages.write_scores(*self._run(batch, self._plugin.declaration.version, context))
-
-    def RunPacked(self, request: pb.RunPackedRequest, context: Any) -> Any:
-        answers, declaration = self._run(packed.read_calls(request), request.version, context)
-        declaration.MergeFrom(_ACCEPTS)
-        return packed.write_answers(answers, declaration)
-
-    def _run(self, batch: Any, version: str, context: Any) -> Any:
-        self._authorise(context)
-        try:
-            return self._submit(batch, version, context)
-        except BaseException as error:  # a plug-in's sys.exit() fails its batch, like any raise
-            context.abort(grpc.StatusCode.UNKNOWN, explain(error))
-
-    def _submit(self, batch: Any, version: str, context: Any) -> Any:
-        answers: Future[Any] = Future()
-        metadata = dict(context.invocation_metadata())
-
-        def job() -> None:
-            if answers.set_running_or_notify_cancel():
-                self._mark(metadata)
-                try:
-                    answers.set_result(answer(self._plugin, batch, version))
-                except BaseException as error:
-                    answers.set_exception(error)
-                self._mark(metadata)
-
-        if not context.add_callback(answers.cancel):  # nobody is waiting any more
-            answers.cancel()
-        self._jobs.put(job)
-        return answers.result()
-
-    def _work(self) -> None:
-        for job in iter(self._jobs.get, None):
-            job()
-
-    def _on_signal(self, number: int, _: object) -> None:
-        signal.signal(number, signal.SIG_DFL)  # a second one ends a plug-in that hangs
-        threading.Thread(target=self.stop, daemon=True).start()
-
-    def _authorise(self, context: Any) -> None:
-        if self._token and not carries_token(context.invocation_metadata(), self._token):
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
