@@ -14,7 +14,7 @@ from casi.groups import Action, Group, Rollout
 from casi.labels import HoldsAnswer
 from casi.options import Options
 from casi.pools import Candidate, Pool, PoolTable
-from casi.results import Budget, Result, RolloutResult, ServerInfo
+from casi.results import Budget, RankedPool, Result, RolloutResult, ServerInfo
 from casi.retrieval import Retriever
 from casi.tokens import token_advantages
 from casi.tools import ToolCalls, search_tool
@@ -34,6 +34,7 @@ __all__ = [
     "Options",
     "Pool",
     "PoolTable",
+    "RankedPool",
     "Result",
     "Retriever",
     "Rollout",

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from casi.base_client import BaseClient
 from casi.errors import CasiError
 from casi.groups import Group
-from casi.results import Budget, Result, ServerInfo
-from casi.transport.window import ASSIGN, PLAN, VALUES, Question, Window
+from casi.results import Budget, RankedPool, Result, ServerInfo
+from casi.transport.window import ASSIGN, CACHED, COST, PLAN, POOLS, VALUES, Question, Window
 
 T = TypeVar("T")
 Values = NDArray[np.float64]
@@ -41,27 +41,42 @@ class Client(BaseClient):
         """Each rollout's value of all its actions, to use as a reward. Needs no advantages."""
         return self._ask(VALUES, group)
 
-    def plan(self, group: Group) -> int:
-        """The most evaluator calls that `assign` would make now. Spends none."""
-        return self._ask(PLAN, group)
+    def plan(self, group: Group, *, cached: bool = True) -> int:
+        """The most evaluator calls that `assign` would make now. Spends none.
+
+        With `cached=False`, the most that it would make if the cache were empty.
+        """
+        return self._ask(PLAN if cached else COST, group)
+
+    def pools(self, group: Group) -> list[RankedPool]:
+        """Each rollout's pool of all its actions, in order and with its gains. Spends no calls.
+
+        So with your own evaluator or a scorer, call it after `assign` or `values`.
+        """
+        return self._ask(POOLS, group)
 
     @overload
     def stream(
-        self, groups: Iterable[Group], *, return_exceptions: Literal[False] = False
+        self,
+        groups: Iterable[Group],
+        *,
+        return_exceptions: Literal[False] = False,
+        cached_only: bool = False,
     ) -> Stream[Result]: ...
     @overload
     def stream(
-        self, groups: Iterable[Group], *, return_exceptions: bool
+        self, groups: Iterable[Group], *, return_exceptions: bool, cached_only: bool = False
     ) -> Stream[Result | CasiError]: ...
     def stream(
-        self, groups: Iterable[Group], *, return_exceptions: bool = False
+        self, groups: Iterable[Group], *, return_exceptions: bool = False, cached_only: bool = False
     ) -> Stream[Result | CasiError]:
         """Each group's result, in order, reading `groups` a bounded way ahead.
 
         With `return_exceptions`, a failed group's error is yielded in its place. Closing the
-        generator cancels the groups in flight.
+        generator cancels the groups in flight. With `cached_only`, a group that would need an
+        evaluator call fails with a `BudgetError`.
         """
-        return self._stream(ASSIGN, groups, return_exceptions)
+        return self._stream(CACHED if cached_only else ASSIGN, groups, return_exceptions)
 
     @overload
     def stream_values(
@@ -79,17 +94,21 @@ class Client(BaseClient):
 
     @overload
     def stream_plans(
-        self, groups: Iterable[Group], *, return_exceptions: Literal[False] = False
+        self,
+        groups: Iterable[Group],
+        *,
+        return_exceptions: Literal[False] = False,
+        cached: bool = True,
     ) -> Stream[int]: ...
     @overload
     def stream_plans(
-        self, groups: Iterable[Group], *, return_exceptions: bool
+        self, groups: Iterable[Group], *, return_exceptions: bool, cached: bool = True
     ) -> Stream[int | CasiError]: ...
     def stream_plans(
-        self, groups: Iterable[Group], *, return_exceptions: bool = False
+        self, groups: Iterable[Group], *, return_exceptions: bool = False, cached: bool = True
     ) -> Stream[int | CasiError]:
         """As `stream`, for `plan`."""
-        return self._stream(PLAN, groups, return_exceptions)
+        return self._stream(PLAN if cached else COST, groups, return_exceptions)
 
     def describe(self) -> ServerInfo:
         """The server's default options and its evaluator."""

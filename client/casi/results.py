@@ -41,6 +41,17 @@ class Result:
     evaluator_calls: int
     options: Options
     evaluator: str
+    tolerance: float = 0.0
+    """Credits that differ by less than this share of the largest number were treated as equal."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RankedPool:
+    """The candidates of all of a rollout's actions, merged and in order, best first."""
+
+    keys: list[str]
+    gains: NDArray[np.float64] | None
+    """Each candidate's part of the pool's value. None if the evaluator returns only a total."""
 
 
 @dataclass(frozen=True, slots=True)

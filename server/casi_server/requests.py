@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from casi import limits
-from casi.errors import InvalidInputError
+from casi.errors import BudgetError, InvalidInputError
 from casi.options import Options
 from casi_server.credit.snapshot import Snapshot
 
@@ -18,6 +18,27 @@ class Mode(enum.Enum):
     ASSIGN = enum.auto()
     VALUES = enum.auto()
     PLAN = enum.auto()
+    COST = enum.auto()
+    """As `PLAN`, as if nothing were cached."""
+    CACHED = enum.auto()
+    """As `ASSIGN`, from the cache alone."""
+    POOLS = enum.auto()
+
+    @property
+    def gives_advantages(self) -> bool:
+        return self in (Mode.ASSIGN, Mode.CACHED)
+
+    @property
+    def gives_calls(self) -> bool:
+        return self in (Mode.PLAN, Mode.COST)
+
+    def check_may_call(self, calls: int) -> None:
+        if calls and self in (Mode.CACHED, Mode.POOLS):
+            raise BudgetError(
+                f"the group may use only cached values, and the cache lacks {calls:,}: assign it "
+                "first, or give the server a larger cache",
+                calls_needed=calls,
+            )
 
 
 @dataclass(slots=True, eq=False)
@@ -41,7 +62,7 @@ class Request:
     contexts: list[Mapping[str, str]]
 
     calls: int = 0
-    """The evaluator calls made for it so far. In `Mode.PLAN`, those that would be."""
+    """The evaluator calls made for it so far. If the mode `gives_calls`, those that would be."""
 
 
 def read_run(name: str) -> str:

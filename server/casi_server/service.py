@@ -12,11 +12,13 @@ import structlog
 
 from casi.errors import BudgetError, CasiError, EvaluatorError, InvalidInputError, UnavailableError
 from casi.options import Options
+from casi.results import RankedPool
 from casi_server import metrics, outcome_metrics
 from casi_server.batches import Batch, expected_work, work_of
 from casi_server.credit.outcomes import Outcome, credit, shape
 from casi_server.credit.rules import BUILT_IN_OPTIONS, BUILT_IN_TOLERANCE, OptionsInForce, Rules
 from casi_server.evaluators.base import Evaluator, GroupErrors
+from casi_server.evaluators.ranked_pools import ranked_pools
 from casi_server.evaluators.snapshot_cache import SnapshotCache
 from casi_server.offload import LIGHT_WORK, Offload
 from casi_server.requests import Mode, Request
@@ -36,8 +38,9 @@ _STATUSES: dict[type[CasiError], str] = {
 @dataclass(frozen=True)
 class Answer:
     batch: Batch
-    outcome: Outcome | None
-    """None in `Mode.PLAN`."""
+    outcome: Outcome | None = None
+    pools: Sequence[RankedPool] = ()
+    """In `Mode.POOLS`, one for each rollout."""
 
 
 @dataclass(frozen=True)
@@ -108,11 +111,14 @@ class Service:
         plans = await self.offload.run("plan", work, lambda: evaluator.plan(batch))
         # Whatever is wrong with the groups has been found by now, and no call has been made.
 
-        if batch.mode is Mode.PLAN:
-            requests[0].calls = await evaluator.price(batch, await self._cache.lacks(batch, plans))
-            return Answer(batch, None)
+        if batch.mode.gives_calls:
+            lacking = await self._cache.lacks(batch, plans) if batch.mode is Mode.PLAN else plans
+            requests[0].calls = await evaluator.price(batch, lacking)
+            return Answer(batch)
 
         batch, plans = await evaluator.prepare(batch, plans)
+        if batch.mode is Mode.POOLS:
+            return Answer(batch, pools=await ranked_pools(evaluator, batch, plans, self.offload))
         values = await self._cache.evaluate(evaluator, batch, plans)
 
         def finish() -> Outcome:
@@ -143,7 +149,7 @@ class Service:
         except InvalidInputError:  # which `answer` will find again
             return LIGHT_WORK + 1
         # Together, groups share the price of their common snapshots. A plan is for one alone.
-        is_quick = evaluator.is_quick and request.mode is not Mode.PLAN
+        is_quick = evaluator.is_quick and not request.mode.gives_calls
         return expected_work(request, rules) if is_quick else LIGHT_WORK + 1
 
     def _can_join(self, first: Request, request: Request) -> bool:
@@ -156,8 +162,10 @@ def _rules(
     given: Options, mode: Mode, defaults: OptionsInForce, uses_top_k: bool, info: EvaluatorInfo
 ) -> Rules:
     options = given.over(defaults)
-    if mode is Mode.VALUES:
+    if mode in (Mode.VALUES, Mode.POOLS):
         options = replace(options, method="broadcast", return_subset_values=False)
+    if mode is Mode.POOLS:
+        options = replace(options, backend="pr_filter")  # whose values are the pool's gains
     if uses_top_k:
         tolerance = info.tolerance if "value" in info.provides else BUILT_IN_TOLERANCE
         return Rules(options, True, options.top_k, tolerance)

@@ -21,7 +21,7 @@ from casi.transport.exchange import Outcome, Request
 from casi.transport.session import Session
 from casi.v1 import credit_pb2 as pb
 from casi.wire.requests import encode_request
-from casi.wire.responses import decode_result, decode_stated_options
+from casi.wire.responses import decode_pools, decode_result, decode_stated_options
 
 T = TypeVar("T")
 
@@ -39,6 +39,9 @@ class Question(Generic[T]):
 
 ASSIGN = Question(pb.MODE_UNSPECIFIED, decode_result)
 PLAN = Question(pb.MODE_PLAN, lambda result: result.evaluator_calls)
+COST = Question(pb.MODE_COST, PLAN.decode)
+CACHED = Question(pb.MODE_CACHED, decode_result)
+POOLS = Question(pb.MODE_POOLS, decode_pools)
 VALUES = Question(
     pb.MODE_VALUES, lambda result: np.array([each.value for each in result.rollouts], np.float64)
 )
@@ -139,7 +142,7 @@ class Window(Generic[T]):
         outcome = request.outcome.result()
         if isinstance(outcome, CasiError):
             return outcome
-        if self._question.mode != pb.MODE_PLAN:
+        if self._question not in (PLAN, COST):
             self._session.count_calls(outcome.evaluator_calls)
         # This is no one group's failure, so it is always raised.
         self._session.check(ServerInfo(decode_stated_options(outcome.defaults), outcome.evaluator))

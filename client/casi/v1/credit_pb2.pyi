@@ -31,6 +31,16 @@ class _ModeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     """Only each rollout's `value` and `fingerprint`. Rollouts need no advantage."""
     MODE_PLAN: _Mode.ValueType  # 2
     """Only `evaluator_calls`: the most that assigning the group would make. Spends none."""
+    MODE_COST: _Mode.ValueType  # 3
+    """As MODE_PLAN, but as if the cache were empty."""
+    MODE_CACHED: _Mode.ValueType  # 4
+    """Credits and advantages from cached values alone. A group that would need a call is refused with
+    ERROR_CODE_BUDGET.
+    """
+    MODE_POOLS: _Mode.ValueType  # 5
+    """Only each rollout's `pool`. Spends no calls, so with a user's evaluator or a scorer it is
+    refused as in MODE_CACHED until the group has been assigned or valued.
+    """
 
 class Mode(_Mode, metaclass=_ModeEnumTypeWrapper): ...
 
@@ -40,6 +50,16 @@ MODE_VALUES: Mode.ValueType  # 1
 """Only each rollout's `value` and `fingerprint`. Rollouts need no advantage."""
 MODE_PLAN: Mode.ValueType  # 2
 """Only `evaluator_calls`: the most that assigning the group would make. Spends none."""
+MODE_COST: Mode.ValueType  # 3
+"""As MODE_PLAN, but as if the cache were empty."""
+MODE_CACHED: Mode.ValueType  # 4
+"""Credits and advantages from cached values alone. A group that would need a call is refused with
+ERROR_CODE_BUDGET.
+"""
+MODE_POOLS: Mode.ValueType  # 5
+"""Only each rollout's `pool`. Spends no calls, so with a user's evaluator or a scorer it is
+refused as in MODE_CACHED until the group has been assigned or valued.
+"""
 global___Mode = Mode
 
 class _ErrorCode:
@@ -275,7 +295,7 @@ class Rollout(google.protobuf.message.Message):
     TURNS_FIELD_NUMBER: builtins.int
     VALUE_EPSILON_FIELD_NUMBER: builtins.int
     advantage: builtins.float
-    """Required, except in MODE_VALUES and MODE_PLAN."""
+    """Required, except in the modes that give no advantages."""
     reward: builtins.float
     """If set, it is compared with the value of all actions, and a difference is counted."""
     packed_keys: builtins.bytes
@@ -459,6 +479,7 @@ class Result(google.protobuf.message.Message):
     EVALUATOR_FIELD_NUMBER: builtins.int
     DEFAULTS_FIELD_NUMBER: builtins.int
     EVALUATOR_NAME_FIELD_NUMBER: builtins.int
+    TOLERANCE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The group's id."""
     group_std: builtins.float
@@ -469,6 +490,8 @@ class Result(google.protobuf.message.Message):
     """The evaluator's name and version, as "name@version"."""
     evaluator_name: builtins.str
     """The name that chooses that evaluator in `Options`."""
+    tolerance: builtins.float
+    """Credits that differ by less than this share of the group's largest number count as equal."""
     @property
     def rollouts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RolloutResult]:
         """In the group's order."""
@@ -492,9 +515,10 @@ class Result(google.protobuf.message.Message):
         evaluator: builtins.str = ...,
         defaults: global___Options | None = ...,
         evaluator_name: builtins.str = ...,
+        tolerance: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["defaults", b"defaults", "options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["defaults", b"defaults", "evaluator", b"evaluator", "evaluator_calls", b"evaluator_calls", "evaluator_name", b"evaluator_name", "group_std", b"group_std", "id", b"id", "options", b"options", "rollouts", b"rollouts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["defaults", b"defaults", "evaluator", b"evaluator", "evaluator_calls", b"evaluator_calls", "evaluator_name", b"evaluator_name", "group_std", b"group_std", "id", b"id", "options", b"options", "rollouts", b"rollouts", "tolerance", b"tolerance"]) -> None: ...
 
 global___Result = Result
 
@@ -510,6 +534,7 @@ class RolloutResult(google.protobuf.message.Message):
     VALUE_FIELD_NUMBER: builtins.int
     SUBSET_VALUES_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
     base_advantage: builtins.float
     exact: builtins.bool
     value: builtins.float
@@ -530,6 +555,10 @@ class RolloutResult(google.protobuf.message.Message):
     def subset_values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """With `return_subset_values`: entry s is the value of the actions whose bits are set in s."""
 
+    @property
+    def pool(self) -> global___RankedPool:
+        """In MODE_POOLS."""
+
     def __init__(
         self,
         *,
@@ -541,10 +570,36 @@ class RolloutResult(google.protobuf.message.Message):
         value: builtins.float = ...,
         subset_values: collections.abc.Iterable[builtins.float] | None = ...,
         fingerprint: builtins.str = ...,
+        pool: global___RankedPool | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["advantages", b"advantages", "base_advantage", b"base_advantage", "credits", b"credits", "exact", b"exact", "fingerprint", b"fingerprint", "standard_errors", b"standard_errors", "subset_values", b"subset_values", "value", b"value"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["pool", b"pool"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["advantages", b"advantages", "base_advantage", b"base_advantage", "credits", b"credits", "exact", b"exact", "fingerprint", b"fingerprint", "pool", b"pool", "standard_errors", b"standard_errors", "subset_values", b"subset_values", "value", b"value"]) -> None: ...
 
 global___RolloutResult = RolloutResult
+
+@typing.final
+class RankedPool(google.protobuf.message.Message):
+    """The candidates of all of a rollout's actions, merged and in order, best first."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: builtins.int
+    GAINS_FIELD_NUMBER: builtins.int
+    @property
+    def keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def gains(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Each candidate's part of the pool's value; or none, if the evaluator returns only a total."""
+
+    def __init__(
+        self,
+        *,
+        keys: collections.abc.Iterable[builtins.str] | None = ...,
+        gains: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gains", b"gains", "keys", b"keys"]) -> None: ...
+
+global___RankedPool = RankedPool
 
 @typing.final
 class Error(google.protobuf.message.Message):

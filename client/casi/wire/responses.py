@@ -11,7 +11,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from casi.errors import BudgetError, CasiError, EvaluatorError, InvalidInputError, UnavailableError
 from casi.options import Options
-from casi.results import Budget, EvaluatorKind, Result, RolloutResult, ServerInfo
+from casi.results import Budget, EvaluatorKind, RankedPool, Result, RolloutResult, ServerInfo
 from casi.v1 import credit_pb2 as pb
 from casi.wire.requests import encode_options
 
@@ -33,7 +33,18 @@ def decode_result(message: pb.Result) -> Result:
         message.evaluator_calls,
         decode_stated_options(message.options, message.evaluator_name),
         message.evaluator,
+        message.tolerance,
     )
+
+
+def decode_pools(message: pb.Result) -> list[RankedPool]:
+    return [
+        RankedPool(
+            list(pool.keys),
+            np.array(pool.gains, np.float64) if len(pool.gains) == len(pool.keys) else None,
+        )
+        for pool in (rollout.pool for rollout in message.rollouts)
+    ]
 
 
 def decode_options(message: pb.Options) -> Options:

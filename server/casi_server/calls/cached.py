@@ -54,8 +54,10 @@ class CachedCalls:
         self._lookaheads = weakref.WeakValueDictionary[object, Allowance]()
         self._rounds: set[asyncio.Task[None]] = set()
 
-    async def price(self, calls: CallSet) -> int:
+    async def price(self, calls: CallSet, *, use_cache: bool) -> int:
         """The calls that `ask` would make now. Spends none."""
+        if not use_cache:
+            return len(calls.ids) * self._repeats
         cached = await self._storage.cache_for(calls.info).get(calls.page, calls.ids)
         return len(cached.missing) * self._repeats
 
@@ -119,6 +121,7 @@ class CachedCalls:
         A group that cannot hold that much stands aside until the way is clear.
         """
         calls, missing = job.calls, len(job.rows.missing)
+        job.request.mode.check_may_call(missing * self._repeats)
         async with self._storage.budgets.reservation(job.request.run) as job.reservation:
             try:
                 if not await job.reservation.hold(missing * self._repeats):

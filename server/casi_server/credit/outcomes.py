@@ -41,6 +41,7 @@ class Outcome:
 
     # By group:
     group_stds: Floats
+    tolerances: Floats
     # By rollout:
     bounds: Indexes
     values: Floats
@@ -122,6 +123,7 @@ def shape(
     offsets = _by_set(lambda u: project(u, rules.options.kappa), scaled, sets)
     return Outcome(
         group_stds=stds,
+        tolerances=tolerances,
         bounds=bounds,
         values=values,
         exact=exact,

@@ -6,12 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar
 
+from casi.errors import EvaluatorError
 from casi.results import EvaluatorKind
 from casi_server.batches import Batch, plan_snapshots
 from casi_server.credit.plans import Plan
 from casi_server.credit.subsets import Floats
 from casi_server.requests import Request
 from casi_server.runners.base import EvaluatorInfo
+
+
+class NoGainsError(EvaluatorError):
+    """The evaluator returned a total where each candidate's gain was wanted."""
 
 
 class GroupErrors(Exception):

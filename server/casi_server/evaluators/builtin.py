@@ -46,6 +46,7 @@ class BuiltInEvaluator(Evaluator):
 
     async def evaluate(self, batch: Batch, plans: list[Plan]) -> list[Floats]:
         calls = _calls_by_group(batch, plans)
+        batch.mode.check_may_call(sum(calls))
         async with self._budgets.reservation(batch.run, costly=False) as reservation:
             await reservation.charge(sum(calls))
         metrics.count_calls(batch.rules.options.backend, self.name, batch.run, sum(calls))

@@ -22,7 +22,7 @@ from casi_server.credit.subsets import Floats, Indexes
 from casi_server.evaluators.base import Evaluator, GroupErrors
 from casi_server.evaluators.candidates import Candidates
 from casi_server.offload import Offload
-from casi_server.requests import Request
+from casi_server.requests import Mode, Request
 from casi_server.runners.base import EvaluatorInfo
 from casi_server.store.cache import Ids, Page, stacked
 
@@ -61,7 +61,8 @@ class PlugInEvaluator(Evaluator):
 
     async def price(self, batch: Batch, plans: list[Plan]) -> int:
         call_sets = _by_group(batch, await self._needs(batch, plans))
-        return sum([await self._calls.price(calls) for _, calls in call_sets])
+        use_cache = batch.mode is Mode.PLAN
+        return sum([await self._calls.price(calls, use_cache=use_cache) for _, calls in call_sets])
 
     @abstractmethod
     async def _needs(self, batch: Batch, plans: list[Plan]) -> Needs: ...

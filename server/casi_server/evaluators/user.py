@@ -6,13 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from casi.errors import EvaluatorError
 from casi.evaluators.calls import PoolCalls
 from casi_server.batches import Batch, work_of
 from casi_server.credit.plans import Plan
 from casi_server.credit.pools import list_pools, rank_pools, sum_pools
 from casi_server.credit.subsets import Floats, Indexes
-from casi_server.evaluators.base import GroupErrors
+from casi_server.evaluators.base import GroupErrors, NoGainsError
 from casi_server.evaluators.candidates import Candidates, Hashes, distinct_by_group, with_numbers
 from casi_server.evaluators.plugin import PlugInEvaluator, runs
 from casi_server.store.cache import widened
@@ -27,7 +26,7 @@ class UserEvaluator(PlugInEvaluator):
         if not batch.rules.backend.needs_gains:
             return list(pools.totals(answers[:, 0]))
         if len(lacking := pools.rollouts[answers[:, 1] == 0]):
-            error = EvaluatorError(
+            error = NoGainsError(
                 f"the evaluator {self.name} returns only totals, but pr_filter needs each "
                 "candidate's gain: use backend pr_rerun, or return {key: gain} for each pool"
             )
@@ -134,7 +133,7 @@ class DistinctPools:
         self._entries[real] = self.candidates.entries_of(table)[is_column]
         hashes = self.candidates.hashes(self._entries[real])
         if not self._fused:
-            self._scores[real] = table.scores.max(axis=1)[is_column] + 0.0
+            self._scores[real] = table.scores.max(axis=1, initial=-np.inf)[is_column] + 0.0
             hashes = with_numbers(hashes, self._scores[real])
         self._hashes[:, real] = hashes
         by_column = self._hashes[:, span].reshape(2, *is_column.shape)

@@ -13,7 +13,14 @@ from casi_server.requests import Mode, Request, check_range, read_run
 from casi_server.rpc.parsing import parse_request
 from casi_server.rpc.snapshots import Shared, read_snapshot
 
-_MODES = {pb.MODE_UNSPECIFIED: Mode.ASSIGN, pb.MODE_VALUES: Mode.VALUES, pb.MODE_PLAN: Mode.PLAN}
+_MODES = {
+    pb.MODE_UNSPECIFIED: Mode.ASSIGN,
+    pb.MODE_VALUES: Mode.VALUES,
+    pb.MODE_PLAN: Mode.PLAN,
+    pb.MODE_COST: Mode.COST,
+    pb.MODE_CACHED: Mode.CACHED,
+    pb.MODE_POOLS: Mode.POOLS,
+}
 
 
 def decode_request(serialised: memoryview, rpc: object) -> Request:
@@ -58,7 +65,7 @@ def decode_request(serialised: memoryview, rpc: object) -> Request:
 
 
 def _advantage(rollout: pb.Rollout, mode: Mode) -> float:
-    if not rollout.advantage and mode is Mode.ASSIGN and not rollout.HasField("advantage"):
+    if not rollout.advantage and mode.gives_advantages and not rollout.HasField("advantage"):
         raise InvalidInputError("the advantage is missing")
     return _finite("advantage", rollout.advantage)
 

@@ -13,7 +13,6 @@ from casi.wire.responses import encode_error, encode_stated_options
 from casi_server.batches import Batch
 from casi_server.credit.outcomes import Outcome
 from casi_server.credit.rules import BUILT_IN_OPTIONS
-from casi_server.requests import Mode
 from casi_server.service import Answer, Refusal, Service
 
 
@@ -24,7 +23,7 @@ def encode_replies(replies: Iterable[Answer | Refusal], defaults: Options) -> li
         if isinstance(reply, Refusal):
             responses.append(pb.AssignResponse(token=reply.token, error=encode_error(reply.error)))
         else:
-            responses += _results(reply.batch, reply.outcome, defaults)
+            responses += _results(reply, defaults)
     return [response.SerializeToString() for response in responses]
 
 
@@ -51,7 +50,8 @@ def _stated(options: Options, built_in: bool) -> pb.Options:
     return encode_stated_options(replace(Options(**options.given()), **left_out))
 
 
-def _results(batch: Batch, outcome: Outcome | None, defaults: Options) -> list[pb.AssignResponse]:
+def _results(answer: Answer, defaults: Options) -> list[pb.AssignResponse]:
+    batch, outcome = answer.batch, answer.outcome
     shared = pb.Result(
         options=_stated(batch.rules.options, batch.rules.built_in),
         defaults=_stated(defaults, batch.rules.built_in),
@@ -63,9 +63,13 @@ def _results(batch: Batch, outcome: Outcome | None, defaults: Options) -> list[p
     for message, request in zip(messages, batch.requests, strict=True):
         message.id, message.evaluator_calls = request.id, request.calls
     if outcome:
-        for message, std in zip(messages, outcome.group_stds.tolist(), strict=True):
-            message.group_std = std
+        by_group = outcome.group_stds.tolist(), outcome.tolerances.tolist()
+        for message, std, tolerance in zip(messages, *by_group, strict=True):
+            message.group_std, message.tolerance = std, tolerance
         _fill([messages[group].rollouts.add() for group in batch.groups.tolist()], batch, outcome)
+    for position, pool in enumerate(answer.pools):
+        ranked = pb.RankedPool(keys=pool.keys, gains=pool.gains)
+        messages[batch.groups[position]].rollouts.add(pool=ranked)
     return responses
 
 
@@ -73,7 +77,7 @@ def _fill(messages: list[pb.RolloutResult], batch: Batch, outcome: Outcome) -> N
     advantages, credits = outcome.advantages.tolist(), outcome.credits.tolist()
     spans = itertools.starmap(slice, itertools.pairwise(outcome.bounds.tolist()))
     columns = batch.advantages.tolist(), outcome.values.tolist(), outcome.exact.tolist(), spans
-    with_credit = batch.mode is Mode.ASSIGN
+    with_credit = batch.mode.gives_advantages
     for message, fingerprint, base, value, exact, actions in zip(
         messages, batch.fingerprints, *columns, strict=True
     ):
