@@ -1,6 +1,6 @@
 """Times `casi audit`, start-up and private server included, on 1,000 and 10,000 groups.
 
-Each is 8 rollouts of 5 actions of 20 candidates. The targets: 10,000 groups in under 2 minutes and
+Each is 8 rollouts of 5 actions of 20 candidates. The targets: 10,000 groups in 25 s and under
 1 GB, with a progress bar, and a time for each group that does not grow.
 """
 

@@ -1,11 +1,14 @@
 """95% percentile intervals from a bootstrap over groups.
 
 Rollouts of a group share a prompt, and subsets share a rollout, so only whole groups are resampled.
+Past `_MOST_UNITS` groups, they are dealt at random into that many units, which are resampled in
+their place: the interval is as good, and its cost no longer grows.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,9 +16,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 RESAMPLES = 1000
+_MOST_UNITS = 1000
 
-_Draws = NDArray[np.uint8]  # (resamples, groups): how many times each group was drawn
 _Floats = NDArray[np.float64]
+_Draws = _Floats  # (resamples, units): how many times each unit was drawn
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,13 +46,15 @@ def mean_interval(values: ArrayLike, *, seed: int = 0) -> Interval:
 
 def ratio_interval(totals: ArrayLike, counts: ArrayLike, *, seed: int = 0) -> Interval:
     """sum(totals) / sum(counts), from one total and one count for each group."""
-    tops, bottoms = np.asarray(totals, np.float64), np.asarray(counts, np.float64)
+    totals, counts = np.asarray(totals, np.float64), np.asarray(counts, np.float64)
+    units = _units(len(totals), seed)
+    tops, bottoms = np.bincount(units, totals), np.bincount(units, counts)
 
     def ratios(draws: _Draws) -> _Floats:
         count = draws @ bottoms
         return draws @ tops / np.where(count != 0, count, np.nan)
 
-    return _interval(ratios, len(tops), np.count_nonzero(bottoms), len(tops), seed)
+    return _interval(ratios, len(totals), int(np.count_nonzero(counts)), seed)
 
 
 def median_interval(
@@ -57,33 +63,52 @@ def median_interval(
     """The median of all values, without the NaNs. `groups[i]` is the index of value i's group."""
     values = np.asarray(values, np.float64)
     order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]  # NaNs sort last
-    ordered, owners = values[order], np.asarray(groups, np.intp)[order]
+    ordered, groups = values[order], np.asarray(groups, np.intp)[order]
+    owners = _units(group_count, seed)[groups]
+    # A resample's median is found in two steps: its block of the ordered values, then its place.
+    length = math.isqrt(len(ordered)) + 1
+    in_block = np.zeros((min(group_count, _MOST_UNITS), length))
+    np.add.at(in_block, (owners, np.arange(len(ordered)) // length), 1)
 
     def medians(draws: _Draws) -> _Floats:
-        ranks = draws.take(owners, axis=1).cumsum(axis=1, dtype=np.int32)
-        total = ranks[:, -1:]
-        lower = ordered[(ranks >= (total + 1) // 2).argmax(axis=1)]
-        upper = ordered[(ranks > total // 2).argmax(axis=1)]
-        return np.where(total[:, 0] > 0, (lower + upper) / 2, np.nan)
+        counts = draws @ in_block
+        ends = counts.cumsum(axis=1)
+        total, resamples = ends[:, -1:], np.arange(len(draws))
 
-    return _interval(medians, group_count, len(np.unique(owners)), len(owners), seed)
+        def at(rank: _Floats) -> _Floats:
+            block = (ends >= rank).argmax(axis=1)
+            places = (block[:, None] * length + np.arange(length)).clip(max=len(ordered) - 1)
+            ranks = np.take_along_axis(draws, owners[places], axis=1).cumsum(axis=1)
+            ranks += (ends - counts)[resamples, block, None]
+            found: _Floats = ordered[places[resamples, (ranks >= rank).argmax(axis=1)]]
+            return found
+
+        return np.where(total[:, 0] > 0, (at((total + 1) // 2) + at(total // 2 + 1)) / 2, np.nan)
+
+    return _interval(medians, group_count, len(np.unique(groups)), seed)
 
 
 def _interval(
-    statistic: Callable[[_Draws], _Floats], count: int, defined: int | np.intp, size: int, seed: int
+    statistic: Callable[[_Draws], _Floats], count: int, defined: int, seed: int
 ) -> Interval:
-    """`size` is how many numbers the statistic holds for one resample."""
     estimate = low = high = np.nan
+    units = min(count, _MOST_UNITS)
     if defined:
-        (estimate,) = statistic(np.ones((1, count), np.uint8))
+        (estimate,) = statistic(np.ones((1, units)))
     if defined > 1:
-        blocks = np.array_split(_draws(count, seed), min(RESAMPLES, 1 + RESAMPLES * size // 2**16))
-        low, high = np.nanpercentile(np.concatenate([*map(statistic, blocks)]), [2.5, 97.5])
-    return Interval(float(estimate), float(low), float(high), int(defined), count - int(defined))
+        low, high = np.nanpercentile(statistic(_draws(units, seed)), [2.5, 97.5])
+    return Interval(float(estimate), float(low), float(high), defined, count - defined)
 
 
-@functools.lru_cache(maxsize=2)  # a report takes many intervals over the same groups
+def _units(count: int, seed: int) -> NDArray[np.intp]:
+    """The unit of each of `count` groups."""
+    if count <= _MOST_UNITS:
+        return np.arange(count)
+    return np.random.default_rng(seed).permutation(count) % _MOST_UNITS
+
+
+@functools.lru_cache(maxsize=4)  # a report takes many intervals over the same groups
 def _draws(count: int, seed: int) -> _Draws:
     rng = np.random.default_rng(seed)
     resamples = (rng.integers(count, size=count) for _ in range(RESAMPLES))
-    return np.array([np.bincount(each, minlength=count).astype(np.uint8) for each in resamples])
+    return np.array([np.bincount(each, minlength=count) for each in resamples], np.float64)

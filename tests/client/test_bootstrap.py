@@ -47,3 +47,13 @@ def test_one_group_gives_no_interval_and_none_gives_no_estimate():
     assert math.isnan(one.low)
     assert math.isnan(mean_interval([]).estimate)
     assert math.isnan(median_interval([np.nan], [0], 1).estimate)
+
+
+def test_many_groups_get_the_interval_of_the_normal_approximation():
+    values = np.sort(np.random.default_rng(0).normal(size=20_000))
+    mean, median = mean_interval(values), median_interval(values, range(20_000), 20_000)
+    assert (mean.estimate, median.estimate) == pytest.approx((values.mean(), np.median(values)))
+    assert mean.groups == median.groups == 20_000
+    width = 2 * 1.96 / math.sqrt(20_000)
+    assert mean.high - mean.low == pytest.approx(width, rel=0.15)
+    assert median.high - median.low == pytest.approx(width * math.sqrt(math.pi / 2), rel=0.3)

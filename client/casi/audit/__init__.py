@@ -1,5 +1,6 @@
-"""Whether Shapley credit is worth its calls on some data: see docs/audit.md.
+"""Which options to train with on some data, and what they cost: see docs/audit.md.
 
-`passes` asks the service for every rule's credits, `measures` compares them rollout by rollout,
-`report` summarises over groups, and `tables` and `page` lay the report out.
+`passes` asks the server for every rule's credits, `rollouts` lays them out as arrays, `measures`
+and `interactions` take figures from those, and `recommendation` decides. `report` runs it all, and
+`tables` and `page` show the result.
 """

@@ -1,4 +1,4 @@
-"""What the service does not compute: the shape of a game, from its subset values.
+"""What can be read off a game's subset values, whether the server's or a user's reference.
 
 `tables` is always (rollouts, 2**actions), indexed by bit mask.
 """
@@ -6,11 +6,14 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Indexes = NDArray[np.intp]
 
 
 def members(action_count: int) -> Floats:
@@ -19,7 +22,7 @@ def members(action_count: int) -> Floats:
     return (masks >> np.arange(action_count) & 1).astype(np.float64)
 
 
-def interaction_share(tables: Floats, tolerance: float) -> Floats:
+def interaction_share(tables: Floats, tolerance: Floats | float) -> Floats:
     """The share of the variance of v(S) that the best additive game leaves unexplained.
 
     It is 0 for an additive game, and NaN for one whose values do not vary.
@@ -69,19 +72,23 @@ def marginals_by_size(tables: Floats) -> Floats:
     return np.stack([at(size) for size in range(m)], axis=1)
 
 
-def direction(credits: Floats, tolerance: float) -> Floats:
-    """Credits centred along the last axis, at length 1; NaN where they differ only by rounding."""
-    centred = credits - credits.mean(axis=-1, keepdims=True)
-    length = np.linalg.norm(centred, axis=-1, keepdims=True)
-    unit: Floats = centred / np.where(length < tolerance, np.nan, length)
-    return unit
+def credits_by_method(tables: Floats, turns: Sequence[int]) -> dict[str, Floats]:
+    """Each exact method's credits, (rollouts, actions). `turns` has each turn's number of actions.
 
-
-def cosine(first: Floats, second: Floats, tolerance: float) -> Floats:
-    """The cosine of the centred credits; NaN where either rule finds all actions equal."""
-    product = direction(first, tolerance) * direction(second, tolerance)
-    cosines: Floats = np.clip(product.sum(axis=-1), -1, 1)
-    return cosines
+    Within a turn, every method is a weighted mean of the marginals by size.
+    """
+    parts = defaultdict(list)
+    first = 0
+    for m in turns:
+        earlier = 2**first - 1
+        marginals = marginals_by_size(tables[:, earlier + (np.arange(2**m) << first)])
+        subsets = np.array([math.comb(m - 1, size) for size in range(m)])
+        parts["shapley"].append(marginals.mean(axis=1))
+        parts["loo"].append(marginals[:, -1])
+        parts["banzhaf"].append(subsets @ marginals / subsets.sum())
+        parts["singleton"].append(marginals[:, 0])
+        first += m
+    return {method: np.hstack(credits) for method, credits in parts.items()}
 
 
 def _members_of(tables: Floats) -> Floats:

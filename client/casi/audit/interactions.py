@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from casi import limits
-from casi.audit.batches import Batch
-from casi.audit.games import Floats, interaction_indices, interaction_share
+from casi.audit.games import Floats, Indexes, interaction_indices, interaction_share
+from casi.audit.rollouts import Rollouts
 from casi.audit.samples import Samples
 from casi.bootstrap import Interval
 
@@ -48,36 +48,36 @@ class Interactions:
 
 
 class InteractionSurvey:
-    def __init__(self, samples: Samples, tolerance: float) -> None:
+    def __init__(self, samples: Samples) -> None:
         self._samples = samples
-        self._tolerance = tolerance
-        # By sign, then by group: its rollouts often share a pair, which should be listed once.
-        self._strongest: dict[int, dict[int, Pair]] = {-1: {}, 1: {}}
+        self._strongest: dict[int, list[Pair]] = {-1: [], 1: []}  # by sign
 
-    def measure(self, batch: Batch) -> None:
-        pairs = list(itertools.combinations(range(batch.credits["shapley"].shape[1]), 2))
-        if "shapley" not in batch.tables or not pairs:
-            return
-        tables, groups, add = batch.tables["shapley"], batch.groups, self._samples.add
-        share = interaction_share(tables, self._tolerance)
-        add("interaction share", groups, share)
-        add("additive", groups, np.where(np.isnan(share), np.nan, share == 0))
-        indices = interaction_indices(tables)[(slice(None), *np.transpose(pairs))]
-        indices = np.where(np.abs(indices) > self._tolerance, indices, 0) * batch.scale
-        add("substitutes", groups, indices < 0)
-        add("complements", groups, indices > 0)
-        for pair, column in zip(pairs, indices.T, strict=True):
-            add(("interaction", pair), groups, column)
-        for sign in self._strongest:
-            self._keep_strongest(batch, pairs, indices, sign)
+    def measure(self, rollouts: Rollouts) -> None:
+        for rows, tables in rollouts.game.tables:
+            pairs = list(itertools.combinations(range(tables.shape[1].bit_length() - 1), 2))
+            if not pairs:
+                continue
+            add, groups = self._samples.add, rollouts.groups[rows]
+            tolerance = rollouts.tolerance[rows]
+            share = interaction_share(tables, tolerance)
+            add("interaction share", groups, share)
+            add("additive", groups, np.where(np.isnan(share), np.nan, share == 0))
+            indices = interaction_indices(tables)[(slice(None), *np.transpose(pairs))]
+            indices = indices * (np.abs(indices) > tolerance[:, None]) * rollouts.scale[rows]
+            add("substitutes", groups, indices < 0)
+            add("complements", groups, indices > 0)
+            for pair, column in zip(pairs, indices.T, strict=True):
+                add(("interaction", pair), groups, column)
+            for sign, kept in self._strongest.items():
+                kept += _strongest(rollouts, rows, pairs, indices, sign)
+                kept[:] = sorted(kept, key=lambda pair: -abs(pair.interaction_index))[:_SHOWN]
 
     def summarise(self) -> Interactions:
         samples = self._samples
-        shares = samples.values("interaction share")
         return Interactions(
             samples.mean("additive"),
             samples.median("interaction share"),
-            np.histogram(shares[~np.isnan(shares)].clip(0, 1), 20, (0, 1))[0].tolist(),
+            samples.histogram("interaction share", 0, 1),
             samples.mean("substitutes"),
             samples.mean("complements"),
             [
@@ -85,19 +85,20 @@ class InteractionSurvey:
                 for pair in itertools.combinations(range(limits.MAX_EXACT_ACTIONS), 2)
                 if ("interaction", pair) in samples
             ],
-            *(list(kept.values()) for kept in self._strongest.values()),
+            *self._strongest.values(),
         )
 
-    def _keep_strongest(
-        self, batch: Batch, pairs: list[tuple[int, int]], indices: Floats, sign: int
-    ) -> None:
-        kept = self._strongest[sign]
-        best = (sign * indices).argmax(axis=1).tolist()
-        for row, column, own in zip(batch.rows, best, indices, strict=True):
-            index, rival = float(own[column]), kept.get(row.case.number)
-            if sign * index > (abs(rival.interaction_index) if rival else 0):
-                group, (i, j) = row.case.group, pairs[column]
-                labels = row.label(i), row.label(j)
-                kept[row.case.number] = Pair(group.id, group.query, row.index, labels, index)
-        ranked = sorted(kept.items(), key=lambda item: -abs(item[1].interaction_index))
-        self._strongest[sign] = dict(ranked[:_SHOWN])
+
+def _strongest(
+    rollouts: Rollouts, rows: Indexes, pairs: list[tuple[int, int]], indices: Floats, sign: int
+) -> list[Pair]:
+    """At most one pair of a group, since its rollouts often share a pair."""
+    strengths, found = (sign * indices).max(axis=1), dict[int, Pair]()
+    for best in np.argsort(-strengths, kind="stable").tolist():
+        if strengths[best] <= 0 or len(found) == _SHOWN:
+            break
+        row, (i, j) = rollouts.rows[rows[best]], pairs[(sign * indices[best]).argmax()]
+        group, index = row.case.group, sign * float(strengths[best])
+        pair = Pair(group.id, group.query, row.index, (row.label(i), row.label(j)), index)
+        found.setdefault(row.case.number, pair)
+    return list(found.values())

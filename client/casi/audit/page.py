@@ -9,10 +9,8 @@ from dataclasses import dataclass
 import jinja2
 
 from casi.audit import tables
-from casi.audit.agreement import AGREEING_COSINE
 from casi.audit.explanation import READABLE_ACTIONS, Explanation
 from casi.audit.report import Report
-from casi.audit.verdict import REQUIRED_SHARE
 from casi.bootstrap import Interval
 
 
@@ -56,15 +54,13 @@ def render_page(report: Report) -> str:
     )
     environment.tests["finite"] = math.isfinite
     environment.filters |= {"axis": Axis.covering, "rule_name": tables.rule_name}
-    environment.filters["values"] = lambda mapping: list(mapping.values())
     page = environment.get_template("page.html").render(
         report=report,
         scope=tables.scope(report),
+        advice=tables.advice(report.recommendation),
         tables=tables.tables(report),
         refusals=tables.refusals(report.errors),
         subsets=_subsets(report.example) if report.example else [],
-        agreeing_cosine=AGREEING_COSINE,
-        required_share=REQUIRED_SHARE,
     )
     # A file's name can hold bytes that are not UTF-8.
     return page.encode(errors="backslashreplace").decode()

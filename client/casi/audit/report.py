@@ -7,36 +7,39 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from casi.audit.actions import ActionKinds, ActionSurvey
-from casi.audit.agreement import Agreement, measure_agreement, summarise_agreement
-from casi.audit.batches import batches
-from casi.audit.costs import mean_costs, measure_costs
-from casi.audit.explanation import Chooser, Explanation, explain
+from casi.audit import measures
+from casi.audit.explanation import Explainer, Explanation
 from casi.audit.interactions import Interactions, InteractionSurvey
-from casi.audit.passes import Case, Passes, chunks
+from casi.audit.measures import ActionKinds, Agreement, Shaping, Signal
+from casi.audit.no_signal import SignalCheck
+from casi.audit.passes import RULES, Case, Passes, readable_cases
+from casi.audit.recommendation import BEST, PAPER, Cost, Recommendation, Run, recommend
 from casi.audit.reference import Reference
+from casi.audit.rollouts import Rollouts
 from casi.audit.samples import Samples
-from casi.audit.shaping import Shaping, measure_shaping, summarise_shaping
-from casi.audit.study import REFERENCE, Study, is_builtin
-from casi.audit.verdict import Verdict, decide
 from casi.bootstrap import Interval
 from casi.client import Client
-from casi.errors import CasiError, InvalidInputError
+from casi.errors import InvalidInputError
 from casi.files import Entry
+from casi.files.trec import Collection
+from casi.groups import Group
+from casi.options import Options
+from casi.results import Result
 
-if TYPE_CHECKING:
-    from casi.files.trec import Collection
+SET_BY_THE_AUDIT = ("method", "return_subset_values")
+_BETAS = (0.2, 0.5, 1.0, 2.0)
 
 
 @dataclass(frozen=True)
 class Report:
-    verdict: Verdict
+    recommendation: Recommendation
     evaluator: str
     options: dict[str, Any]
+    """Those in force for the first group."""
     groups: int
     rollouts: int
     groups_without_reward: int
@@ -46,11 +49,14 @@ class Report:
     mean_normalised_value: Interval | None
     """For TREC runs, over the value of each topic's ideal ranking: with `dcg`, this is nDCG."""
     calls_per_rollout: dict[str, float]
+    signal: dict[str, Signal]
     agreement: dict[str, Agreement]
     interactions: Interactions
     actions: ActionKinds
     actions_by_position: list[ActionKinds]
+    actions_by_turn: list[ActionKinds]
     shaping: list[Shaping]
+    """Under the recommended method."""
     example: Explanation | None
     notes: list[str]
     errors: list[str]
@@ -65,161 +71,167 @@ class DryRun:
     errors: list[str]
 
 
-def dry_run(client: Client, entries: Iterable[Entry], set_done: Callable[[int], None]) -> DryRun:
-    """The most that `run_audit` would spend on these groups. Spends nothing."""
-    passes, all_cases = _begin(client, entries, set_done)
-    groups = calls = 0
-    for cases in all_cases:
-        planned = passes.most_calls(cases)
-        groups, calls = groups + len(planned), calls + sum(planned)
-    return DryRun(passes.study.server.evaluator, groups, calls, passes.errors)
+class Audit:
+    """Reads the entries once, and holds only a piece of them at a time.
 
-
-def run_audit(
-    client: Client,
-    entries: Iterable[Entry],
-    set_done: Callable[[int], None],
-    reference: Reference,
-    chooser: Chooser,
-    collection: Collection | None = None,
-) -> Report:
-    """Audits under the first group's backend, holding only a chunk of groups at a time.
-
-    `set_done` gets each entry's progress. `collection` is where the entries came from, if TREC.
+    `topics` is where they came from, if they are TREC runs. `flags` are the options that the user
+    asked for, and `set_done` gets each entry's progress.
     """
-    passes, all_cases = _begin(client, entries, set_done)
-    survey = _Survey(passes, reference, chooser, collection)
-    for cases in all_cases:
-        survey.measure(passes.answer(reference.attach(cases, passes.errors)))
-    return survey.report()
+
+    def __init__(
+        self,
+        client: Client,
+        entries: Iterable[Entry],
+        topics: Collection | None,
+        flags: Options,
+        set_done: Callable[[int], None],
+    ) -> None:
+        errors: list[str] = []
+        cases = readable_cases(entries, errors)
+        if (first := next(cases, None)) is None:
+            raise _nothing_to_audit(errors)
+        kappa = flags.kappa or (PAPER if flags.backend == "pr_filter" else BEST).kappa or 1
+        kappas = kappa / 2, kappa, kappa * 2
+        self._betas = sorted({*_BETAS, flags.beta or _BETAS[0]})
+        self._passes = Passes(client, flags.backend or "pr_rerun", kappas, set_done, errors)
+        self._pieces = self._passes.pieces(itertools.chain([first], cases))
+        self._topics, self._evaluator = topics, self._passes.evaluator(first)
+        self._evaluator_name = first.group.options.evaluator
+        self._samples = Samples()
+        self._counts: Counter[str] = Counter()
+        self._first: Result | None = None
+
+    def dry_run(self) -> DryRun:
+        """The most that `run` would spend. Spends nothing."""
+        passes, groups, calls = self._passes, 0, 0
+        for piece in self._pieces:
+            most = passes.most_calls(piece)
+            groups, calls = groups + len(most), calls + sum(most) + len(self._ideals(piece))
+        return DryRun(self._evaluator.evaluator, groups, calls, passes.errors)
+
+    def run(self, run: Run, reference: Reference, explainer: Explainer) -> Report:
+        passes, samples, counts, topics = self._passes, self._samples, self._counts, self._topics
+        actions, interactions = measures.ActionSurvey(samples), InteractionSurvey(samples)
+        check = SignalCheck(self._evaluator.kind == "builtin")
+        for piece in self._pieces:
+            cases = passes.answer(reference.attach(piece, passes.errors))
+            self._measure_groups(cases)
+            self._measure_against_ideal(cases)
+            if any(rollout.actions for case in cases for rollout in case.group.rollouts):
+                rollouts = Rollouts(cases)
+                measures.measure_rules(rollouts, samples)
+                measures.measure_shaping(rollouts, samples, passes.kappas, self._betas)
+                actions.measure(rollouts)
+                interactions.measure(rollouts)
+                check.look_at(rollouts)
+                explainer.consider(rollouts, passes.client)
+        if self._first is None or ("cosine", "shapley") not in samples:
+            raise _nothing_to_audit(passes.errors)
+        check.refuse_if_none()
+
+        rules = [rule for rule in RULES if ("cosine", rule) in samples]
+        signal = {rule: measures.summarise_signal(samples, rule) for rule in rules}
+        costs = {rule: self._cost(rule) for rule in rules if ("calls", rule) in samples}
+        options, has_turns = _stated(self._first.options), 2 * counts["turns"] > counts["groups"]
+        # A name that the user did not give may mean nothing to the server that they train with.
+        chosen = options | {"evaluator": self._evaluator_name}
+        recommendation = recommend(chosen, has_turns, signal, costs, run)
+        rules += ["reference"] * (("cosine", "reference") in samples)
+        notes = [*(topics.gaps() if topics else ()), *self._notes(reference)]
+        if explainer.example is None:
+            notes.append(f"No rollout is explained: {explainer.failure}")
+        return Report(
+            recommendation,
+            self._evaluator.evaluator,
+            options,
+            counts["groups"],
+            counts["rollouts"],
+            counts["without reward"],
+            passes.client.evaluator_calls,
+            samples.mean("value"),
+            samples.mean("normalised value") if "normalised value" in samples else None,
+            {rule: cost.per_rollout for rule, cost in costs.items()},
+            signal,
+            {rule: measures.summarise_agreement(samples, rule) for rule in rules},
+            interactions.summarise(),
+            actions.overall(),
+            actions.by_position(),
+            actions.by_turn(),
+            measures.summarise_shaping(
+                samples, recommendation.options["method"], passes.kappas, self._betas
+            ),
+            explainer.example,
+            notes,
+            passes.errors,
+        )
+
+    def _measure_groups(self, cases: list[Case]) -> None:
+        samples, counts = self._samples, self._counts
+        for case in cases:
+            result, number = case.results["shapley"], np.array([case.number])
+            self._first = self._first or result
+            values = [rollout.value for rollout in result.rollouts]
+            samples.add("value", number, values)
+            for rule, calls in case.costs.items():
+                samples.add(("calls", rule), number, calls)
+                samples.add(("rollouts priced", rule), number, len(values))
+            counts["groups"] += 1
+            counts["rollouts"] += len(values)
+            counts["turns"] += case.has_turns
+            counts["without reward"] += not any(values)
+            counts["without actions"] += case.turns.count((0,))
+            counts["estimated"] += sum(not rollout.exact for rollout in result.rollouts)
+            counts["without tables"] += not (result.options.return_subset_values or case.has_turns)
+            if not case.has_turns:  # an agent is rewarded for its answer, so it is no fault there
+                counts["other rewards"] += sum(
+                    rollout.reward is not None
+                    and not math.isclose(rollout.reward, value, rel_tol=1e-6, abs_tol=1e-12)
+                    for rollout, value in zip(case.group.rollouts, values, strict=True)
+                )
+            if result.options is not self._first.options:
+                counts["other options"] += _stated(result.options) != _stated(self._first.options)
+
+    def _ideals(self, cases: list[Case]) -> list[tuple[Case, Group]]:
+        """Each judged topic, and its ideal ranking."""
+        if not (self._topics and self._evaluator.kind == "builtin"):
+            return []
+        judged = [case for case in cases if case.group.id in self._topics.grades]
+        return [(case, self._topics.ideal(case.group)) for case in judged]
+
+    def _measure_against_ideal(self, cases: list[Case]) -> None:
+        judged = self._ideals(cases)
+        ideals = self._passes.client.stream_values(group for _, group in judged)
+        for (case, _), (ideal,) in zip(judged, ideals, strict=True):
+            value = case.results["shapley"].rollouts[0].value / ideal if ideal else 0
+            self._samples.add("normalised value", np.array([case.number]), value)
+
+    def _cost(self, rule: str) -> Cost:
+        calls = self._samples.values(("calls", rule))
+        rollouts = self._samples.values(("rollouts priced", rule))
+        return Cost(float(calls.sum() / rollouts.sum()), float(calls.mean()))
+
+    def _notes(self, reference: Reference) -> Iterator[str]:
+        counts = self._counts
+        for count, note in (
+            (counts["without actions"], "Rollouts with no action, which count only by value"),
+            (counts["estimated"], "Rollouts where Shapley itself is an estimate"),
+            (counts["without tables"], "Groups with too many subsets to measure interactions"),
+            (counts["other options"], "Groups whose options are not those of the first"),
+            (counts["other rewards"], "Rollouts whose reward is not the value of all actions"),
+            (counts["turns"] % counts["groups"], "Groups that have turns, though others do not"),
+            (len(reference.replays) - len(reference.used), "Reference ids that match no group"),
+        ):
+            if count:
+                yield f"{note}: {count:,}."
+        for rule, errors in self._passes.uncompared.items():
+            yield f"Groups refused for {rule}: {len(errors):,}. The first: {errors[0]}"
 
 
-def _begin(
-    client: Client, entries: Iterable[Entry], set_done: Callable[[int], None]
-) -> tuple[Passes, Iterator[list[Case]]]:
-    errors: list[str] = []
-    all_cases = chunks(entries, errors)
-    first = next(all_cases, None)
-    if first is None:
-        raise _nothing_to_audit(errors)
-    study = Study.of(client.describe(), first[0].group)
-    return Passes(client, study, set_done, errors), itertools.chain([first], all_cases)
+def _stated(options: Options) -> dict[str, Any]:
+    return {name: value for name, value in options.given().items() if name not in SET_BY_THE_AUDIT}
 
 
 def _nothing_to_audit(errors: list[str]) -> InvalidInputError:
     if not errors:
         return InvalidInputError("nothing to audit: the input has no rollout with an action")
     return InvalidInputError(f"nothing to audit: {len(errors):,} refused. The first: {errors[0]}")
-
-
-class _Survey:
-    """Measures chunk after chunk, then summarises."""
-
-    def __init__(
-        self, passes: Passes, reference: Reference, chooser: Chooser, collection: Collection | None
-    ) -> None:
-        self._passes, self._study = passes, passes.study
-        self._reference, self._chooser = reference, chooser
-        self._collection = collection
-        self._samples = Samples()
-        self._actions = ActionSurvey(self._samples, self._study.tolerance)
-        self._interactions = InteractionSurvey(self._samples, self._study.tolerance)
-        self._counts: Counter[str] = Counter()
-
-    def measure(self, cases: list[Case]) -> None:
-        samples = self._samples
-        for case in cases:
-            self._measure_values(case)
-        if self._collection and is_builtin(self._study.server):
-            self._measure_against_ideal(cases, self._collection)
-        for batch in batches(cases):
-            measure_agreement(batch, samples, self._study.tolerance)
-            measure_costs(batch, samples, self._study)
-            measure_shaping(batch, samples, self._study)
-            self._interactions.measure(batch)
-            self._actions.measure(batch)
-            self._chooser.consider(batch)
-
-    def report(self) -> Report:
-        samples, study, passes = self._samples, self._study, self._passes
-        if ("cosine", "shapley") not in samples:
-            raise _nothing_to_audit(passes.errors)
-        rules = [rule for rule in (*study.rules, REFERENCE) if ("cosine", rule) in samples]
-        agreement = {rule: summarise_agreement(samples, rule) for rule in rules}
-        costs, interactions = mean_costs(samples, study), self._interactions.summarise()
-        notes = list(self._notes())
-        return Report(
-            decide(study, agreement, costs, interactions),
-            study.server.evaluator,
-            study.options,
-            self._counts["groups"],
-            self._counts["rollouts"],
-            self._counts["groups without reward"],
-            passes.evaluator_calls,
-            samples.mean("value"),
-            samples.mean("normalised value") if "normalised value" in samples else None,
-            costs,
-            agreement,
-            interactions,
-            self._actions.overall(),
-            self._actions.by_position(),
-            summarise_shaping(samples, study),
-            self._example(notes),
-            notes,
-            passes.errors,
-        )
-
-    def _measure_values(self, case: Case) -> None:
-        result, counts = case.results["shapley"], self._counts
-        values = [rollout.value for rollout in result.rollouts]
-        self._samples.add("value", np.array([case.number]), values)
-        counts["groups"] += 1
-        counts["without actions"] += sum(not each.actions for each in case.group.rollouts)
-        counts["without permutation"] += "permutation" not in case.results
-        counts["rollouts"] += len(values)
-        counts["groups without reward"] += not any(values)
-        counts["estimated"] += sum(not rollout.exact for rollout in result.rollouts)
-        counts["without tables"] += not result.options.return_subset_values
-        counts["other options"] += not self._study.has_options_of(case.group)
-        counts["other rewards"] += sum(
-            rollout.reward is not None
-            and not math.isclose(rollout.reward, value, rel_tol=1e-6, abs_tol=1e-12)
-            for rollout, value in zip(case.group.rollouts, values, strict=True)
-        )
-
-    def _measure_against_ideal(self, cases: list[Case], topics: Collection) -> None:
-        judged = [case for case in cases if case.group.id in topics.grades]
-        ideals = self._passes.client.stream_values([topics.ideal(case.group) for case in judged])
-        for case, (ideal,) in zip(judged, ideals, strict=True):
-            value = case.results["shapley"].rollouts[0].value / ideal if ideal else 0
-            self._samples.add("normalised value", np.array([case.number]), value)
-
-    def _notes(self) -> Iterator[str]:
-        if self._collection:
-            yield from self._collection.gaps()
-        counts = self._counts
-        unused = len(self._reference.replays) - len(self._reference.used)
-        for count, note in (
-            (counts["without actions"], "Rollouts with no action, which count only by value"),
-            (counts["without permutation"], "Groups not sampled for permutation, or refused"),
-            (counts["estimated"], "Rollouts where Shapley itself is an estimate"),
-            (counts["without tables"], "Groups with too many subsets to measure interactions"),
-            (counts["other options"], "Groups whose options are not those of the first"),
-            (counts["other rewards"], "Rollouts whose reward is not the value of all actions"),
-            (unused, "Reference ids that match no group"),
-        ):
-            if count:
-                yield f"{note}: {count:,}."
-        for rule, errors in self._passes.uncompared.items():
-            if errors:
-                yield f"Groups refused for {rule}: {len(errors):,}. The first: {errors[0]}"
-
-    def _example(self, notes: list[str]) -> Explanation | None:
-        """Hours of calls are not lost for want of an example: the reason goes to `notes`."""
-        try:
-            if self._chooser.row is None:
-                raise InvalidInputError("none with an action has that group id and index")
-            return explain(self._passes.client, self._study, self._chooser.row)
-        except CasiError as error:
-            notes.append(f"No rollout is explained: {error}")
-            return None

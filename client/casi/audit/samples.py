@@ -9,19 +9,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from casi.audit.games import Floats
+from casi.audit.games import Floats, Indexes
 from casi.bootstrap import Interval, median_interval, ratio_interval
+
+_BINS = 20
 
 
 class Samples:
     """A few numbers for each rollout: all that an audit keeps. NaN stands for undefined."""
 
     def __init__(self) -> None:
-        self._parts: dict[Hashable, list[tuple[NDArray[np.intp], NDArray[Any]]]] = defaultdict(list)
+        self._parts: dict[Hashable, list[tuple[Indexes, NDArray[Any]]]] = defaultdict(list)
 
-    def add(self, name: Hashable, groups: NDArray[np.intp], values: ArrayLike) -> None:
+    def add(self, name: Hashable, groups: Indexes, values: ArrayLike) -> None:
         """`values` has a number, or a row of them, for each of `groups`."""
-        self._parts[name].append((groups, np.array(values).reshape(len(groups), -1)))
+        if len(groups):
+            self._parts[name].append((groups, np.array(values).reshape(len(groups), -1)))
 
     def __contains__(self, name: Hashable) -> bool:
         return name in self._parts
@@ -40,8 +43,14 @@ class Samples:
     def median(self, name: Hashable) -> Interval:
         return median_interval(self.values(name), *self._groups(name))
 
-    def _groups(self, name: Hashable) -> tuple[NDArray[np.intp], int]:
+    def histogram(self, name: Hashable, low: float, high: float) -> list[int]:
+        values = self.values(name)
+        counts, _ = np.histogram(values[~np.isnan(values)].clip(low, high), _BINS, (low, high))
+        return list(map(int, counts))
+
+    def _groups(self, name: Hashable) -> tuple[Indexes, int]:
         """Each value's group, numbered among those that were measured, and how many they are."""
         parts = [groups.repeat(values.shape[1]) for groups, values in self._parts.get(name, [])]
-        measured, numbers = np.unique(np.concatenate([[], *parts]), return_inverse=True)
-        return numbers, len(measured)
+        numbers = np.concatenate([np.empty(0, np.intp), *parts])
+        measured = np.bincount(numbers) > 0
+        return (measured.cumsum() - 1)[numbers], int(measured.sum())

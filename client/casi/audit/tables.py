@@ -7,11 +7,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from casi.audit.interactions import Pair
+from casi.audit.measures import AGREEING_COSINE
+from casi.audit.recommendation import Recommendation, calls
 from casi.audit.report import Report
-from casi.audit.study import REFERENCE
 from casi.bootstrap import Interval
 
 _ERRORS_SHOWN = 10
+_BACKENDS = {
+    "pr_rerun": "rank the candidates of each subset of actions afresh",
+    "pr_filter": "rank the candidates of all the actions once",
+}
+_MEANINGS = {
+    "shapley": "what it adds, averaged over all orders",
+    "loo": "what is lost without it",
+    "banzhaf": "what it adds, averaged over all subsets",
+    "singleton": "what it is worth alone",
+    "permutation": "shapley, from a sample of orders",
+    "pr_filter": "shapley, without ranking subsets again",
+    "pr_rerun": "shapley, ranking each subset again",
+}
 
 
 @dataclass(frozen=True)
@@ -48,18 +62,41 @@ def amount(interval: Interval, digits: int = 4) -> Figure:
 
 
 def rule_name(rule: str) -> str:
-    if rule == REFERENCE:
+    if rule == "reference":
         return "shapley, your reference"
     return f"shapley, {rule}" if rule.startswith("pr_") else rule
 
 
 def scope(report: Report) -> str:
-    options = ", ".join(f"{name} {value}" for name, value in report.options.items())
-    return (
-        f"Groups: {report.groups:,} ({report.groups_without_reward:,} with no reward). Rollouts: "
-        f"{report.rollouts:,}. Calls to {report.evaluator}: {report.evaluator_calls:,}. Options: "
-        f"{options}. Ranges are 95% intervals from a bootstrap over groups."
+    shown = ("backend", "fusion", "top_k", "discount")
+    options = ", ".join(
+        f"{name} {report.options[name]}" for name in shown if name in report.options
     )
+    return (
+        f"Audited {report.groups:,} groups with {report.rollouts:,} rollouts, in "
+        f"{report.evaluator_calls:,} calls to the evaluator {report.evaluator}. Options: "
+        f"{options}. Groups in which every rollout is worth 0: {report.groups_without_reward:,}. "
+        "A range in brackets is a 95% interval."
+    )
+
+
+def advice(recommendation: Recommendation) -> list[str]:
+    """The reasons, the price, and what the options mean."""
+    run, options = recommendation.run, recommendation.options
+    if options["method"] == "broadcast":
+        return recommendation.reasons
+    terms = (
+        f"{options['backend']} has the evaluator {_BACKENDS[options['backend']]}. beta scales each "
+        "shift of an advantage, and kappa bounds it. The other options are those of your input: "
+        "they describe how your system merges results and which it keeps."
+    )
+    price = (
+        f"Cost: {calls(recommendation.calls_per_rollout)} to the evaluator for a rollout, on "
+        f"average. A run of {run.steps:,} steps of {run.groups_per_step:,} groups would make about "
+        f"{recommendation.run_calls:,}, less what the cache saves. Give your run's size with "
+        "--steps and --groups-per-step."
+    )
+    return [*recommendation.reasons, price, terms]
 
 
 def refusals(errors: list[str]) -> list[str]:
@@ -72,32 +109,75 @@ def refusals(errors: list[str]) -> list[str]:
 def tables(report: Report) -> dict[str, Table]:
     """By name, in the order of reading. Those with no rows are left out."""
     every = {
+        "rules": _rules(report),
+        "reference": _reference(report),
         "agreement": _agreement(report),
-        "sizes": _sizes(report),
-        "games": _games(report),
-        "pairs": _pairs(report),
         "actions": _actions(report),
+        "games": _games(report),
         "shaping": _shaping(report),
+        "pairs": _pairs(report),
+        "sizes": _sizes(report),
     }
     return {name: table for name, table in every.items() if table.rows}
 
 
-def _agreement(report: Report) -> Table:
+def _rules(report: Report) -> Table:
     costs = report.calls_per_rollout
+    by_turn = (
+        " Each turn is credited given the earlier turns, so on a turn of one action the rules "
+        "differ only in their backend."
+    )
     return Table(
-        f"Agreement with shapley under {report.verdict.backend}",
-        "The cosine compares a rollout's centred credits. Undefined counts rollouts / whole "
-        "groups where a rule finds all actions equal.",
-        ["Rule", "Calls", "Median cosine", "Agreeing", "Undefined"],
+        "What each rule gives training",
+        "A rule gives each action a credit, and moves a rollout if that shifts the advantage of "
+        "any of its actions. Where it moves nothing, training is plain GRPO. Calls are the mean "
+        "number of evaluator calls for a rollout." + by_turn * bool(report.actions_by_turn),
+        ["Rule", "An action's credit", "Calls", "Groups moved", "Rollouts moved"],
         [
             [
                 rule_name(rule),
-                Figure(f"{costs[rule]:,.1f}".removesuffix(".0") if rule in costs else "-"),
+                _MEANINGS[rule],
+                Figure(f"{costs[rule]:,.1f}" if rule in costs else "-"),
+                share(each.groups_moved),
+                share(each.rollouts_moved),
+            ]
+            for rule, each in report.signal.items()
+        ],
+    )
+
+
+def _reference(report: Report) -> Table:
+    return Table(
+        "How far the evaluator can be trusted",
+        "Each rule is applied to the evaluator's values and to your reference values. The cosine "
+        "is 1 if both favour the same actions in the same proportion, 0 if they are unrelated, and "
+        "-1 if they are opposite.",
+        ["Rule", "Mean cosine"],
+        [
+            [rule, number(each.reference_cosine, ".2f")]
+            for rule, each in report.signal.items()
+            if each.reference_cosine
+        ],
+    )
+
+
+def _agreement(report: Report) -> Table:
+    return Table(
+        "How closely each rule follows Shapley",
+        "The cosine is 1 if a rule favours the same actions of a rollout as Shapley, in the same "
+        f"proportion, and -1 if it does the opposite. They agree at {AGREEING_COSINE} or more. A "
+        "rollout that one of them does not move has no cosine. Agreeing with Shapley does not make "
+        "a rule train well.",
+        ["Rule", "Median cosine", "Rollouts that agree", "Rollouts with no cosine"],
+        [
+            [
+                rule_name(rule),
                 number(each.median_cosine),
                 share(each.agreeing),
-                Figure(f"{each.undefined_rollouts:,} / {each.median_cosine.undefined_groups:,}"),
+                Figure(f"{each.undefined_rollouts:,}"),
             ]
             for rule, each in report.agreement.items()
+            if rule != "shapley"
         ],
     )
 
@@ -105,10 +185,11 @@ def _agreement(report: Report) -> Table:
 def _sizes(report: Report) -> Table:
     columns = [each.by_size for each in report.agreement.values()]
     return Table(
-        "Agreement by the size of the subset joined",
-        "The median cosine with what each action adds to a subset of that size. Another game is "
-        "compared at the same size.",
-        ["Size", *map(rule_name, report.agreement)],
+        "Which subsets each rule listens to",
+        "The median cosine between a rule's credits and what each action adds to a given number of "
+        "other actions. With none, that is singleton, and with all the others it is loo. The other "
+        "backend and your reference are compared at the same number of actions.",
+        ["Other actions", *map(rule_name, report.agreement)],
         [
             [
                 str(size),
@@ -122,21 +203,20 @@ def _sizes(report: Report) -> Table:
 def _games(report: Report) -> Table:
     found, normalised = report.interactions, report.mean_normalised_value
     rows: list[list[str | Figure]] = [
-        ["Rollouts whose actions add up", share(found.additive_rollouts)],
-        ["Variance due to interactions, median", share(found.interaction_share)],
-        ["Pairs that substitute", share(found.substitute_pairs)],
-        ["Pairs that complement", share(found.complement_pairs)],
-        ["Value of all actions, mean", amount(report.mean_value, 5)],
+        ["Mean value of all of a rollout's actions together", amount(report.mean_value, 5)]
     ]
     if normalised:
         rows.append(["The same over the ideal ranking's (nDCG)", number(normalised, ".5f")])
-    return Table(
-        "How far the games are from additive",
-        "The first two figures leave out rollouts where all subsets have the same value. Groups "
-        f"with only those: {found.additive_rollouts.undefined_groups:,}.",
-        ["Measure", ""],
-        rows,
-    )
+    caption = "The value of some actions is what the evaluator gives their merged candidates."
+    if found.additive_rollouts.groups:
+        caption += " Actions add up if each is worth the same whichever others are there."
+        rows += [
+            ["Rollouts whose actions add up", share(found.additive_rollouts)],
+            ["Variance in value that adding up misses, median", share(found.interaction_share)],
+            ["Pairs worth less together than apart (substitutes)", share(found.substitute_pairs)],
+            ["Pairs worth more together than apart (complements)", share(found.complement_pairs)],
+        ]
+    return Table("What the actions are worth together", caption, ["Measure", ""], rows)
 
 
 def _pairs(report: Report) -> Table:
@@ -146,9 +226,9 @@ def _pairs(report: Report) -> Table:
 
     found = report.interactions
     return Table(
-        "The strongest pairs",
-        "By the Shapley interaction index. Substitutes are worth less together than apart, and "
-        "complements more.",
+        "The pairs that interact most",
+        "The Shapley interaction index is how much more two actions are worth together than apart, "
+        "averaged over the other actions that may be there.",
         ["Kind", "Action", "With", "Group", "Index"],
         [row("substitutes", pair) for pair in found.strongest_substitutes]
         + [row("complements", pair) for pair in found.strongest_complements],
@@ -157,9 +237,9 @@ def _pairs(report: Report) -> Table:
 
 def _actions(report: Report) -> Table:
     return Table(
-        "Actions, by position",
-        "A duplicate found the same candidates as an earlier action. A harmful one has negative "
-        "credit.",
+        "Which actions earn credit",
+        "Credit here is Shapley's. A duplicate found the same candidates as an earlier action, an "
+        "empty action found none, and a harmful one has negative credit.",
         ["Action", "Mean credit", "Duplicate", "Empty", "Harmful"],
         [
             [
@@ -167,24 +247,27 @@ def _actions(report: Report) -> Table:
                 amount(each.mean_credit),
                 *map(share, (each.duplicate, each.empty, each.harmful)),
             ]
-            for each in (*report.actions_by_position, report.actions)
+            for each in (*(report.actions_by_turn or report.actions_by_position), report.actions)
         ],
     )
 
 
 def _shaping(report: Report) -> Table:
     columns = report.shaping
-    rows: list[list[str | Figure]] = [
-        ["Offsets at the bound", *(share(c.at_bound) for c in columns)]
-    ]
-    for beta, changes in columns[0].sign_changes.items():
-        if changes.groups:
-            rows.append(
-                [f"Signs changed, beta {beta}", *(share(c.sign_changes[beta]) for c in columns)]
-            )
+    rows: list[list[str | Figure]] = []
+    if columns:
+        rows.append(["Offsets cut off at kappa", *(share(c.at_bound) for c in columns)])
+        rows += [
+            [f"Advantages that change sign at beta {beta}"]
+            + [share(c.sign_changes[beta]) for c in columns]
+            for beta, changes in columns[0].sign_changes.items()
+            if changes.groups
+        ]
     return Table(
-        "What beta and kappa do",
-        "Signs are counted in rollouts whose advantage is not 0.",
+        f"What beta and kappa do under {report.recommendation.options['method']}",
+        "An action's advantage is its rollout's plus beta times its offset. The offset is its "
+        "credit less that of the actions it is compared with, in standard deviations, and is cut "
+        "off at kappa.",
         ["Share of", *(f"kappa {each.kappa:g}" for each in columns)],
         rows,
     )

@@ -1,8 +1,9 @@
-"""`casi audit`: whether Shapley credit is worth its calls on some data."""
+"""`casi audit`: which options to train with on some data, and what they cost."""
 
 from __future__ import annotations
 
 import dataclasses
+import gc
 import json
 import os
 from pathlib import Path
@@ -13,12 +14,12 @@ import rich.table
 import rich.text
 import threadpoolctl
 
-from casi.audit.explanation import Chooser
+from casi.audit.explanation import Explainer
 from casi.audit.page import render_page
+from casi.audit.recommendation import Run
 from casi.audit.reference import Reference
-from casi.audit.report import DryRun, Report, dry_run, run_audit
-from casi.audit.study import SET_BY_THE_AUDIT
-from casi.audit.tables import Figure, Table, refusals, scope, tables
+from casi.audit.report import SET_BY_THE_AUDIT, Audit, DryRun, Report
+from casi.audit.tables import Figure, Table, advice, refusals, scope, tables
 from casi.cli.connection import connect, local_options, server_options
 from casi.cli.inputs import Inputs, input_options
 from casi.cli.option_flags import option_flags
@@ -26,6 +27,8 @@ from casi.cli.terminal import console, plain_errors, printable, progress
 from casi.options import Options
 
 _FILE = click.Path(exists=True, dir_okay=False)
+_COUNT = click.IntRange(1, 10**9)
+_ON_THE_PAGE_ONLY = ("pairs", "sizes")
 
 
 def _in_a_writable_folder(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
@@ -37,7 +40,9 @@ def _in_a_writable_folder(_: click.Context, __: click.Parameter, path: Path | No
 
 @click.command()
 @input_options
-@click.option("--reference", type=_FILE, multiple=True, help="Subset values to compare with.")
+@click.option("--reference", type=_FILE, multiple=True, help="Subset values that you trust.")
+@click.option("--steps", type=_COUNT, default=1000, show_default=True, help="Of the run to price.")
+@click.option("--groups-per-step", type=_COUNT, default=128, show_default=True, help="Of that run.")
 @click.option("--dry-run", "plan_only", is_flag=True, help="Only say how many calls, at most.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option(
@@ -55,6 +60,8 @@ def _in_a_writable_folder(_: click.Context, __: click.Parameter, path: Path | No
 def audit(
     inputs: Inputs,
     reference: list[str],
+    steps: int,
+    groups_per_step: int,
     plan_only: bool,
     as_json: bool,
     html: Path | None,
@@ -63,23 +70,24 @@ def audit(
     options: Options,
     **connection: Any,
 ) -> None:
-    """Says which credit method the groups in FILES need, and what it costs.
+    """Says which options to train with on the groups in FILES, and what they cost.
 
     FILES are group files, as for `casi assign`, or with --qrels, a TREC run for each action. The
     backend is pr_rerun unless --backend is given. Refused groups are listed and left out, and the
     exit status is then 1.
     """
     threadpoolctl.threadpool_limits(1)  # the products are small, and the server needs a core
+    gc.set_threshold(100_000)  # groups are many small lists, and none is in a cycle
     options = options.over(Options(backend="pr_rerun"))
     replays = Reference.read(reference)
     outcome: Report | DryRun
     with connect(**connection) as client, progress("Auditing", inputs.total) as set_done:
-        entries = inputs.entries(client, options)
+        job = Audit(client, inputs.entries(client, options), inputs.collection, options, set_done)
         if plan_only:
-            outcome = dry_run(client, entries, set_done)
+            outcome = job.dry_run()
         else:
-            chooser = Chooser(explain, explain_rollout)
-            outcome = run_audit(client, entries, set_done, replays, chooser, inputs.collection)
+            explainer = Explainer(explain, explain_rollout)
+            outcome = job.run(Run(steps, groups_per_step), replays, explainer)
     if as_json:
         with_nans = json.dumps(dataclasses.asdict(outcome))
         click.echo(json.dumps(json.loads(with_nans, parse_constant=lambda _: None)))
@@ -98,12 +106,15 @@ def _print(outcome: Report | DryRun) -> None:
         out.print(f"Auditing {outcome.groups:,} groups would make {calls}. None was made.")
     else:
         out.print(printable(scope(outcome)), style="dim")
-        for table in tables(outcome).values():
-            out.print(f"\n{table.title}", style="bold")
-            out.print(_rich_table(table))
-            out.print(table.caption, style="dim")
-        out.print(f"\n{outcome.verdict.headline}", style="bold green")
-        for reason in outcome.verdict.reasons:
+        for name, table in tables(outcome).items():
+            if name not in _ON_THE_PAGE_ONLY:
+                out.print(f"\n{table.title}", style="bold")
+                out.print(table.caption, style="dim")
+                out.print(_rich_table(table))
+        recommendation = outcome.recommendation
+        out.print(f"\n{recommendation.headline}", style="bold green")
+        out.print(f"\n    {printable(recommendation.code)}\n", style="bold", soft_wrap=True)
+        for reason in advice(recommendation):
             out.print(f"- {reason}")
         for note in outcome.notes:
             out.print(printable(note), style="yellow", soft_wrap=True)

@@ -44,9 +44,3 @@ def test_interaction_share_is_what_least_squares_leaves():
 def test_interaction_share_of_additive_and_constant_games():
     tables = np.array([games.members(3) @ [0.1, 0.2, -0.7], np.zeros(8)])
     assert_allclose(games.interaction_share(tables, 1e-9), [0, np.nan])
-
-
-def test_cosine_is_of_centred_credits_and_undefined_without_spread():
-    first = np.array([[1, 2, 3], [1, 2, 3], [0.1 + 0.2, 0.3, 0.3]])
-    second = np.array([[12, 14, 16], [3, 2, 1], [1, 2, 3]])
-    assert_allclose(games.cosine(first, second, 1e-9), [1, -1, np.nan])

@@ -1,5 +1,10 @@
+import dataclasses
 import json
 import math
+import os
+import re
+import subprocess
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -9,7 +14,7 @@ import pytest
 from click.testing import CliRunner
 
 import casi
-from casi.audit import passes
+from casi.audit import games, passes, recommendation
 from casi.cli import main
 from casi.files import group_to_json, read_groups
 from tests.servers import CasiServer
@@ -29,6 +34,10 @@ class Gains:
     def value(self, pool):
         return dict(zip(pool.keys[:2], np.float32(pool.values[:2]).tolist()))
 
+class Every(Gains):
+    def value(self, pool):
+        return {key: 1.0 + int(key) % 7 for key in pool.keys}
+
 class Scorer:
     version = "1"
     provides = "value"
@@ -36,7 +45,7 @@ class Scorer:
     def score(self, candidates):
         with open(__file__ + ".calls", "a") as calls:
             calls.write("." * len(candidates))
-        return [{"value": 7.0} for _ in candidates]
+        return [{"value": ord(each.key[-1]) - 100} for each in candidates]
 
 class Totals(Gains):
     def value(self, pool):
@@ -102,27 +111,131 @@ def audit(run, tmp_path):
     return audit
 
 
-@pytest.mark.parametrize("backend", ["pr_rerun", "pr_filter"])
+def chain(seed, turns=(0, 1, 2), rollouts=4):
+    """Searches that each find something, or nothing of value."""
+    rng = np.random.default_rng(seed)
+
+    def search(turn):
+        keys = rng.choice(12, 3, replace=False)
+        return casi.Action("", keys, keys, 1.0 * (keys % 3 == 0), turn=turn)
+
+    return casi.Group(
+        [casi.Rollout([*map(search, turns)], rng.normal(), reward=9) for _ in range(rollouts)],
+        id=str(seed),
+        options=casi.Options(top_k=4),
+    )
+
+
+def covered(seed):
+    """Every candidate is found twice, so no single action is ever missed."""
+    good, poor = action("good", ("g", 2, 3 + seed)), action("poor", ("p", 1, 1))
+    return group(good, good, poor, poor, id=str(seed))
+
+
+def under(group, **options):
+    return dataclasses.replace(group, options=casi.Options(**options).over(group.options))
+
+
+def test_the_recommendation_is_a_line_to_paste_with_its_price(audit, run, server):
+    advice = audit(EXAMPLE, "--steps", 10, "--groups-per-step", 30)["recommendation"]
+    assert advice["options"] == {
+        "backend": "pr_rerun",
+        "fusion": "none",
+        "top_k": 3,
+        "discount": "dcg",
+        **recommendation.BEST.given(),
+    }
+    (line,) = [line for line in run(EXAMPLE).stdout.splitlines() if "casi.Options(" in line]
+    assert eval(line) == casi.Options(**advice["options"])
+    with casi.Client.local() as cold:
+        list(cold.stream(under(each, **advice["options"]) for each in read_groups(EXAMPLE)))
+        assert advice["run_calls"] == pytest.approx(10 * cold.evaluator_calls, rel=0.02)
+    assert advice["calls_per_rollout"] == pytest.approx(advice["run_calls"] / 10 / 120)
+
+
 @pytest.mark.parametrize("unit", [1, 1e-12, 1e200])
-def test_additive_actions_need_only_singleton(audit, write, unit, backend):
-    report = audit(write(additive(seed, unit) for seed in range(5)), "--backend", backend)
-    assert report["verdict"]["method"] == "singleton"
-    assert report["verdict"]["calls_per_rollout"] == (6 if backend == "pr_rerun" else 1)
+def test_singleton_is_not_recommended_even_where_it_equals_shapley(audit, write, unit):
+    report = audit(write(additive(seed, unit) for seed in range(5)))
+    assert report["recommendation"]["options"]["method"] == "loo"
+    assert report["calls_per_rollout"].items() >= {("shapley", 31), ("loo", 6), ("pr_filter", 1)}
     assert report["interactions"]["additive_rollouts"]["estimate"] == 1
     assert report["interactions"]["strongest_substitutes"] == []
     assert report["agreement"]["singleton"]["median_cosine"]["low"] == pytest.approx(1)
 
 
-def test_strong_interaction_needs_shapley(audit):
+def test_disagreeing_with_shapley_does_not_count_against_loo(audit):
     report = audit(EXAMPLE)
-    assert report["verdict"]["method"] == "shapley"
-    assert report["calls_per_rollout"] == {
-        "shapley": 31,
-        "singleton": 6,
-        "loo": 6,
-        "permutation": 31,
-        "pr_filter": 1,
-    }
+    assert report["agreement"]["loo"]["agreeing"]["high"] < 0.9
+    assert report["recommendation"]["options"]["method"] == "loo"
+
+
+def test_shapley_is_recommended_where_loo_moves_few_groups(audit, write):
+    report = audit(write([*map(covered, range(7)), *map(additive, range(3))]))
+    moved = {rule: each["groups_moved"]["estimate"] for rule, each in report["signal"].items()}
+    assert (moved["loo"], moved["shapley"]) == (0.3, 1)
+    assert report["recommendation"]["options"]["method"] == "shapley"
+    assert "only 30% of groups" in report["recommendation"]["reasons"][0]
+
+
+def test_under_pr_filter_the_papers_rule_is_recommended(audit):
+    report = audit(EXAMPLE, "--backend", "pr_filter")
+    options = report["recommendation"]["options"]
+    assert (options["backend"], options["method"], options["beta"]) == ("pr_filter", "shapley", 0.2)
+    assert report["calls_per_rollout"]["shapley"] <= 1 < report["calls_per_rollout"]["pr_rerun"]
+
+
+def test_searches_in_turns_get_credit_by_turn(audit, write):
+    report = audit(write(map(chain, range(10))))
+    assert "turn by turn" in report["recommendation"]["headline"]
+    assert report["recommendation"]["calls_per_rollout"] == 3
+    assert [each["label"] for each in report["actions_by_turn"]] == ["turn 0", "turn 1", "turn 2"]
+    assert sum(each["mean_credit"]["estimate"] for each in report["actions_by_turn"]) == (
+        pytest.approx(report["mean_value"]["estimate"])
+    )
+    assert report["example"]["turns"] == [0, 1, 2]
+    assert report["notes"] == []  # an agent's reward is for its answer
+
+
+def test_rollouts_of_one_search_are_compared_with_each_other(audit, write):
+    alone = audit(write(chain(seed, [None]) for seed in range(10)))
+    assert alone["recommendation"]["options"]["method"] == "broadcast"
+    in_turns = audit(write(chain(seed, [0]) for seed in range(10)))
+    assert in_turns["signal"]["shapley"]["groups_moved"]["estimate"] > 0.5
+    assert in_turns["recommendation"]["options"]["method"] == "loo"
+
+
+@pytest.mark.parametrize("baseline", ["auto", "rollout", "group"])
+@pytest.mark.parametrize("turns", [[None] * 3, [0, 1], [0, 0, 3, 4, 4], [2, 2]])
+def test_credits_and_what_they_move_are_the_servers(audit, write, server, turns, baseline):
+    groups = [chain(seed, turns, rollouts=1 + seed % 3) for seed in range(30)]
+    report = audit(write(groups), "--baseline", baseline, "--explain", "2", "--explain-rollout", 1)
+    with casi.Client(server.address) as client:
+        for method in ("shapley", "loo", "banzhaf", "singleton"):
+            options = {"backend": "pr_rerun", "method": method, "baseline": baseline, "kappa": 99}
+            results = list(client.stream(under(each, **options) for each in groups))
+            rollouts = [rollout for each in results for rollout in each.rollouts]
+            moved = [not np.allclose(each.advantages, each.base_advantage) for each in rollouts]
+            signal = report["signal"][method]
+            assert signal["rollouts_moved"]["estimate"] == np.mean(moved)
+            assert signal["groups_moved"]["estimate"] == np.mean([r.group_std > 0 for r in results])
+            credits = report["example"]["credits"][method]
+            assert credits == pytest.approx(results[2].rollouts[1].credits)
+
+
+@pytest.mark.parametrize(
+    ("actions", "cause"),
+    [
+        ([casi.Action(), casi.Action()], "no action found any candidate"),
+        ([action("", ("7.0", 1, 0)), action("", ("8.0", 2, 0))], "keys, such as '7.0' in group"),
+        ([action("", ("a", 2, 0), ("b", 1, 1)), action("", ("c", 3, 0))], "higher rank score"),
+        ([action("", ("a", 1, 1))] * 3, "found the same candidates"),
+        ([action("", ("a", 1, 1)), action("", ("b", 2, 1))], "values differ"),
+    ],
+)
+def test_data_with_no_signal_is_refused_with_the_likely_cause(run, write, actions, cause):
+    outcome = run(write([group(*actions, top_k=1)] * 3))
+    assert (outcome.exit_code, outcome.stdout) == (1, "")
+    assert cause in outcome.stderr
 
 
 def test_a_large_minority_is_not_hidden_by_the_median(audit, write):
@@ -130,13 +243,13 @@ def test_a_large_minority_is_not_hidden_by_the_median(audit, write):
     singleton = report["agreement"]["singleton"]
     assert singleton["median_cosine"]["estimate"] == pytest.approx(1)
     assert singleton["agreeing"]["estimate"] == 0.7
-    assert report["verdict"]["method"] != "singleton"
 
 
-def test_loo_is_chosen_where_only_it_agrees(audit, write):
-    report = audit(write(map(crowded, range(6))))
-    assert report["agreement"]["singleton"]["median_cosine"]["estimate"] == pytest.approx(-1)
-    assert report["verdict"]["method"] == "loo"
+def test_the_rollout_explained_has_the_lowest_cosine_whatever_its_size(audit, write):
+    overlapping = additive(1, unit=1e6)
+    overlapping.options = casi.Options(top_k=4)
+    example = audit(write([overlapping, crowded(2), additive(3)]))["example"]
+    assert (example["group"], example["singleton_cosine"]) == ("2", pytest.approx(-1))
 
 
 def test_a_rule_that_sees_no_difference_does_not_agree(audit, write):
@@ -153,7 +266,6 @@ def test_groups_with_no_reward_are_kept_and_counted(audit, write):
     assert report["mean_value"]["estimate"] == pytest.approx(
         np.random.default_rng(0).random(5).sum() / 3
     )
-    assert audit(write([additive(1, unit=0)]))["verdict"]["method"] == "broadcast"
 
 
 def test_one_rollout_in_full(audit, write):
@@ -188,7 +300,9 @@ def test_beta_and_kappa_figures_are_those_of_assign(audit, server):
     assert [each["kappa"] for each in shaping] == [0.4, 0.8, 1.6]
     groups = list(read_groups(EXAMPLE))
     for each in groups:
-        each.options = casi.Options(backend="pr_rerun", beta=0.5, kappa=1.6).over(each.options)
+        each.options = casi.Options(backend="pr_rerun", method="loo", beta=0.5, kappa=1.6).over(
+            each.options
+        )
     with casi.Client(server.address) as client:
         rollouts = [rollout for result in client.stream(groups) for rollout in result.rollouts]
     advantages = np.array([each.advantages for each in rollouts])
@@ -198,11 +312,11 @@ def test_beta_and_kappa_figures_are_those_of_assign(audit, server):
     assert shaping[2]["sign_changes"]["0.5"]["estimate"] == changed.mean() > 0
 
 
-def test_the_report_does_not_depend_on_chunks_or_the_cache(audit, monkeypatch):
+def test_the_report_does_not_depend_on_pieces_or_the_cache(audit, monkeypatch):
     most = audit(EXAMPLE, "--top-k", 4, "--dry-run")["most_evaluator_calls"]
     whole = audit(EXAMPLE, "--top-k", 4)
     assert 0 < whole["evaluator_calls"] <= most
-    monkeypatch.setattr(passes, "_CHUNK_GROUPS", 7)
+    monkeypatch.setattr(passes, "_PIECE_GROUPS", 7)
     assert audit(EXAMPLE, "--top-k", 4) == whole | {"evaluator_calls": 0}
 
 
@@ -210,9 +324,9 @@ def test_permutation_runs_on_a_sample_of_a_long_file(audit, write, monkeypatch):
     monkeypatch.setattr(passes, "_ALWAYS_SAMPLED", 3)
     report = audit(write(map(additive, range(40))))
     sampled = report["agreement"]["permutation"]["median_cosine"]
-    assert 3 < sampled["groups"] < 15
+    assert 3 <= sampled["groups"] < 10
     assert sampled["undefined_groups"] == 0
-    assert f"permutation, or refused: {40 - sampled['groups']}." in report["notes"][0]
+    assert report["agreement"]["banzhaf"]["median_cosine"]["groups"] == 40
 
 
 def test_ragged_wide_and_refused_groups(audit, run, write):
@@ -232,7 +346,6 @@ def test_ragged_wide_and_refused_groups(audit, run, write):
     assert "Left out: " in run(path).stdout
     assert "nothing to audit" in run(write([conflicting])).stderr
     assert audit(write([additive(1, count=17)]))["example"]["subset_values"] is None
-    assert audit(write([additive(1, count=1)]))["verdict"]["method"] == "broadcast"
 
 
 def replay(id, *tables):
@@ -250,7 +363,36 @@ def test_the_reference_is_the_median_of_replays(audit, write):
     assert "Reference ids that match no group: 1." in report["notes"]
     report = audit(path, "--reference", write([replay("g", [-v for v in values])], "replays"))
     assert report["agreement"]["reference"]["median_cosine"]["estimate"] == pytest.approx(-1)
-    assert "check the evaluator" in report["verdict"]["reasons"][-1]
+    assert report["recommendation"]["options"]["method"] == "broadcast"
+
+
+def test_shapley_is_recommended_where_only_small_subsets_follow_the_reference(audit, write):
+    groups = [additive(seed) for seed in range(5)]
+    tables = [games.members(5) @ [a.values[0] for a in g.rollouts[0].actions] for g in groups]
+
+    def advice():
+        lines = [replay(g.id, table.tolist()) for g, table in zip(groups, tables, strict=True)]
+        report = audit(write(groups), "--reference", write(lines, "replays"))
+        trust = report["signal"]["loo"]["reference_cosine"]["estimate"]
+        return report["recommendation"]["options"]["method"], pytest.approx(trust)
+
+    assert advice() == ("loo", 1)
+    for table in tables:
+        table[games.members(5).sum(axis=1) == 4] *= -1
+    assert advice() == ("shapley", -1)
+
+
+def test_a_reference_is_credited_by_turn(audit, write, server):
+    groups = [chain(seed, [0, 0, 1, 2, 2]) for seed in range(5)]
+    with casi.Client(server.address) as client:
+        full = (under(each, backend="pr_rerun", return_subset_values=True) for each in groups)
+        lines = [
+            replay(each.id, *(rollout.subset_values.tolist() for rollout in each.rollouts))
+            for each in client.stream(full)
+        ]
+    signal = audit(write(groups), "--reference", write(lines, "replays"))["signal"]
+    for method in ("shapley", "loo", "banzhaf", "singleton"):
+        assert signal[method]["reference_cosine"]["estimate"] == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
@@ -298,9 +440,9 @@ def test_a_scorer_is_called_once_for_each_candidate(audit, write, tmp_path):
         assert audit(path, "--dry-run", server=server)["most_evaluator_calls"] == 3
         report = audit(path, server=server)
     assert report["evaluator_calls"] == len((tmp_path / "mine.py.calls").read_text()) == 3
-    assert set(report["calls_per_rollout"].values()) == {3}
+    assert report["calls_per_rollout"].items() >= {("shapley", 3), ("pr_filter", 2)}
     gains = {each["key"]: each["gain"] for each in report["example"]["candidates"]}
-    assert gains == {"x": 7, "j": 7, "y": 0}
+    assert gains == {"x": 20, "j": 6, "y": 0}
 
 
 @pytest.mark.parametrize("evaluator", ["Gains", "Totals"])
@@ -323,6 +465,39 @@ def test_a_users_evaluator_is_called_no_more_than_a_dry_run_says(audit, write, t
         assert gains == {"x": None, "j": None, "y": None}
         assert "pr_filter" not in report["agreement"]
         assert "Groups refused for pr_filter: 3" in report["notes"][-1]
+
+
+@pytest.mark.parametrize("plugin", ["--scorer=Scorer", "--evaluator=Every"])
+def test_a_small_cache_never_makes_an_audit_overspend(audit, write, tmp_path, monkeypatch, plugin):
+    monkeypatch.setattr(passes, "_ALWAYS_SAMPLED", 1)
+    monkeypatch.setattr(passes, "_PIECE_GROUPS", 40)
+    (tmp_path / "mine.py").write_text(EVALUATORS)
+    flag, name = plugin.split("=")
+    lists = np.arange(60 * 4 * 3 * 100).reshape(60, 4, 3, 100)
+    rollouts = [
+        [casi.Rollout([casi.Action("", k, k % 101, k % 7) for k in each]) for each in own]
+        for own in lists
+    ]
+    options = casi.Options(top_k=200 if flag == "--scorer" else None)
+    path = write(casi.Group(own, query=f"{n}", options=options) for n, own in enumerate(rollouts))
+    with CasiServer(flag, f"{tmp_path / 'mine.py'}:{name}", "--cache-bytes", "1MiB") as server:
+        most = audit(path, "--dry-run", server=server)["most_evaluator_calls"]
+        report = audit(path, server=server)
+    assert report["evaluator_calls"] == len((tmp_path / "mine.py.calls").read_text()) == most
+    assert report["signal"]["loo"]["groups_moved"]["groups"] == 60
+    # The first piece overflows the cache, and the later ones are made small enough.
+    assert 20 <= report["signal"]["pr_filter"]["groups_moved"]["groups"] < 60
+    assert "larger cache" in report["notes"][0]
+
+
+def test_a_named_evaluator_is_audited_and_recommended(audit, write, tmp_path):
+    (tmp_path / "mine.py").write_text(EVALUATORS)
+    mine, path = tmp_path / "mine.py", write([additive(0, count=9)])
+    with CasiServer("--scorer", f"a={mine}:Scorer", "--evaluator", f"b={mine}:Gains") as server:
+        report = audit(path, "--evaluator", "b", server=server)
+    assert report["recommendation"]["options"]["evaluator"] == "b"
+    assert "top_k" not in report["recommendation"]["options"]
+    assert (report["errors"], "Gains" in report["evaluator"]) == ([], True)
 
 
 class Page(HTMLParser):
@@ -365,3 +540,17 @@ def test_a_page_that_cannot_be_saved_is_refused_first(run, tmp_path):
     outcome = run(EXAMPLE, "--html", tmp_path / "missing" / "page.html")
     assert outcome.exit_code == 2
     assert "cannot write" in outcome.stderr
+
+
+def test_the_guides_commands_run_and_print_what_it_shows(server, tmp_path):
+    guide = (EXAMPLE.parents[1] / "docs/guides/audit.md").read_text()
+    (tmp_path / "examples").symlink_to(EXAMPLE.parent)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    printed = subprocess.check_output(
+        ["sh", "-ec", "".join(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL))],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": path, "CASI_SERVER": server.address},
+        text=True,
+    )
+    assert re.search(r"```text\n(.*?)```", guide, re.DOTALL)[1] in printed
+    assert "follows your reference" in printed
