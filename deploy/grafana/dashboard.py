@@ -26,6 +26,8 @@ from grafana_foundation_sdk.models.dashboard import (
 SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
 ALL = '{job="$job"}'
 RUNS = '{job="$job", run=~"$run"}'
+EVALUATORS = '{job="$job", evaluator=~"$evaluator"}'
+RUNS_AND_EVALUATORS = '{job="$job", run=~"$run", evaluator=~"$evaluator"}'
 
 LEFT = f"min by (run) (casi_budget_remaining_calls{RUNS})"
 TOTAL = f"max by (run) (casi_budget_total_calls{RUNS})"
@@ -50,8 +52,8 @@ def counted(counter: str, by: str = "") -> str:
     return f"sum_over_time(({step})[$__range:$__interval])"
 
 
-def quantile(share: float, histogram: str, by: str = "") -> str:
-    buckets = rate(f"{histogram}_bucket{ALL}", f"le, {by}" if by else "le")
+def quantile(share: float, histogram: str, by: str = "", among: str = ALL) -> str:
+    buckets = rate(f"{histogram}_bucket{among}", f"le, {by}" if by else "le")
     return f"histogram_quantile({share}, {buckets})"
 
 
@@ -102,8 +104,8 @@ def graph(title: str, unit: str, description: str, legends: dict[str, str]) -> t
     )
 
 
-CALLS = f"casi_evaluator_calls_total{RUNS}"
-SAVED = f"casi_calls_saved_total{RUNS}"
+CALLS = f"casi_evaluator_calls_total{RUNS_AND_EVALUATORS}"
+SAVED = f"casi_calls_saved_total{RUNS_AND_EVALUATORS}"
 # A run that has made no call, or saved none, may have only one of the two series.
 NEEDED = (
     f'label_replace({counted(SAVED, "run")}, "part", "saved", "", "") or {counted(CALLS, "run")}'
@@ -184,9 +186,10 @@ CREDIT_PANELS = [
         },
     ),
     graph(
-        "Weak or wrong signal",
+        "Flat credit, and rewards apart from it",
         "ops",
-        "Groups whose actions all earn the same, and rollouts whose reward is not their value.",
+        "Groups whose actions all earn the same, and rollouts whose reward is not their value. "
+        "The second is normal for an agent, which is rewarded for its answer.",
         {
             "{{run}} groups without spread": rate(f"casi_groups_without_spread_total{RUNS}", "run"),
             "{{run}} reward mismatches": rate(f"casi_reward_mismatches_total{RUNS}", "run"),
@@ -209,8 +212,12 @@ LATENCY_PANELS = [
         "s",
         "For one batch of calls to your evaluator or scorer.",
         {
-            "{{evaluator}} median": quantile(0.5, "casi_evaluator_batch_seconds", "evaluator"),
-            "{{evaluator}} p99": quantile(0.99, "casi_evaluator_batch_seconds", "evaluator"),
+            "{{evaluator}} median": quantile(
+                0.5, "casi_evaluator_batch_seconds", "evaluator", EVALUATORS
+            ),
+            "{{evaluator}} p99": quantile(
+                0.99, "casi_evaluator_batch_seconds", "evaluator", EVALUATORS
+            ),
         },
     ),
     graph(
@@ -231,11 +238,14 @@ FAILURE_PANELS = [
     graph(
         "Evaluator failures",
         "ops",
-        "Calls that failed, and why.",
+        "Calls that failed, and why. Calls that were turned away are made later, and cost nothing.",
         {
             "{{evaluator}} {{reason}}": rate(
-                f"casi_evaluator_failures_total{ALL}", "evaluator, reason"
-            )
+                f"casi_evaluator_failures_total{EVALUATORS}", "evaluator, reason"
+            ),
+            "{{evaluator}} turned away": rate(
+                f"casi_evaluator_deferrals_total{EVALUATORS}", "evaluator"
+            ),
         },
     )
     .no_value("None")
@@ -289,6 +299,16 @@ def label_variable(label: str, series: str) -> dashboard.QueryVariable:
     )
 
 
+def any_of(label: str, series: str) -> dashboard.QueryVariable:
+    return (
+        label_variable(label, series)
+        .multi(True)
+        .include_all(True)
+        .all_value(".*")
+        .current(VariableOption(text="All", value="$__all"))
+    )
+
+
 def build() -> dashboard.Dashboard:
     with_runs = '{__name__=~"casi_budget_total_calls|casi_offsets_total", job="$job"}'
     board = (
@@ -299,13 +319,8 @@ def build() -> dashboard.Dashboard:
         .tooltip(DashboardCursorSync.CROSSHAIR)
         .with_variable(dashboard.DatasourceVariable("datasource").type("prometheus"))
         .with_variable(label_variable("job", "casi_groups_total"))
-        .with_variable(
-            label_variable("run", with_runs)
-            .multi(True)
-            .include_all(True)
-            .all_value(".*")
-            .current(VariableOption(text="All", value="$__all"))
-        )
+        .with_variable(any_of("run", with_runs))
+        .with_variable(any_of("evaluator", f"casi_evaluator_calls_total{ALL}"))
         .with_variable(
             dashboard.IntervalVariable("window")
             .label("pace window")

@@ -28,7 +28,7 @@ RULES = {rule.get("alert") or rule["record"]: rule for g in RULE_GROUPS for rule
 
 PACE_SECONDS = 12
 GRAFANA_VARIABLES = {"__range": "600s", "__interval": "1s", "__rate_interval": "30s"}
-OWN_VARIABLES = {"job": "casi", "run": ".*", "window": f"{PACE_SECONDS}s"}
+OWN_VARIABLES = {"job": "casi", "run": ".*", "evaluator": ".*", "window": f"{PACE_SECONDS}s"}
 BUDGETS = {"steady": 1_000_000, "tight": 500, "brief": 1000}
 ROLLOUTS, ACTIONS = 2, 3
 
@@ -37,7 +37,7 @@ def substituted(text, **chosen):
     return string.Template(text).substitute(GRAFANA_VARIABLES | OWN_VARIABLES | chosen)
 
 
-def make_group(seed, query="shoes"):
+def make_group(seed, query="shoes", **options):
     rng = np.random.default_rng(seed)
     scores, values = rng.random((2, 12))
 
@@ -45,8 +45,11 @@ def make_group(seed, query="shoes"):
         found = rng.choice(12, 4, replace=False)
         return casi.Action("", keys=found, rank_scores=scores[found], values=values[found])
 
-    rollouts = [casi.Rollout([action() for _ in range(ACTIONS)], 0.5) for _ in range(ROLLOUTS)]
-    return casi.Group(rollouts, query=query)
+    # As with an agent, the reward is not the rollout's value.
+    rollouts = [
+        casi.Rollout([action() for _ in range(ACTIONS)], 0.5, reward=-1) for _ in range(ROLLOUTS)
+    ]
+    return casi.Group(rollouts, query=query, options=casi.Options(**options))
 
 
 class Site:
@@ -55,7 +58,8 @@ class Site:
     def __init__(self, running):
         self.redis = running.enter_context(RedisServer())
         flags = ["--redis-url", self.redis.url, "--backend", "pr_rerun"]
-        flags += ["--evaluator", f"{Path(__file__).with_name('auction.py')}:Auction"]
+        for name in ("main", "trial"):
+            flags += ["--evaluator", f"{name}={Path(__file__).with_name('auction.py')}:Auction"]
         self.replicas = [running.enter_context(CasiServer(*flags)) for _ in range(2)]
         self.prometheus = running.enter_context(Prometheus(self.replicas))
         self.clients = {
@@ -96,8 +100,9 @@ class Site:
         while time.time() < end:
             self.send("steady")
             self.steady_spending.append((time.time(), self.calls["steady"]))
+            failing = make_group(next(self.seeds), query="fail", evaluator="trial")
             with pytest.raises(casi.EvaluatorError):
-                self.clients["failing"][0].assign(make_group(next(self.seeds), query="fail"))
+                self.clients["failing"][0].assign(failing)
             time.sleep(0.05)
         self.busy_at = time.time()
         with pytest.raises(casi.BudgetError):  # noqa: PT012
@@ -138,6 +143,7 @@ def test_the_variables_offer_the_job_and_every_run(site):
             offered[label] = set(site.prometheus.api(f"label/{label}/values", **match))
     assert offered["job"] == {"casi"}
     assert offered["run"] >= set(BUDGETS)
+    assert offered["evaluator"] >= {"main", "trial"}
     assert set(site.panel("Calls left", run="(tight|brief)")) == {"tight", "brief"}
 
 
@@ -181,11 +187,29 @@ def test_every_selector_of_the_rule_finds_series(site, name):
     assert evaluated["health"] == "ok"
 
 
+def test_panels_and_alerts_tell_the_evaluators_apart(site):
+    def shown(title, **chosen):
+        query = substituted(PANELS[title]["targets"][0]["expr"], **chosen)
+        return {
+            name
+            for name, rate in site.prometheus.values(query, "evaluator", site.busy_at).items()
+            if rate > 0
+        }
+
+    for title in ("Calls by backend and evaluator", "Evaluator time"):
+        assert shown(title) == {"main", "trial"}
+        assert shown(title, evaluator="main") == {"main"}
+    assert shown("Evaluator failures") == {"trial"}
+    alerts = site.prometheus.values('ALERTS{alertname="CasiEvaluatorFailing"}', "evaluator")
+    assert alerts.keys() == {"trial"}
+
+
 def test_the_alerts_follow_real_faults(site):
     """This one breaks the site, so it comes last."""
     raised = site.prometheus.raised
     budgets = {"CasiBudgetLow", "CasiBudgetRunningOut", "CasiBudgetExhausted"}
     from_the_load = budgets | {"CasiEvaluatorFailing", "CasiGroupsFailing"}
+    assert site.replicas[0].metric("casi_reward_mismatches_total") > 0  # which raise none
     wait_until(lambda: raised() == from_the_load)
     site.redis.stop(signal.SIGKILL)
     wait_until(lambda: raised() - from_the_load == {"CasiRedisDown", "CasiRedisErrors"})

@@ -83,6 +83,76 @@ async def test_a_cancelled_group_stops_spending_calls(gate):
     assert 1 <= batches_asked(gate) <= 3  # two at work and one handed over, of about 250
 
 
+@pytest.mark.parametrize("kept", [0, 1])
+async def test_groups_cancelled_behind_a_full_server_stop_spending_too(gate, kept):
+    with CasiServer(*GATED, "--max-groups-in-flight", 8, "--evaluator-concurrency", 1) as server:
+        async with casi.AsyncClient(server.address, timeout=60) as client:
+            sent = [workload.group(seed, context={"gate": str(gate)}) for seed in range(100)]
+            tasks = [asyncio.create_task(client.assign(each)) for each in sent]
+            await asyncio.to_thread(wait_until, lambda: batches_asked(gate))
+            survivors = tasks[10 : 10 + kept]
+            for task in set(tasks) - set(survivors):
+                task.cancel()
+            await asyncio.to_thread(
+                wait_until, lambda: server.metric("casi_groups_in_flight") == kept
+            )
+            gate.touch()
+            await asyncio.gather(*survivors, client.assign(workload.group(100)))
+        assert server.metric("casi_groups_total", status="ok") == kept + 1
+        assert server.metric("casi_evaluator_calls_total") <= 28 * (kept + 5)  # of 2,800
+
+
+async def test_a_stuck_evaluator_holds_up_no_other_on_the_same_client(gate):
+    async def drain(results):
+        return [each.id async for each in results]
+
+    def groups(evaluator):
+        context = {"gate": str(gate)}
+        return [workload.group(seed, context=context, evaluator=evaluator) for seed in range(100)]
+
+    evaluators = [f"stuck={GATED[1]}", f"paced={workload.evaluator_flags(workload.Paced)[1]}"]
+    flags = [part for each in evaluators for part in ("--evaluator", each)]
+    with CasiServer(*flags, "--max-groups-in-flight", 64) as server:
+        async with casi.AsyncClient(server.address, timeout=60) as client:
+            stuck = asyncio.gather(
+                drain(client.stream(groups("stuck"))), *map(client.assign, groups("stuck"))
+            )
+            await asyncio.to_thread(
+                wait_until, lambda: server.metric("casi_groups_in_flight") == 32
+            )
+            assert len(await drain(client.stream(groups("paced")))) == 100
+            await asyncio.gather(*map(client.assign, groups("paced")))
+            assert not stuck.done()
+            gate.touch()
+            assert len((await stuck)[0]) == 100
+
+
+def test_a_small_step_reaches_every_replica_of_a_users_evaluator(gate):
+    step = [workload.group(seed, context={"gate": str(gate)}) for seed in range(32)]
+    with (
+        ThreadPoolExecutor() as pool,
+        CasiServer(*GATED) as one,
+        CasiServer(*GATED) as two,
+        casi.Client([one.address, two.address], timeout=60) as client,
+    ):
+        wait_until(
+            lambda: (
+                client.assign(workload.group(0))
+                and all(each.metric("casi_groups_total") for each in (one, two))
+            )
+        )
+        results = pool.submit(list, client.stream(step))
+
+        def shares():
+            return [each.metric("casi_groups_in_flight") for each in (one, two)]
+
+        wait_until(lambda: sum(shares()) == 32)
+        smallest = min(shares())
+        gate.touch()
+        assert len(results.result()) == 32
+    assert smallest >= 8
+
+
 def test_a_reader_that_stalls_is_stopped_and_others_are_served():
     big_answer = workload.encoded(workload.group(0, (8, 12, 1), return_subset_values=True))
 

@@ -28,8 +28,9 @@ CALL_GROUPS = 32
 CALL_BYTES = 4_000_000  # with its framing, within the 4 MiB that gRPC allows by default
 # A full server holds on to the calls that it has no room for, so a lane has this many a replica.
 WAITING_CALLS = 2
-# How long a stream's group may wait for others to share its call, while earlier ones are open.
-_LINGER_SECONDS = 0.015
+# A stream's groups wait for more to share their call, until its source pauses, or for this long.
+_LINGER_SECONDS = 0.05
+_PAUSE_SECONDS = 0.005
 
 Outcome = pb.Result | CasiError
 
@@ -40,11 +41,18 @@ class Request:
     encoded: bytes
     lane: Hashable
     """Requests of one lane may share a call. They never wait for those of another."""
+    evaluator: str | None = None
+    """The name that its group asks for."""
     outcome: Future[Outcome] = field(default_factory=Future)
     call: Call | None = None
     retries: int = 0
     setback: CasiError | None = None
     """Why it was last resent."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it has yet to be sent."""
+        return self.call is None and not self.outcome.done()
 
 
 @dataclass(eq=False)
@@ -55,6 +63,7 @@ class Lane:
     queued: deque[Request] = field(default_factory=deque)
     queued_bytes: int = 0
     send_by: float = 0.0
+    last_submitted: float = 0.0
     calls: set[Call] = field(default_factory=set)
     waiting_calls: set[Call] = field(default_factory=set)
     """Those that the server has not yet accepted."""
@@ -65,6 +74,8 @@ class Call:
     """One RPC, which carries one message of requests."""
 
     lane: Lane
+    is_quick: bool = True
+    """Whether it is all for the built-in evaluator, which answers in milliseconds."""
     unanswered: dict[str, Request] = field(default_factory=dict)
     encoded: list[bytes] = field(default_factory=list)
     cancelled_tokens: queue.SimpleQueue[list[str] | None] = field(default_factory=queue.SimpleQueue)
@@ -81,6 +92,7 @@ class Exchange:
         self._order = itertools.count()
         self._call_bytes = CALL_BYTES
         self._replicas = 1
+        self._is_built_in: dict[str | None, bool] = {}  # by the name asked for, from results
         self._refusal: CasiError | None = None
         self._closed = False
 
@@ -90,12 +102,14 @@ class Exchange:
             if self._refusal is not None:
                 request.outcome.set_result(copy.copy(self._refusal))
                 return
+            linger &= request.lane in self._lanes  # an idle server gets the first at once
             lane = self._lane(request.lane)
+            lane.last_submitted = time.monotonic()
             was_empty, was_full = not lane.queued, self._fills_a_call(lane)
             lane.queued.append(request)
             lane.queued_bytes += len(request.encoded)
             if was_empty:
-                lane.send_by = time.monotonic() + _LINGER_SECONDS if linger else 0.0
+                lane.send_by = lane.last_submitted + _LINGER_SECONDS if linger else 0.0
             if was_empty or was_full != self._fills_a_call(lane):
                 self._changed.notify()
 
@@ -170,10 +184,15 @@ class Exchange:
     def deliver(self, call: Call, responses: Iterable[pb.AssignResponse]) -> None:
         with self._changed:
             for response in responses:
-                if response.token in call.unanswered:
-                    served = response.HasField("result")
-                    outcome = response.result if served else decode_error(response.error)
-                    self._settle(call, [response.token], outcome)
+                if (request := call.unanswered.get(response.token)) is None:
+                    continue
+                if response.HasField("result"):
+                    result = response.result
+                    self._is_built_in[request.evaluator] = result.evaluator_name == "builtin"
+                    self._withdraw(call, [request.token])
+                    request.outcome.set_result(result)
+                else:
+                    self._fail(call, [request.token], decode_error(response.error))
             if not call.unanswered:
                 call.cancelled_tokens.put(None)
 
@@ -186,7 +205,7 @@ class Exchange:
     def end(self, call: Call, error: CasiError) -> None:
         """Resends what the call left unanswered if the fault is a passing one, or else fails it."""
         with self._changed:
-            self._settle(call, list(call.unanswered), error)
+            self._fail(call, list(call.unanswered), error)
             call.cancelled_tokens.put(None)
             lane = call.lane
             lane.calls.remove(call)
@@ -209,8 +228,14 @@ class Exchange:
                 requests += call.unanswered.values()
         return requests
 
+    def _call_groups(self, lane: Lane) -> int:
+        """A user's evaluator is slow, so even a small step must reach every replica."""
+        if lane.queued and self._is_built_in.get(lane.queued[0].evaluator):
+            return CALL_GROUPS
+        return max(CALL_GROUPS // self._replicas, 1)
+
     def _fills_a_call(self, lane: Lane) -> bool:
-        return len(lane.queued) >= CALL_GROUPS or lane.queued_bytes >= self._call_bytes
+        return len(lane.queued) >= self._call_groups(lane) or lane.queued_bytes >= self._call_bytes
 
     def _send_time(self, lane: Lane) -> float:
         """When the lane's next call is due. Forgets a lane that has nothing left to do."""
@@ -220,36 +245,41 @@ class Exchange:
             del self._lanes[lane.key]
         if not lane.queued or len(lane.waiting_calls) >= WAITING_CALLS * self._replicas:
             return float("inf")
-        lingers = any(call.unanswered for call in lane.calls) and not self._fills_a_call(lane)
-        return lane.send_by if lingers else 0.0
+        if self._fills_a_call(lane):
+            return 0.0
+        busy = any(call.unanswered for call in lane.calls)
+        return min(lane.send_by, lane.last_submitted + _PAUSE_SECONDS * (3 if busy else 1))
 
     def _open_call(self, lane: Lane) -> Call:
         call, size = Call(lane), 0
-        while lane.queued and len(call.encoded) < CALL_GROUPS:
+        most = self._call_groups(lane)
+        while lane.queued and len(call.encoded) < most:
             if call.encoded and size + len(lane.queued[0].encoded) > self._call_bytes:
                 break
             request = lane.queued.popleft()
             lane.queued_bytes -= len(request.encoded)
             if not request.outcome.done():
                 request.call = call
+                call.is_quick &= self._is_built_in.get(request.evaluator, False)
                 call.unanswered[request.token] = request
                 call.encoded.append(request.encoded)
                 size += len(request.encoded)
+        if lane.send_by:  # those left over start their wait afresh
+            lane.send_by = time.monotonic() + _LINGER_SECONDS
         lane.calls.add(call)
         lane.waiting_calls.add(call)
         return call
 
-    def _settle(self, call: Call, tokens: list[str], outcome: Outcome) -> None:
+    def _fail(self, call: Call, tokens: list[str], error: CasiError) -> None:
         requests = self._withdraw(call, tokens)
-        if not isinstance(outcome, UnavailableError):
+        if not isinstance(error, UnavailableError):
             for request in requests:
-                failed = isinstance(outcome, CasiError)
-                request.outcome.set_result(copy.copy(outcome) if failed else outcome)
+                request.outcome.set_result(copy.copy(error))
         elif requests:
             self._rest(requests, backoff(min(request.retries for request in requests)))
             for request in requests:
                 request.retries += 1
-                request.setback = outcome
+                request.setback = error
 
     def _withdraw(self, call: Call, tokens: list[str]) -> list[Request]:
         requests = [call.unanswered.pop(token) for token in tokens]

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import grpc
+import grpc.experimental
 
 from casi.credentials import Credentials
 from casi.errors import CasiError, UnavailableError
@@ -39,6 +40,8 @@ _CHANNEL_OPTIONS = (
     # Retries and their timing are ours. A shared subchannel would bring gRPC's own back-off.
     ("grpc.enable_retries", 0),
     ("grpc.use_local_subchannel_pool", 1),
+    # For calls that send one message. They must not be cancelled: that can block, and leaks.
+    (grpc.experimental.ChannelOptions.SingleThreadedUnaryStream, 1),
     # We dial numbers, which the names in `no_proxy` would not exempt.
     ("grpc.enable_http_proxy", 0),
 )

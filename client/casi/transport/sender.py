@@ -115,7 +115,6 @@ class Sender:
     def _converse(self, call: Call, channel: grpc.Channel) -> None:
         groups, size = len(call.encoded), sum(map(len, call.encoded))
         rpc = self._start(call, channel)
-        call.abandoned.add_done_callback(lambda _: rpc.cancel())
         try:
             rpc.initial_metadata()
             self.exchange.accept(call)
@@ -136,11 +135,13 @@ class Sender:
     def _start(self, call: Call, channel: grpc.Channel) -> Any:
         metadata = (*self._credentials.metadata, (_SENDER_HEADER, call.lane.label))
         message = encode_stream_request(call.encoded)
-        if len(call.encoded) == 1:  # cancelling the call cancels its group, so nothing need follow
-            alone: grpc.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(_METHOD)
-            return alone(message, metadata=metadata)
-        shared: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
-        return shared(_messages(message, call), metadata=metadata)
+        if call.is_quick:  # not worth cancelling, so it needs none of the threads that do that
+            quick: grpc.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(_METHOD)
+            return quick(message, metadata=metadata)
+        method: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
+        rpc = method(_messages(message, call), metadata=metadata)
+        call.abandoned.add_done_callback(lambda _: rpc.cancel())
+        return rpc
 
 
 def _messages(first: bytes, call: Call) -> Iterator[bytes]:

@@ -29,7 +29,8 @@ class Session:
     connect_timeout: float
     window: int
     accept_changes: bool
-    first_seen: ServerInfo | None = None
+    first_seen: dict[str | None, ServerInfo] = field(default_factory=dict)
+    """By the evaluator's name. None stands for the one that serves groups which name none."""
     evaluator_calls: int = 0
     _why_closed: str | None = None
     _sender: Sender | None = field(default=None, repr=False)
@@ -49,7 +50,7 @@ class Session:
                 raise CasiError(self._why_closed)
             if self._sender is None:
                 # Addresses that have worked are not mistyped, so an outage is waited out.
-                patience = self.connect_timeout if self.first_seen is None else math.inf
+                patience = math.inf if self.first_seen else self.connect_timeout
                 self._sender = Sender(self.addresses, self.credentials, time.monotonic() + patience)
                 weakref.finalize(self, self._sender.soon, self._sender.close).atexit = False
             return self._sender
@@ -58,17 +59,15 @@ class Session:
         with _lock:
             self.evaluator_calls += calls
 
-    def check(self, server: ServerInfo) -> None:
-        """Raises if the server would play another game than the one that this client first saw."""
-        if self.first_seen is None:
-            with _lock:
-                self.first_seen = self.first_seen or server
-        if server != self.first_seen and not self.accept_changes:
-            before, after = _facts(self.first_seen), _facts(server)
+    def check(self, name: str | None, server: ServerInfo) -> None:
+        """Raises if this name now stands for another game than when this client first used it."""
+        first = self.first_seen.setdefault(name, server)
+        if server != first and not self.accept_changes:
+            before, after = _facts(first), _facts(server)
             changes = [
-                f"{name} was {before[name]} and is now {after[name]}"
-                for name in before
-                if before[name] != after[name]
+                f"{fact} was {before[fact]} and is now {after[fact]}"
+                for fact in before
+                if before[fact] != after[fact]
             ]
             raise ServerChangedError(
                 f"the server has changed: {', '.join(changes)}. To go on regardless, make the "
@@ -84,7 +83,12 @@ class Session:
                 sender.close(self._why_closed)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_sender": None, "_why_closed": None}
+        return {
+            **vars(self),
+            "_sender": None,
+            "_why_closed": None,
+            "first_seen": {**self.first_seen},
+        }
 
 
 def _facts(server: ServerInfo) -> dict[str, Any]:

@@ -115,16 +115,19 @@ class Window(Generic[T]):
         self._bytes += len(request.encoded)
         if not request.encoded:
             return
+        request.evaluator = group.options.evaluator
         if self._lone:
-            request.lane = (self._question.mode, getattr(group.options, "evaluator", None))
+            request.lane = (self._question.mode, request.evaluator)
             exchange.submit(request, linger=False)
         else:
             request.outcome.add_done_callback(self._note_answer)
             exchange.submit(request, linger=True)
+            if self.full and self._requests[0][0].is_waiting:
+                self.flush()
             self._share_interpreter()
 
     def flush(self) -> None:
-        """Says that no more groups are coming."""
+        """Says that no more groups are coming for now."""
         self._sender.exchange.flush(self._label)
 
     def pop(self) -> T:
@@ -145,7 +148,9 @@ class Window(Generic[T]):
         if self._question not in (PLAN, COST):
             self._session.count_calls(outcome.evaluator_calls)
         # This is no one group's failure, so it is always raised.
-        self._session.check(ServerInfo(decode_stated_options(outcome.defaults), outcome.evaluator))
+        server = ServerInfo(decode_stated_options(outcome.defaults), outcome.evaluator)
+        for name in {request.evaluator, outcome.evaluator_name or None}:
+            self._session.check(name, server)
         return self._question.decode(outcome)
 
     def _note_answer(self, outcome: Future[Outcome]) -> None:

@@ -1,0 +1,31 @@
+"""What a running job sees when its server is restarted with other evaluators."""
+
+import pytest
+
+import casi
+from tests.faults import workload
+from tests.servers import CasiServer
+
+PACED, GATED = (workload.evaluator_flags(each)[1] for each in (workload.Paced, workload.Gated))
+
+
+def restart(server, *evaluators):
+    server.stop()
+    server.flags = [part for each in evaluators for part in ("--evaluator", each)]
+    server.start()
+
+
+def test_a_job_ends_only_if_an_evaluator_that_it_uses_changes():
+    def used(name=None):
+        return client.assign(workload.group(0, evaluator=name)).options.evaluator
+
+    with CasiServer("--evaluator", PACED) as server, casi.Client(server.address) as client:
+        used()
+        restart(server, f"old={PACED}", f"new={GATED}")
+        assert [used(), used("new"), used("builtin"), used()] == ["old", "new", "builtin", "old"]
+
+        restart(server, f"new={GATED}", f"old={GATED}")
+        assert used("new") == "new"
+        for name in (None, "old"):
+            with pytest.raises(casi.ServerChangedError, match=r"was Paced@1.* now Gated@1"):
+                used(name)
