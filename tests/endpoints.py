@@ -56,6 +56,10 @@ class RateLimit:
         time.sleep(self.latency)
         return self.answer(request)
 
+    def allowed(self, seconds):
+        """The most requests that any caller could have had served in this time."""
+        return self.rate * math.ceil(seconds)
+
     def _wait(self, now):
         while self._recent and self._recent[0] <= now - 1:
             self._recent.popleft()
@@ -71,6 +75,9 @@ class Bucket(RateLimit):
     def __init__(self, *arguments, burst, **more):
         super().__init__(*arguments, **more)
         self._slack, self._due = (burst - 1) / self.rate, 0.0
+
+    def allowed(self, seconds):
+        return 1 + self.rate * (seconds + self._slack)
 
     def _wait(self, now):
         if now < self._due - self._slack:

@@ -6,7 +6,7 @@ import importlib
 
 import click
 
-_COMMANDS = ["assign", "audit", "budget", "certificates", "portfolio"]
+_COMMANDS = ["assign", "audit", "budget", "certificates", "check", "portfolio"]
 
 
 class _LazyGroup(click.Group):

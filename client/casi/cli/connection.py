@@ -24,6 +24,14 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
+tls_options = _together(
+    click.option("--tls", is_flag=True, help="Use TLS, trusting the public authorities."),
+    click.option("--tls-ca", type=_FILE, help="Use TLS, trusting this authority."),
+    click.option("--tls-cert", type=_FILE, help="The certificate for mutual TLS."),
+    click.option("--tls-key", type=_FILE, help="That certificate's key."),
+    click.option("--insecure", is_flag=True, help="Send the token even without TLS."),
+)
+
 address_options = _together(
     click.option(
         "--server",
@@ -40,11 +48,7 @@ address_options = _together(
         help="Seconds to wait for an answer.",
     ),
     click.option("--token", envvar="CASI_TOKEN", show_envvar=True, help="The server's token."),
-    click.option("--tls", is_flag=True, help="Use TLS, trusting the public authorities."),
-    click.option("--tls-ca", type=_FILE, help="Use TLS, trusting this authority."),
-    click.option("--tls-cert", type=_FILE, help="The certificate for mutual TLS."),
-    click.option("--tls-key", type=_FILE, help="That certificate's key."),
-    click.option("--insecure", is_flag=True, help="Send the token even without TLS."),
+    tls_options,
 )
 
 server_options = _together(

@@ -71,13 +71,13 @@ class Inputs:
             before += _size(file)
 
 
-def input_options(command: Callable[..., None]) -> Callable[..., None]:
+def input_options(command: Callable[..., None], required: bool = True) -> Callable[..., None]:
     """Adds FILES and the flags that say how to read them. The command gets `inputs: Inputs`."""
 
     @click.argument(
         "files",
         nargs=-1,
-        required=True,
+        required=required,
         type=click.Path(exists=True, allow_dash=True),
     )
     @click.option(

@@ -6,7 +6,6 @@ import contextlib
 import math
 import os
 import re
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,10 +22,18 @@ from casi.credentials import check_token, is_loopback
 from casi.errors import CasiError
 from casi.evaluators.protocols import TryLater
 from casi.evaluators.redaction import redact
+from casi.evaluators.throttle import Throttle
 
 Reply = TypeVar("Reply")
 
-CONNECTION_SETTINGS = ("api_key_env", "concurrency", "insecure", "timeout", "tls_ca")
+CONNECTION_SETTINGS = (
+    "api_key_env",
+    "concurrency",
+    "insecure",
+    "requests_per_second",
+    "timeout",
+    "tls_ca",
+)
 RESTART_SECONDS = 120.0  # an endpoint that has worked may be away this long before groups fail
 
 _MAX_REPLY_BYTES = 64 * 2**20
@@ -57,9 +64,12 @@ class Endpoint:
         tls_ca: str | None = None,
         timeout: float = 60.0,
         concurrency: int = 16,
+        requests_per_second: float | None = None,
     ) -> None:
         if not (timeout > 0 and isinstance(concurrency, int) and 1 <= concurrency <= 1024):
             raise CasiError("`timeout` must be above 0, and `concurrency` from 1 to 1,024")
+        if requests_per_second is not None and not requests_per_second > 0:
+            raise CasiError("`requests_per_second` must be above 0")
         self.concurrency = concurrency
         self._url = _complete(url, route)
         self._key = _read_key(api_key_env)
@@ -74,7 +84,7 @@ class Endpoint:
         if self._key:
             self._session.headers["Authorization"] = f"Bearer {self._key}"
         self._threads = ThreadPoolExecutor(concurrency, "casi-http")
-        self._resume_at = -math.inf
+        self._throttle = Throttle(concurrency, requests_per_second)
         self._away_since = math.inf
         self._has_worked = False
 
@@ -82,22 +92,15 @@ class Endpoint:
         self, bodies: Sequence[Mapping[str, Any]], reply: type[Reply]
     ) -> list[Reply | Exception]:
         """Each request's reply, or what went wrong. After one is turned away, no more are sent."""
-        turned_away = threading.Event()
+        refusals = self._throttle.refusals
 
         def post(body: Mapping[str, Any]) -> Reply | Exception:
-            wait = self._resume_at - time.monotonic()
-            if wait > 0 or turned_away.is_set():
-                return TryLater(wait if wait > 0 else None)
             try:
-                return msgspec.json.decode(self._post(body), type=reply)
-            except TryLater as refusal:
-                turned_away.set()
-                if refusal.retry_after:
-                    self._resume_at = max(self._resume_at, time.monotonic() + refusal.retry_after)
-                return refusal
+                with self._throttle.turn(refusals):
+                    return msgspec.json.decode(self._post(body), type=reply)
             except (msgspec.DecodeError, UnicodeError) as error:
                 return CasiError(f"the endpoint's reply cannot be read: {self.quote(str(error))}")
-            except CasiError as error:
+            except (CasiError, TryLater) as error:
                 return error
 
         return list(self._threads.map(post, bodies))

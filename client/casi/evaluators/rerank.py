@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,8 @@ class RerankScorer:
     """Sends the `/rerank` request of Cohere, Jina and vLLM, once for each query of a batch.
 
     The relevance score is a candidate's `rank_score` and its `value`. To keep the groups' own
-    values, such as relevance labels, set `provides` to "rank_score".
+    values, such as relevance labels, set `provides` to "rank_score". Where the scores are logits,
+    as llama.cpp's are, `sigmoid` turns them into probabilities.
     """
 
     name = "rerank"
@@ -41,8 +43,9 @@ class RerankScorer:
         model: str | None = None,
         version: str | None = None,
         provides: str | Sequence[str] = ("rank_score", "value"),
+        sigmoid: bool = False,
         max_documents: int = 1000,
-        tolerance: float | None = None,
+        tolerance: float = 1e-3,  # servers batch requests together, often in half precision
         request: Mapping[str, Any] | None = None,
         **connection: Any,
     ) -> None:
@@ -50,6 +53,7 @@ class RerankScorer:
         self.provides = provides
         self.max_batch_size = max_documents
         self.tolerance = tolerance
+        self._sigmoid = sigmoid
         self._body = with_extras({"model": model}, request)
         self._endpoint = Endpoint(url, "/v1/rerank", **connection)
 
@@ -64,17 +68,17 @@ class RerankScorer:
         ]
         replies = self._endpoint.post_all(bodies, _Reply)
         scores = {
-            query: dict(zip(texts, _in_order(reply, len(texts)), strict=True))
+            query: dict(zip(texts, self._in_order(reply, len(texts)), strict=True))
             for (query, texts), reply in zip(documents.items(), replies, strict=True)
         }
         return [missing_input(each) or scores[each.query][each.text] for each in candidates]
 
-
-def _in_order(reply: _Reply | Exception, count: int) -> Sequence[float | Exception]:
-    """Results come best first, each with the index of its document."""
-    if isinstance(reply, Exception):
-        return [reply] * count
-    results = sorted(reply.results, key=lambda result: result.index)
-    if [result.index for result in results] != list(range(count)):
-        return [CasiError(f"the endpoint did not score each of {count} documents once")] * count
-    return [result.relevance_score for result in results]
+    def _in_order(self, reply: _Reply | Exception, count: int) -> Sequence[float | Exception]:
+        """Results come best first, each with the index of its document."""
+        if isinstance(reply, Exception):
+            return [reply] * count
+        results = sorted(reply.results, key=lambda result: result.index)
+        if [result.index for result in results] != list(range(count)):
+            return [CasiError(f"the endpoint did not score each of {count} documents once")] * count
+        scores = [result.relevance_score for result in results]
+        return [(1 + math.tanh(each / 2)) / 2 for each in scores] if self._sigmoid else scores

@@ -1,9 +1,11 @@
+import math
+
 import pytest
 
 import casi
 from casi.evaluators.rerank import RerankScorer
 from casi.pools import Candidate
-from tests.endpoints import MockEndpoint, relevance, reranker
+from tests.endpoints import MockEndpoint, RateLimit, relevance, reranker
 
 
 def candidates(*pairs):
@@ -26,6 +28,12 @@ def test_each_query_is_one_request_and_each_text_is_sent_once():
         common | {"query": "a", "documents": ["x", "y", "z"], "top_n": 3},
         common | {"query": "b", "documents": ["x"], "top_n": 1},
     ]
+
+
+def test_logits_can_be_turned_into_probabilities():
+    with MockEndpoint(reranker) as mock:
+        [score] = RerankScorer(mock.url, sigmoid=True).score(candidates(("a", "x")))
+    assert score == pytest.approx(1 / (1 + math.exp(-relevance("a", "x"))))
 
 
 def test_a_candidate_with_no_text_or_query_fails_alone():
@@ -57,3 +65,16 @@ def test_through_the_service(settings):
     best = scores.index(max(scores))
     assert first.rollouts[0].value == (labels if settings else scores)[best]
     assert (first.evaluator_calls, again.evaluator_calls, len(mock.seen)) == (4, 0, 1)
+
+
+@pytest.mark.parametrize("header", ["seconds", None])
+def test_a_rate_limit_fails_no_group_and_costs_nothing(header):
+    limit = RateLimit(reranker, 20, header)
+    with MockEndpoint(limit) as mock, casi.Client.local(scorer=f"rerank:{mock.url}") as client:
+        results = list(client.stream(map(group, range(50))))
+    assert limit.refused
+    scored = sum(len(request["documents"]) for request in limit.served)
+    assert sum(result.evaluator_calls for result in results) == scored == 50 * 4
+    assert [result.rollouts[0].value for result in results] == pytest.approx(
+        [sum(relevance(f"query {n}", f"passage {i}") for i in range(4)) for n in range(50)]
+    )
