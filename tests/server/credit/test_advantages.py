@@ -39,3 +39,10 @@ def test_what_one_offset_loses_to_the_bound_the_others_share():
     assert project(np.array([[3.0, -1, -1, -1]]), 1)[0] == pytest.approx(
         [1, -1 / 3, -1 / 3, -1 / 3]
     )
+
+
+def test_a_whole_group_of_peers_at_the_limits_is_projected():
+    (u,) = centre(np.random.default_rng(0).exponential(size=(1, 1024 * 64)))
+    (z,) = project(u[None], 1.0)
+    assert z.sum() == pytest.approx(0, abs=1e-8)
+    assert np.ptp((u - z)[np.abs(z) < 1]) < 1e-12
