@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -81,7 +82,8 @@ class Explainer:
 def _explain(rollouts: Rollouts, number: int, cosine: float, client: Client) -> Explanation:
     row = rollouts.rows[number]
     result = row.case.results["shapley"]
-    pool = client.pools(row.case.group)[row.index]
+    group = row.case.group
+    (pool,) = client.pools(dataclasses.replace(group, rollouts=[group.rollouts[row.index]]))
     rollout, count = result.rollouts[row.index], len(row.actions)
     credits = {
         rule: np.where(abs(own) > rollouts.tolerance[number], own * rollouts.scale[number], 0)
@@ -89,8 +91,8 @@ def _explain(rollouts: Rollouts, number: int, cosine: float, client: Client) -> 
         if rule != "reference" and not math.isnan((own := each[number, :count])[0])
     }
     return Explanation(
-        row.case.group.id,
-        row.case.group.query,
+        group.id,
+        group.query,
         row.index,
         [row.label(position) for position in range(count)],
         [action.turn or 0 for action in row.actions] if row.case.has_turns else None,

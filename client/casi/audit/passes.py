@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +24,8 @@ from casi.groups import Group, Rollout
 from casi.options import Backend, Options
 from casi.results import EvaluatorKind, Result, ServerInfo
 
-METHODS = ("shapley", "loo", "banzhaf", "singleton", "permutation")
+EXACT_METHODS = ("shapley", "loo", "banzhaf", "singleton")
+METHODS = (*EXACT_METHODS, "permutation")
 RULES = (*METHODS, "pr_filter", "pr_rerun")
 """A backend stands for Shapley under it, where the methods are under the other one."""
 SHAPED_METHODS = ("loo", "shapley")
@@ -37,11 +39,6 @@ _SAMPLED_SHARE = 0.02
 
 Pass = str | tuple[str, float]
 """A rule, or a method and a kappa."""
-
-
-class Request(NamedTuple):
-    options: Options
-    cached_only: bool = False
 
 
 @dataclass
@@ -69,9 +66,24 @@ class Case:
         return any(each.actions[0].turn is not None for each in rollouts if each.actions)
 
     @property
+    def widest_turn(self) -> int:
+        return max(map(max, self.turns), default=0)
+
+    @functools.cached_property
     def is_sampled(self) -> bool:
         """Figures that need many passes, and vary little, come from a seeded sample."""
         return self.number < _ALWAYS_SAMPLED or random.Random(self.number).random() < _SAMPLED_SHARE
+
+
+class Request(NamedTuple):
+    name: Pass
+    case: Case
+    options: Options
+    cached_only: bool = False
+
+    @property
+    def group(self) -> Group:
+        return dataclasses.replace(self.case.group, options=self.options)
 
 
 @dataclass
@@ -87,11 +99,8 @@ class Passes:
 
     def __post_init__(self) -> None:
         self._server = self.client.describe()
+        self._other_backend = "pr_filter" if self.backend == "pr_rerun" else "pr_rerun"
         self._most_cached = _PIECE_CACHED_BYTES
-
-    @property
-    def other_backend(self) -> Backend:
-        return "pr_filter" if self.backend == "pr_rerun" else "pr_rerun"
 
     def evaluator(self, case: Case) -> ServerInfo:
         """The one that the case names, or the first. The server refuses a name that it lacks."""
@@ -112,84 +121,86 @@ class Passes:
             yield piece
 
     def answer(self, cases: list[Case]) -> list[Case]:
-        """The cases that the server accepts, with their results and costs."""
+        """The cases that the server accepts, with their results and, in the sample, their costs."""
         passes = defaultdict(list)
-        for case in cases:
-            for name, (options, cached_only) in self.requests(case).items():
-                passes[name, cached_only].append((case, options))
-        evicted = False
+        for request in itertools.chain.from_iterable(map(self._requests, cases)):
+            passes[request.name, request.cached_only].append(request)
+        self._ask(passes.pop(("shapley", False), []))
         # The passes at other values of kappa repeat earlier ones, so they come last.
-        for name, cached_only in sorted(passes, key=lambda each: isinstance(each[0], tuple)):
-            wanted = [
-                each for each in passes[name, cached_only] if each[0].results or name == "shapley"
-            ]
-            evicted |= self._ask(name, wanted, cached_only)
-        if evicted:
-            sizes = (_rough_cached_bytes(case, self.evaluator(case).kind) for case in cases)
-            self._most_cached = sum(sizes) // 4
+        for key in sorted(passes, key=lambda key: isinstance(key[0], tuple)):
+            if self._ask([request for request in passes[key] if request.case.results]):
+                sizes = (_rough_cached_bytes(case, self.evaluator(case).kind) for case in cases)
+                self._most_cached = sum(sizes) // 4
         cases = [case for case in cases if case.results]
-        self._price([case for case in cases if case.is_sampled])
+        priced = [case for case in cases if case.is_sampled] or cases[:1]
+        for request, calls in self._plan(map(self._requests_in_training, priced)):
+            if isinstance(calls, int):
+                request.case.costs[str(request.name)] = calls
         return cases
 
     def most_calls(self, cases: list[Case]) -> list[int]:
         """For each accepted case, the most calls that `answer` makes, whatever the cache keeps."""
-        paying = [
-            [each.options for each in self.requests(case).values() if not each.cached_only]
-            for case in cases
-        ]
-        plans = self._plans(
-            (case, each) for case, options in zip(cases, paying, strict=True) for each in options
-        )
-        most = []
-        for case, options in zip(cases, paying, strict=True):
+        most: dict[int, int] = {}
+        paying = ([each for each in self._requests(case) if not each.cached_only] for case in cases)
+        for (name, case, *_), calls in self._plan(paying):
             self.set_done(case.progress)
-            calls = [next(plans) for _ in options]
-            if isinstance(calls[0], CasiError):
-                self.errors.append(f"{case.place}: {calls[0]}")
-            else:
-                most.append(sum(each for each in calls if isinstance(each, int)))
-        return most
+            if isinstance(calls, int) and (name == "shapley" or case.number in most):
+                most[case.number] = most.get(case.number, 0) + calls
+            elif name == "shapley":
+                self.errors.append(f"{case.place}: {calls}")
+        return list(most.values())
 
-    def requests(self, case: Case) -> dict[Pass, Request]:
-        """What each pass sends with the case. Shapley is first."""
-        own, evaluator = case.group.options, self.evaluator(case)
-        is_builtin = evaluator.kind == "builtin"
-        widest = max(map(max, case.turns), default=0)
-        every_subset = widest <= limits.MAX_EXACT_ACTIONS
-        if evaluator.kind == "evaluator":
-            every_subset &= 2**widest - 1 <= (own.over(evaluator.defaults).max_evaluations or 0)
-        # With turns, a table would hold subsets that no rule needs, each of them a call.
+    def _requests(self, case: Case) -> Iterator[Request]:
+        """All that the audit asks about a case. Shapley is first."""
+        is_builtin, is_exact = self.evaluator(case).kind == "builtin", self._is_exact(case)
+        # With several turns, a table would hold subsets that no rule needs, each of them a call.
         has_tables = (
-            every_subset
+            is_exact
             and all(len(turns) == 1 for turns in case.turns)
             and sum(2 ** turns[0] for turns in case.turns) <= limits.MAX_RETURNED_SUBSETS
         )
-        paid_for = has_tables or (every_subset and not is_builtin)
-        first = _changed(own, backend=self.backend, return_subset_values=has_tables)
-        passes: dict[Pass, Request] = {"shapley": Request(_changed(first, method="shapley"))}
-        # The audit reads the other methods off a table, and they agree on a turn of one action.
-        others = [] if has_tables or widest == 1 else ["loo", "singleton"]
-        others += ["banzhaf"] * (bool(others) and every_subset) + ["permutation"] * case.is_sampled
-        for method in others:
-            passes[method] = Request(_changed(first, method=method), paid_for)
-        passes[self.other_backend] = Request(
-            _changed(first, method="shapley", backend=self.other_backend),
-            cached_only=self.backend == "pr_rerun" and not is_builtin,
+        own = _changed(case.group.options, backend=self.backend, return_subset_values=has_tables)
+        yield Request("shapley", case, _changed(own, method="shapley"))
+        # These can be read off a table, and they equal Shapley on a turn of one action.
+        known = EXACT_METHODS if has_tables or case.widest_turn == 1 else ["shapley"]
+        # The built-in evaluator caches whole snapshots, and the others each pool or candidate.
+        is_paid_for = has_tables or (is_exact and not is_builtin)
+        for method in self._methods(case):
+            if method not in known and (method != "permutation" or case.is_sampled):
+                yield Request(method, case, _changed(own, method=method), is_paid_for)
+        other = _changed(own, method="shapley", backend=self._other_backend)
+        yield Request(
+            self._other_backend, case, other, self.backend == "pr_rerun" and not is_builtin
         )
-        for method in SHAPED_METHODS if case.is_sampled else ():
-            for kappa in self.kappas:  # with beta at 1, an advantage is its base plus its offset
-                passes[method, kappa] = Request(
-                    _changed(first, method=method, beta=1.0, kappa=kappa),
-                    cached_only=True,
-                )
-        return passes
+        for method, kappa in itertools.product(SHAPED_METHODS, self.kappas * case.is_sampled):
+            # With beta at 1, an advantage is its base plus its offset.
+            shaped = _changed(own, method=method, beta=1.0, kappa=kappa)
+            yield Request((method, kappa), case, shaped, cached_only=True)
 
-    def _ask(self, name: Pass, requests: list[tuple[Case, Options]], cached_only: bool) -> bool:
-        """Adds the results to the cases. Returns whether the cache had lost some values."""
-        groups = (dataclasses.replace(case.group, options=options) for case, options in requests)
+    def _requests_in_training(self, case: Case) -> Iterator[Request]:
+        own = _changed(case.group.options, backend=self.backend, return_subset_values=False)
+        for method in self._methods(case):
+            yield Request(method, case, _changed(own, method=method))
+        other = _changed(own, method="shapley", backend=self._other_backend)
+        yield Request(self._other_backend, case, other)
+
+    def _methods(self, case: Case) -> list[str]:
+        return [method for method in METHODS if method != "banzhaf" or self._is_exact(case)]
+
+    def _is_exact(self, case: Case) -> bool:
+        """Whether the server will value every subset of each turn."""
+        evaluator, most = self.evaluator(case), 2**limits.MAX_EXACT_ACTIONS
+        if evaluator.kind == "evaluator":
+            options = case.group.options
+            most = options.max_evaluations or evaluator.defaults.max_evaluations or most
+        return (1 << case.widest_turn) - 1 <= most
+
+    def _ask(self, requests: list[Request]) -> bool:
+        """Adds one pass's results to its cases. Returns whether the cache had lost some values."""
+        cached_only, evicted = any(each.cached_only for each in requests), False
+        groups = (each.group for each in requests)
         outcomes = self.client.stream(groups, return_exceptions=True, cached_only=cached_only)
-        evicted = False
-        for (case, _), outcome in zip(requests, outcomes, strict=True):
+        for (name, case, *_), outcome in zip(requests, outcomes, strict=True):
             if isinstance(outcome, UnavailableError):
                 raise outcome
             if isinstance(outcome, Result):
@@ -204,26 +215,16 @@ class Passes:
                 self.set_done(case.progress)
         return evicted
 
-    def _price(self, cases: list[Case]) -> None:
-        rules = {method: {"method": method, "backend": self.backend} for method in METHODS}
-        rules[self.other_backend] = {"method": "shapley", "backend": self.other_backend}
-        for rule, changes in rules.items():
-            # Banzhaf's limit is known here, and a needless refusal would count in the metrics.
-            priced = [case for case in cases if rule != "banzhaf" or _has_banzhaf(case)]
-            plans = self._plans(
-                (case, _changed(case.group.options, return_subset_values=False, **changes))
-                for case in priced
-            )
-            for case, calls in zip(priced, plans, strict=True):
-                if isinstance(calls, int):
-                    case.costs[rule] = calls
-
-    def _plans(self, requests: Iterable[tuple[Case, Options]]) -> Iterator[int | CasiError]:
-        groups = (dataclasses.replace(case.group, options=options) for case, options in requests)
-        for plan in self.client.stream_plans(groups, return_exceptions=True, cached=False):
+    def _plan(
+        self, by_case: Iterable[Iterable[Request]]
+    ) -> Iterator[tuple[Request, int | CasiError]]:
+        requests = list(itertools.chain.from_iterable(by_case))
+        groups = (each.group for each in requests)
+        plans = self.client.stream_plans(groups, return_exceptions=True, cached=False)
+        for request, plan in zip(requests, plans, strict=True):
             if isinstance(plan, UnavailableError):
                 raise plan
-            yield plan
+            yield request, plan
 
 
 def readable_cases(entries: Iterable[Entry], errors: list[str]) -> Iterator[Case]:
@@ -236,11 +237,6 @@ def readable_cases(entries: Iterable[Entry], errors: list[str]) -> Iterator[Case
             if rollout.advantage is None:  # an audit may come before any training
                 rollout.advantage = 0.0
         yield Case(entry.content, number, entry.place, entry.progress)
-
-
-def _has_banzhaf(case: Case) -> bool:
-    has_tables = case.results["shapley"].options.return_subset_values
-    return has_tables or "banzhaf" in case.results or max(map(max, case.turns)) == 1
 
 
 def _turn_sizes(rollout: Rollout) -> tuple[int, ...]:

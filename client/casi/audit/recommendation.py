@@ -29,14 +29,6 @@ _FEW_GROUPS = 20
 
 
 @dataclass(frozen=True)
-class Cost:
-    """Evaluator calls when nothing is cached, as means over groups."""
-
-    per_rollout: float
-    per_group: float
-
-
-@dataclass(frozen=True)
 class Run:
     steps: int
     groups_per_step: int
@@ -63,23 +55,22 @@ def recommend(
     in_force: Mapping[str, Any],
     has_turns: bool,
     signal: Mapping[str, Signal],
-    costs: Mapping[str, Cost],
+    costs: Mapping[str, float],
     run: Run,
+    group_size: float,
 ) -> Recommendation:
-    """`in_force` has the options of the audited groups. The mappings are by rule."""
+    """`in_force` has the audited groups' options, and `costs` each rule's calls for a rollout."""
     setting, headline, reason = _choose(in_force["backend"], has_turns, signal)
     options = {name: in_force[name] for name in _FROM_THE_DATA if in_force.get(name)}
     if in_force["baseline"] != "auto":
         options["baseline"] = in_force["baseline"]
     method = setting.method or ""
-    cost = costs.get(method, Cost(0, 0))
+    cost = 0.0 if method == "broadcast" else costs[method]
     reasons = [reason]
     if method in signal:
         reasons += _evidence(method, signal, costs)
-    run_calls = round(cost.per_group * run.groups_per_step * run.steps)
-    return Recommendation(
-        options | setting.given(), headline, reasons, cost.per_rollout, run, run_calls
-    )
+    run_calls = round(cost * group_size * run.groups_per_step * run.steps)
+    return Recommendation(options | setting.given(), headline, reasons, cost, run, run_calls)
 
 
 def _choose(
@@ -87,7 +78,8 @@ def _choose(
 ) -> tuple[Options, str, str]:
     """The setting, a headline and the deciding reason."""
     shapley = signal["shapley"]
-    loo = signal.get("loo", shapley)
+    if not (loo := signal.get("loo")):
+        return AVERAGED, "Train with Shapley credit.", "The server refused loo for every group."
     if not any(each.groups_moved.estimate for each in (shapley, loo)):
         return (
             Options(method="broadcast"),
@@ -141,7 +133,7 @@ def _choose(
 
 
 def _evidence(
-    method: str, signal: Mapping[str, Signal], costs: Mapping[str, Cost]
+    method: str, signal: Mapping[str, Signal], costs: Mapping[str, float]
 ) -> Iterator[str]:
     own = signal[method]
     moved = f"It shifts advantages in {own.groups_moved.estimate:.0%} of your groups"
@@ -150,7 +142,7 @@ def _evidence(
     else:
         yield (
             f"{moved}. Shapley would in {signal['shapley'].groups_moved.estimate:.0%}, for "
-            f"{calls(costs['shapley'].per_rollout)} a rollout."
+            f"{calls(costs['shapley'])} a rollout."
         )
     if own.reference_cosine is None:
         yield (

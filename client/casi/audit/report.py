@@ -17,7 +17,7 @@ from casi.audit.interactions import Interactions, InteractionSurvey
 from casi.audit.measures import ActionKinds, Agreement, Shaping, Signal
 from casi.audit.no_signal import SignalCheck
 from casi.audit.passes import RULES, Case, Passes, readable_cases
-from casi.audit.recommendation import BEST, PAPER, Cost, Recommendation, Run, recommend
+from casi.audit.recommendation import BEST, PAPER, Recommendation, Run, recommend
 from casi.audit.reference import Reference
 from casi.audit.rollouts import Rollouts
 from casi.audit.samples import Samples
@@ -28,7 +28,6 @@ from casi.files import Entry
 from casi.files.trec import Collection
 from casi.groups import Group
 from casi.options import Options
-from casi.results import Result
 
 SET_BY_THE_AUDIT = ("method", "return_subset_values")
 _BETAS = (0.2, 0.5, 1.0, 2.0)
@@ -98,8 +97,10 @@ class Audit:
         self._topics, self._evaluator = topics, self._passes.evaluator(first)
         self._evaluator_name = first.group.options.evaluator
         self._samples = Samples()
+        self._actions = measures.ActionSurvey(self._samples)
+        self._interactions = InteractionSurvey(self._samples)
         self._counts: Counter[str] = Counter()
-        self._first: Result | None = None
+        self._options: Options | None = None  # those in force for the first group
 
     def dry_run(self) -> DryRun:
         """The most that `run` would spend. Spends nothing."""
@@ -110,36 +111,41 @@ class Audit:
         return DryRun(self._evaluator.evaluator, groups, calls, passes.errors)
 
     def run(self, run: Run, reference: Reference, explainer: Explainer) -> Report:
-        passes, samples, counts, topics = self._passes, self._samples, self._counts, self._topics
-        actions, interactions = measures.ActionSurvey(samples), InteractionSurvey(samples)
+        passes, samples = self._passes, self._samples
         check = SignalCheck(self._evaluator.kind == "builtin")
         for piece in self._pieces:
             cases = passes.answer(reference.attach(piece, passes.errors))
             self._measure_groups(cases)
             self._measure_against_ideal(cases)
-            if any(rollout.actions for case in cases for rollout in case.group.rollouts):
+            if any(case.widest_turn for case in cases):
                 rollouts = Rollouts(cases)
                 measures.measure_rules(rollouts, samples)
                 measures.measure_shaping(rollouts, samples, passes.kappas, self._betas)
-                actions.measure(rollouts)
-                interactions.measure(rollouts)
+                self._actions.measure(rollouts)
+                self._interactions.measure(rollouts)
                 check.look_at(rollouts)
                 explainer.consider(rollouts, passes.client)
-        if self._first is None or ("cosine", "shapley") not in samples:
+        if self._options is None or ("cosine", "shapley") not in samples:
             raise _nothing_to_audit(passes.errors)
         check.refuse_if_none()
+        notes = list(self._notes(reference, explainer))
+        return self._report(_stated(self._options), run, explainer.example, notes)
 
-        rules = [rule for rule in RULES if ("cosine", rule) in samples]
-        signal = {rule: measures.summarise_signal(samples, rule) for rule in rules}
-        costs = {rule: self._cost(rule) for rule in rules if ("calls", rule) in samples}
-        options, has_turns = _stated(self._first.options), 2 * counts["turns"] > counts["groups"]
+    def _report(
+        self, options: dict[str, Any], run: Run, example: Explanation | None, notes: list[str]
+    ) -> Report:
+        passes, samples, counts = self._passes, self._samples, self._counts
+        rules = [rule for rule in (*RULES, "reference") if ("cosine", rule) in samples]
+        signal = {r: measures.summarise_signal(samples, r) for r in rules if r != "reference"}
+        costs = {r: samples.mean(("calls", r)).estimate for r in rules if ("calls", r) in samples}
         # A name that the user did not give may mean nothing to the server that they train with.
-        chosen = options | {"evaluator": self._evaluator_name}
-        recommendation = recommend(chosen, has_turns, signal, costs, run)
-        rules += ["reference"] * (("cosine", "reference") in samples)
-        notes = [*(topics.gaps() if topics else ()), *self._notes(reference)]
-        if explainer.example is None:
-            notes.append(f"No rollout is explained: {explainer.failure}")
+        in_force = options | {"evaluator": self._evaluator_name}
+        has_turns, size = (
+            2 * counts["turns"] > counts["groups"],
+            counts["rollouts"] / counts["groups"],
+        )
+        recommendation = recommend(in_force, has_turns, signal, costs, run, size)
+        method = recommendation.options["method"]
         return Report(
             recommendation,
             self._evaluator.evaluator,
@@ -150,17 +156,15 @@ class Audit:
             passes.client.evaluator_calls,
             samples.mean("value"),
             samples.mean("normalised value") if "normalised value" in samples else None,
-            {rule: cost.per_rollout for rule, cost in costs.items()},
+            costs,
             signal,
             {rule: measures.summarise_agreement(samples, rule) for rule in rules},
-            interactions.summarise(),
-            actions.overall(),
-            actions.by_position(),
-            actions.by_turn(),
-            measures.summarise_shaping(
-                samples, recommendation.options["method"], passes.kappas, self._betas
-            ),
-            explainer.example,
+            self._interactions.summarise(),
+            self._actions.overall(),
+            self._actions.by_position(),
+            self._actions.by_turn(),
+            measures.summarise_shaping(samples, method, passes.kappas, self._betas),
+            example,
             notes,
             passes.errors,
         )
@@ -169,12 +173,11 @@ class Audit:
         samples, counts = self._samples, self._counts
         for case in cases:
             result, number = case.results["shapley"], np.array([case.number])
-            self._first = self._first or result
+            self._options = self._options or result.options
             values = [rollout.value for rollout in result.rollouts]
             samples.add("value", number, values)
             for rule, calls in case.costs.items():
-                samples.add(("calls", rule), number, calls)
-                samples.add(("rollouts priced", rule), number, len(values))
+                samples.add(("calls", rule), number, [calls / len(values)] * len(values))
             counts["groups"] += 1
             counts["rollouts"] += len(values)
             counts["turns"] += case.has_turns
@@ -188,8 +191,8 @@ class Audit:
                     and not math.isclose(rollout.reward, value, rel_tol=1e-6, abs_tol=1e-12)
                     for rollout, value in zip(case.group.rollouts, values, strict=True)
                 )
-            if result.options is not self._first.options:
-                counts["other options"] += _stated(result.options) != _stated(self._first.options)
+            if result.options is not self._options:
+                counts["other options"] += _stated(result.options) != _stated(self._options)
 
     def _ideals(self, cases: list[Case]) -> list[tuple[Case, Group]]:
         """Each judged topic, and its ideal ranking."""
@@ -205,12 +208,9 @@ class Audit:
             value = case.results["shapley"].rollouts[0].value / ideal if ideal else 0
             self._samples.add("normalised value", np.array([case.number]), value)
 
-    def _cost(self, rule: str) -> Cost:
-        calls = self._samples.values(("calls", rule))
-        rollouts = self._samples.values(("rollouts priced", rule))
-        return Cost(float(calls.sum() / rollouts.sum()), float(calls.mean()))
-
-    def _notes(self, reference: Reference) -> Iterator[str]:
+    def _notes(self, reference: Reference, explainer: Explainer) -> Iterator[str]:
+        if self._topics:
+            yield from self._topics.gaps()
         counts = self._counts
         for count, note in (
             (counts["without actions"], "Rollouts with no action, which count only by value"),
@@ -225,6 +225,8 @@ class Audit:
                 yield f"{note}: {count:,}."
         for rule, errors in self._passes.uncompared.items():
             yield f"Groups refused for {rule}: {len(errors):,}. The first: {errors[0]}"
+        if explainer.example is None:
+            yield f"No rollout is explained: {explainer.failure}"
 
 
 def _stated(options: Options) -> dict[str, Any]:

@@ -10,11 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from casi.audit.games import Floats, Indexes, credits_by_method, marginals_by_size
-from casi.audit.passes import RULES, Case, Pass
+from casi.audit.passes import EXACT_METHODS, RULES, Case, Pass
 from casi.groups import Action
 from casi.results import RolloutResult
-
-_READ_OFF = ("loo", "banzhaf", "singleton")
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +68,7 @@ class Rollouts:
         self._peers = self._find_peers()
 
         asked = {name for case in cases for name in case.results}
-        rules = [rule for rule in RULES if rule in asked or rule in _READ_OFF]
+        rules = [rule for rule in RULES if rule in asked or rule in EXACT_METHODS]
         credits = {rule: self.padded(self.column(rule, "credits")) for rule in rules}
         tables = self.column("shapley", "subset_values")
         values = np.array(self.column("shapley", "value"))[:, None]
@@ -161,7 +159,7 @@ class Rollouts:
     def _add_unasked_methods(self) -> None:
         """They are read off the table, or equal Shapley where each turn has one action."""
         lone = np.array([[max(row.case.turns[row.index]) == 1] for row in self.rows])
-        for method in _READ_OFF:
+        for method in EXACT_METHODS:
             known = np.where(lone, self.credits["shapley"], self.game.credits[method])
             asked = self.credits[method]
             self.credits[method] = np.where(np.isnan(asked), known, asked)

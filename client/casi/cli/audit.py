@@ -27,7 +27,6 @@ from casi.cli.terminal import console, plain_errors, printable, progress
 from casi.options import Options
 
 _FILE = click.Path(exists=True, dir_okay=False)
-_COUNT = click.IntRange(1, 10**9)
 _ON_THE_PAGE_ONLY = ("pairs", "sizes")
 
 
@@ -40,10 +39,32 @@ def _in_a_writable_folder(_: click.Context, __: click.Parameter, path: Path | No
 
 @click.command()
 @input_options
-@click.option("--reference", type=_FILE, multiple=True, help="Subset values that you trust.")
-@click.option("--steps", type=_COUNT, default=1000, show_default=True, help="Of the run to price.")
-@click.option("--groups-per-step", type=_COUNT, default=128, show_default=True, help="Of that run.")
-@click.option("--dry-run", "plan_only", is_flag=True, help="Only say how many calls, at most.")
+@click.option(
+    "--reference",
+    type=_FILE,
+    multiple=True,
+    help="Subset values that you trust, such as full replays', to check the evaluator against.",
+)
+@click.option(
+    "--steps",
+    type=click.IntRange(1, 10**9),
+    default=1000,
+    show_default=True,
+    help="The steps of the training run to price.",
+)
+@click.option(
+    "--groups-per-step",
+    type=click.IntRange(1, 10**9),
+    default=128,
+    show_default=True,
+    help="The groups in each of those steps.",
+)
+@click.option(
+    "--dry-run",
+    "plan_only",
+    is_flag=True,
+    help="Only say how many evaluator calls the audit would make, at most.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option(
     "--html",
@@ -72,9 +93,9 @@ def audit(
 ) -> None:
     """Says which options to train with on the groups in FILES, and what they cost.
 
-    FILES are group files, as for `casi assign`, or with --qrels, a TREC run for each action. The
-    backend is pr_rerun unless --backend is given. Refused groups are listed and left out, and the
-    exit status is then 1.
+    FILES are group files or tables, as for `casi assign`, or with --qrels, a run for each action.
+    The backend is pr_rerun unless --backend is given. Refused groups are listed and left out, and
+    the exit status is then 1.
     """
     threadpoolctl.threadpool_limits(1)  # the products are small, and the server needs a core
     gc.set_threshold(100_000)  # groups are many small lists, and none is in a cycle
