@@ -172,7 +172,8 @@ class Passes:
         yield Request(
             self._other_backend, case, other, self.backend == "pr_rerun" and not is_builtin
         )
-        for method, kappa in itertools.product(SHAPED_METHODS, self.kappas * case.is_sampled):
+        kappas = self.kappas if case.is_sampled else ()
+        for method, kappa in itertools.product(SHAPED_METHODS, kappas):
             # With beta at 1, an advantage is its base plus its offset.
             shaped = _changed(own, method=method, beta=1.0, kappa=kappa)
             yield Request((method, kappa), case, shaped, cached_only=True)
@@ -189,7 +190,7 @@ class Passes:
 
     def _is_exact(self, case: Case) -> bool:
         """Whether the server will value every subset of each turn."""
-        evaluator, most = self.evaluator(case), 2**limits.MAX_EXACT_ACTIONS
+        evaluator, most = self.evaluator(case), 1 << limits.MAX_EXACT_ACTIONS
         if evaluator.kind == "evaluator":
             options = case.group.options
             most = options.max_evaluations or evaluator.defaults.max_evaluations or most

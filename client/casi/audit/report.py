@@ -22,6 +22,7 @@ from casi.audit.reference import Reference
 from casi.audit.rollouts import Rollouts
 from casi.audit.samples import Samples
 from casi.bootstrap import Interval
+from casi.check.noise import check_noise, most_noise_calls
 from casi.client import Client
 from casi.errors import InvalidInputError
 from casi.files import Entry
@@ -105,7 +106,9 @@ class Audit:
     def dry_run(self) -> DryRun:
         """The most that `run` would spend. Spends nothing."""
         passes, groups, calls = self._passes, 0, 0
-        for piece in self._pieces:
+        for number, piece in enumerate(self._pieces):
+            if number == 0 and self._evaluator.kind == "evaluator":
+                calls += most_noise_calls(passes.client, [case.group for case in piece])
             most = passes.most_calls(piece)
             groups, calls = groups + len(most), calls + sum(most) + len(self._ideals(piece))
         return DryRun(self._evaluator.evaluator, groups, calls, passes.errors)
@@ -113,8 +116,11 @@ class Audit:
     def run(self, run: Run, reference: Reference, explainer: Explainer) -> Report:
         passes, samples = self._passes, self._samples
         check = SignalCheck(self._evaluator.kind == "builtin")
-        for piece in self._pieces:
+        remark = None
+        for number, piece in enumerate(self._pieces):
             cases = passes.answer(reference.attach(piece, passes.errors))
+            if number == 0 and self._evaluator.kind == "evaluator":
+                remark = check_noise(passes.client, [case.group for case in piece]).remark
             self._measure_groups(cases)
             self._measure_against_ideal(cases)
             if any(case.widest_turn for case in cases):
@@ -128,16 +134,18 @@ class Audit:
         if self._options is None or ("cosine", "shapley") not in samples:
             raise _nothing_to_audit(passes.errors)
         check.refuse_if_none()
-        notes = list(self._notes(reference, explainer))
+        notes = [*filter(None, [remark]), *self._notes(reference, explainer)]
         return self._report(_stated(self._options), run, explainer.example, notes)
 
     def _report(
         self, options: dict[str, Any], run: Run, example: Explanation | None, notes: list[str]
     ) -> Report:
         passes, samples, counts = self._passes, self._samples, self._counts
-        rules = [rule for rule in (*RULES, "reference") if ("cosine", rule) in samples]
-        signal = {r: measures.summarise_signal(samples, r) for r in rules if r != "reference"}
-        costs = {r: samples.mean(("calls", r)).estimate for r in rules if ("calls", r) in samples}
+        rules = [r for r in RULES if ("cosine", r) in samples and ("calls", r) in samples]
+        signal = {rule: measures.summarise_signal(samples, rule) for rule in rules}
+        costs = {rule: samples.mean(("calls", rule)).estimate for rule in rules}
+        if ("cosine", "reference") in samples:
+            rules.append("reference")
         # A name that the user did not give may mean nothing to the server that they train with.
         in_force = options | {"evaluator": self._evaluator_name}
         has_turns, size = (

@@ -137,7 +137,7 @@ def _rules(report: Report) -> Table:
             [
                 rule_name(rule),
                 _MEANINGS[rule],
-                Figure(f"{costs[rule]:,.1f}" if rule in costs else "-"),
+                Figure(f"{costs[rule]:,.1f}"),
                 share(each.groups_moved),
                 share(each.rollouts_moved),
             ]

@@ -31,18 +31,19 @@ class NoiseCheck:
 
 
 def check_noise(client: Client, groups: Iterable[Group]) -> NoiseCheck:
-    """Values one rollout of each of the first few groups twice. The first is usually cached."""
+    """Values one rollout of each of the first few groups again. Their values must be cached."""
     samples, calls = _samples(groups), 0
 
-    def values(relabel: Callable[[Group], Group]) -> list[float]:
+    def values(relabel: Callable[[Group], Group], cached_only: bool = False) -> list[float]:
         nonlocal calls
         found = []
-        for result in client.stream(map(relabel, samples), return_exceptions=True):
+        sent = map(relabel, samples)
+        for result in client.stream(sent, return_exceptions=True, cached_only=cached_only):
             found.append(np.nan if isinstance(result, CasiError) else result.rollouts[0].value)
             calls += 0 if isinstance(result, CasiError) else result.evaluator_calls
         return found
 
-    first = np.array(values(lambda group: group))
+    first = np.array(values(lambda group: group, cached_only=True))
     for relabel in _with_context, _with_payloads:  # the second is for one that takes no context
         paid = calls
         change = np.nan_to_num(np.abs(values(relabel) - first))
@@ -59,9 +60,9 @@ def check_noise(client: Client, groups: Iterable[Group]) -> NoiseCheck:
 
 
 def most_noise_calls(client: Client, groups: Iterable[Group]) -> int:
-    """The most calls that `check_noise` makes, once the groups' own values are cached."""
+    """The most calls that `check_noise` makes, whatever the cache holds."""
     relabelled = (_with_payloads(_with_context(group)) for group in _samples(groups))
-    plans = client.stream_plans(relabelled, return_exceptions=True)
+    plans = client.stream_plans(relabelled, return_exceptions=True, cached=False)
     return sum(plan for plan in plans if isinstance(plan, int))
 
 

@@ -45,7 +45,9 @@ class Inputs:
         """The groups, with `flags` laid over their options."""
         if self.collection:
             # Runs' scores are not comparable, and a user's evaluator takes no discount.
-            discount: Discount | None = "dcg" if client.describe().defaults.discount else None
+            server = client.describe()
+            defaults = server.evaluators.get(flags.evaluator or "", server).defaults
+            discount: Discount | None = "dcg" if defaults.discount else None
             return self.collection.entries(flags.over(Options(fusion="rrf", discount=discount)))
         return self._read_files(flags)
 

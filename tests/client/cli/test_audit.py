@@ -38,6 +38,10 @@ class Every(Gains):
     def value(self, pool):
         return {key: 1.0 + int(key) % 7 for key in pool.keys}
 
+class Random(Gains):
+    def value(self, pool):
+        return dict(zip(pool.keys, np.random.random(len(pool.keys))))
+
 class Scorer:
     version = "1"
     provides = "value"
@@ -454,10 +458,11 @@ def test_a_users_evaluator_is_called_no_more_than_a_dry_run_says(audit, write, t
         small = audit(write([displacing(), additive(0)], "small"), "--dry-run", server=server)
         most = audit(path, "--dry-run", server=server)["most_evaluator_calls"]
         assert not calls.exists()
-        assert audit(tmp_path / "small", server=server)["evaluator_calls"] == 3 + 31
-        assert small["most_evaluator_calls"] == len(calls.read_text()) == 3 + 31
+        spent = 3 + 31 + 2  # the distinct pools, and two again to see if the values are random
+        assert audit(tmp_path / "small", server=server)["evaluator_calls"] == spent
+        assert small["most_evaluator_calls"] == len(calls.read_text()) == spent
         report = audit(path, "--explain", "g", server=server)
-        assert len(calls.read_text()) == 3 + 31 + report["evaluator_calls"] <= most
+        assert len(calls.read_text()) == spent + report["evaluator_calls"] <= most
     gains = {each["key"]: each["gain"] for each in report["example"]["candidates"]}
     if evaluator == "Gains":
         assert gains == {"x": 4, "j": -1, "y": 0}
@@ -483,11 +488,18 @@ def test_a_small_cache_never_makes_an_audit_overspend(audit, write, tmp_path, mo
     with CasiServer(flag, f"{tmp_path / 'mine.py'}:{name}", "--cache-bytes", "1MiB") as server:
         most = audit(path, "--dry-run", server=server)["most_evaluator_calls"]
         report = audit(path, server=server)
-    assert report["evaluator_calls"] == len((tmp_path / "mine.py.calls").read_text()) == most
+    assert report["evaluator_calls"] == len((tmp_path / "mine.py.calls").read_text()) <= most
     assert report["signal"]["loo"]["groups_moved"]["groups"] == 60
     # The first piece overflows the cache, and the later ones are made small enough.
     assert 20 <= report["signal"]["pr_filter"]["groups_moved"]["groups"] < 60
     assert "larger cache" in report["notes"][0]
+
+
+def test_a_random_evaluator_is_remarked_on(audit, write, tmp_path):
+    (tmp_path / "mine.py").write_text(EVALUATORS)
+    with CasiServer("--evaluator", f"{tmp_path / 'mine.py'}:Random") as server:
+        report = audit(write(map(additive, range(3))), server=server)
+    assert "looks random" in report["notes"][0]
 
 
 def test_a_named_evaluator_is_audited_and_recommended(audit, write, tmp_path):
