@@ -27,7 +27,8 @@ _FULL_ENOUGH = 0.75  # past this, a batch leaves rather than split a group that 
 _MAX_BATCH_CANDIDATES = 2**21
 _QUICK_SECONDS = 0.01
 _TRIES_ALONE = 2  # one crash of a remote may be a deploy
-_BACKOFF_SECONDS = 0.05, 30.0  # the first wait and the longest, when none is stated
+_BACKOFF_SECONDS = 0.025, 30.0  # the first wait and the longest, when none is stated
+_BACKOFF_GROWTH = 1.4  # doubling would sleep through much of a rate limit's next window
 
 _Part = tuple[Job, Indexes]
 
@@ -175,7 +176,7 @@ class Batcher:
             self._deferrals.inc(len(waits))
             first, longest = _BACKOFF_SECONDS
             if time.monotonic() >= self._resume_at:  # batches sent together count as one refusal
-                self._backoff = min(max(2 * self._backoff, first), longest)
+                self._backoff = min(max(_BACKOFF_GROWTH * self._backoff, first), longest)
             pause = max(wait or 0 for wait in waits) or self._backoff * random.uniform(0.5, 1)
             self._resume_at = max(self._resume_at, time.monotonic() + pause)
 
