@@ -102,9 +102,10 @@ CASES = {
     "10x-rollouts": Case((80, 5, 100), 60),
     "10x-candidates": Case((8, 5, 1000), 60),
     "odd": Case((5, 7, 37), 600, spread=2),
-    "plug-in": Case(count=150, evaluator=plug_in("Totals")),
+    "table": Case(evaluator=plug_in("Table")),
+    "plug-in": Case(count=300, evaluator=plug_in("Totals")),
     "plug-in-depth": Case(count=150, evaluator=plug_in("GainsAtDepth")),
-    "remote": Case(count=150, evaluator=remote),
+    "remote": Case(count=300, evaluator=remote),
 }
 
 

@@ -2,12 +2,21 @@
 
 import time
 
+import numpy as np
+
 
 class Totals:
     version = "1"
 
     def evaluate(self, pools):
         return [sum(pool.values[:10].tolist()) for pool in pools]
+
+
+class Table:
+    version = "1"
+
+    def evaluate_table(self, table):
+        return np.append(table.values, 0.0)[table.rows[:, :10]].sum(axis=1)
 
 
 class Gains:
@@ -36,3 +45,23 @@ class Sleepy(Totals):
 
 class SleepyGains(Sleepy, Gains):
     pass
+
+
+class Scorer:
+    """Logs when it started and ended each batch, and a hash of each call."""
+
+    version = "1"
+    provides = ("rank_score", "value")
+
+    def __init__(self, log, seconds):
+        self.log = open(log, "ab", buffering=0)  # noqa: SIM115
+        self.seconds = seconds
+
+    def score(self, candidates):
+        start = time.perf_counter()
+        if self.seconds:
+            time.sleep(self.seconds)
+        end = time.perf_counter()
+        hashes = np.array([hash((each.query, each.key)) for each in candidates])
+        self.log.write(np.array([start, end, len(hashes)]).tobytes() + hashes.tobytes())
+        return hashes % 1000 / 1000
