@@ -65,6 +65,13 @@ class Request:
     """The evaluator calls made for it so far. If the mode `gives_calls`, those that would be."""
 
 
+class GroupErrors(Exception):
+    """Some of a batch's groups failed. What was found for the others is cached."""
+
+    def __init__(self, errors: Mapping[Request, Exception]) -> None:
+        self.errors = errors
+
+
 def read_run(name: str) -> str:
     check_range("the characters of a run's name", len(name), 0, limits.MAX_LABEL_LENGTH)
     return name or DEFAULT_RUN

@@ -19,7 +19,7 @@ from casi.errors import CasiError, EvaluatorError, UnavailableError
 from casi.evaluators.calls import Answers
 from casi_server import metrics, offload
 from casi_server.calls.fair_queue import FairQueue
-from casi_server.calls.jobs import Job
+from casi_server.calls.jobs import CallSet, Job
 from casi_server.credit.subsets import Indexes
 from casi_server.runners.base import BatchFailure, Reason, Runner
 
@@ -95,7 +95,8 @@ class Batcher:
             parts = [part for batch in self._retries for part in batch.parts]
             self._retries.clear()
             while job := self._queue.first():
-                parts.append((job, job.take(len(job.queued))))
+                job.take(part := job.peek(len(job.queued)))
+                parts.append((job, part))
             self._count_failure(parts, error)
             self._fail(parts, error)
             return
@@ -108,10 +109,11 @@ class Batcher:
         most = room = self.batch_size
         candidates = _MAX_BATCH_CANDIDATES
         while room and candidates > 0 and (job := self._queue.first()):
-            if room < len(job.queued) <= most and room <= (1 - _FULL_ENOUGH) * most:
+            places = job.peek(most + 1)
+            if room < len(places) <= most and room <= (1 - _FULL_ENOUGH) * most:
                 break
-            sizes = job.calls.sizes[job.queued[:room]].cumsum()
-            places = job.take(min(int(sizes.searchsorted(candidates)) + 1, room))
+            sizes = job.calls.sizes.take(places[:room]).cumsum()
+            job.take(places := places[: min(int(sizes.searchsorted(candidates)) + 1, room)])
             self._queue.advance(len(places))
             parts.append((job, places))
             room, candidates = room - len(places), candidates - sizes[len(places) - 1]
@@ -120,15 +122,16 @@ class Batcher:
     async def _send(self, batch: _Batch) -> None:
         parts, info = batch.parts, self._runner.info
         try:
-            for job, _ in parts:
+            for job, places in parts:
                 if job.calls.info != info:
-                    job.stop(UnavailableError(f"{job.calls.info.label} was replaced meanwhile"))
-            paid = await asyncio.gather(*itertools.starmap(_pay, parts))
+                    job.fail(places, UnavailableError(f"{job.calls.info.label} has been replaced"))
+            paying = list(itertools.starmap(_pay, parts))
+            paid = await asyncio.gather(*paying) if len(parts) > 1 else [await paying[0]]
             if parts := list(itertools.compress(parts, paid)):
                 await self._deliver(parts, await self._exchange(parts))
         except Exception as error:
             for job, places in parts:
-                self._count(job, len(places))
+                self._count(job.calls, places, len(places))
             self.is_quick = False
             self._count_failure(parts, error)
             self._retry_or_fail(parts, error, batch.alone)
@@ -160,12 +163,12 @@ class Batcher:
             for row in np.flatnonzero(failed[rows]).tolist():
                 failure = failures[rows.start + row]
                 metrics.evaluator_failures.labels(self._name, failure.reason).inc()
-                job.stop(self._as_error(failure))
+                job.fail(places, self._as_error(failure))
             if len(turned_away := places[deferred[rows]]):
                 await job.reservation.refund(len(turned_away))
                 job.queue(turned_away)
                 self._queue.add_first(job)
-            self._count(job, len(places) - len(turned_away))
+            self._count(job.calls, places, len(places) - len(turned_away))
             job.finish(places)
 
     def _back_off(self, waits: Collection[float | None], *, any_answered: bool) -> None:
@@ -190,12 +193,13 @@ class Batcher:
 
     def _fail(self, parts: list[_Part], error: Exception) -> None:
         for job, places in parts:
-            job.stop(self._as_error(error))
+            job.fail(places, self._as_error(error))
             job.finish(places)
 
-    def _count(self, job: Job, calls: int) -> None:
-        job.request.calls += calls
-        metrics.count_calls(job.backend, self._name, job.request.run, calls)
+    def _count(self, calls: CallSet, places: Indexes, made: int) -> None:
+        request = calls.owner(places)
+        request.calls += made
+        metrics.count_calls(calls.backend, self._name, request.run, made)
 
     def _count_failure(self, parts: list[_Part], error: Exception) -> None:
         calls = sum(len(places) for _, places in parts)
@@ -207,7 +211,7 @@ class Batcher:
         log.warning("batch failed", evaluator=self._name, reason=reason, calls=calls)
 
     def _as_error(self, error: Exception) -> Exception:
-        """A fresh error for each job, since raising one changes its traceback."""
+        """A fresh error for each group, since raising one changes its traceback."""
         if isinstance(error, BatchFailure):
             kind = "scorer" if self._runner.info.provides else "evaluator"
             return EvaluatorError(f"the {kind} {self._name} {error}")
@@ -215,13 +219,13 @@ class Batcher:
 
 
 async def _pay(job: Job, places: Indexes) -> bool:
-    """Charges for calls that are about to be made. If it cannot, the job fails."""
+    """Charges for calls that are about to be made. If it cannot, their owner fails."""
     try:
-        if not job.stopped:
+        if job.wants(places):
             await job.reservation.charge(len(places))
             return True
     except Exception as error:
-        job.stop(error)
+        job.fail(places, error)
     job.finish(places)
     return False
 

@@ -1,4 +1,4 @@
-"""Gets a group's answers: from the cache, from whoever is asking already, or by asking."""
+"""Gets groups' answers: from the cache, from whoever is asking already, or by asking."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from casi_server.calls.jobs import CallSet, Job
 from casi_server.calls.repeats import Samples
 from casi_server.calls.single_flight import SingleFlight
 from casi_server.credit.subsets import Floats, Indexes
-from casi_server.requests import Request
+from casi_server.requests import GroupErrors
 from casi_server.runners.base import Runner
 from casi_server.store.cache import Cache
 from casi_server.store.storage import Storage
 
 _POLL_SECONDS = 0.002, 0.25  # within these, a quarter of the time waited so far
-_GROUPS_AHEAD = _BATCHES_A_GROUP = 4
+_JOBS_AHEAD = _BATCHES_A_JOB = 4
 
 
 @asynccontextmanager
@@ -57,23 +57,24 @@ class CachedCalls:
     async def price(self, calls: CallSet, *, use_cache: bool) -> int:
         """The calls that `ask` would make now. Spends none."""
         if not use_cache:
-            return len(calls.ids) * self._repeats
-        cached = await self._storage.cache_for(calls.info).get(calls.page, calls.ids)
+            return len(calls.keys) * self._repeats
+        cached = await self._storage.cache_for(calls.info).get(calls.keys)
         return len(cached.missing) * self._repeats
 
-    async def ask(self, calls: CallSet, request: Request, backend: str) -> Floats:
-        """A row of `Answers.numbers` for each call."""
-        job = Job(calls, request, backend)
+    async def ask(self, calls: CallSet) -> Floats:
+        """A row of `Answers.numbers` for each call. Raises `GroupErrors` if any call fails."""
+        job, ids = Job(calls), calls.keys.ids
         async with self._lookahead(job):
             begun = time.monotonic()
-            await self._shielded_round(job)
-            metrics.count_lookups(calls.page.tier, len(calls.ids), misses=job.claimed)
             while len(missing := job.rows.missing):
-                if self._flights.free(calls.ids[missing]).all():  # another replica has them
-                    pause = np.clip((time.monotonic() - begun) / 4, *_POLL_SECONDS)
-                    await asyncio.sleep(pause * random.uniform(0.5, 1.5))
-                await self._flights.wait(calls.ids[missing])
-                await self._shielded_round(job)
+                await self._shielded_round(job, missing)
+                if len(missing := job.rows.missing):
+                    if self._flights.free(ids[missing]).all():  # another replica has them
+                        pause = np.clip((time.monotonic() - begun) / 4, *_POLL_SECONDS)
+                        await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+                    await self._flights.wait(ids[missing])
+        tier = "candidate" if calls.info.provides else "pool"
+        metrics.count_lookups(tier, len(ids), misses=job.claimed)
         return job.rows.numbers
 
     async def drain(self) -> None:
@@ -85,44 +86,43 @@ class CachedCalls:
 
     def _lookahead(self, job: Job) -> AbstractAsyncContextManager[None]:
         """A stream claims only enough to keep the evaluator fed, however long its backlog is."""
-        share = self.batcher.batch_size * max(_BATCHES_A_GROUP, self.runner.slots)
-        ahead = self._lookaheads.setdefault(job.request.stream, Allowance(_GROUPS_AHEAD * share))
-        return ahead.holding(min(len(job.calls.ids), share))
+        share = self.batcher.batch_size * max(_BATCHES_A_JOB, self.runner.slots)
+        ahead = self._lookaheads.setdefault(job.stream, Allowance(_JOBS_AHEAD * share))
+        return ahead.holding(min(len(job.calls.keys), share))
 
-    async def _shielded_round(self, job: Job) -> None:
+    async def _shielded_round(self, job: Job, missing: Indexes) -> None:
         """A round outlives a cancelled group, to store what was paid for and free the rest."""
-        task = asyncio.create_task(self._round(job))
+        task = asyncio.create_task(self._round(job, missing))
         self._rounds.add(task)
         task.add_done_callback(self._rounds.discard)
         try:
             await asyncio.shield(task)
         except asyncio.CancelledError:
-            job.stop()
+            job.cancel()
             raise
 
-    async def _round(self, job: Job) -> None:
+    async def _round(self, job: Job, missing: Indexes) -> None:
         """Takes what is cached, and evaluates what nobody else is evaluating."""
-        page, ids, rows = job.calls.page, job.calls.ids, job.rows
-        cache, missing = self._storage.cache_for(job.calls.info), rows.missing
-        free = missing[self._flights.free(ids[missing])]
-        with self._flights.holding(ids[free]):
-            cached, claimed = await cache.claim(page, ids[free])
-        rows.merge(free, cached)
-        if len(mine := free[claimed]):
-            with self._flights.holding(ids[mine]):
+        keys, rows, cache = job.calls.keys, job.rows, self._storage.cache_for(job.calls.info)
+        free = missing[self._flights.free(keys.ids[missing])]
+        with self._flights.holding(keys.ids[free]) as let_go:
+            cached, claimed = await cache.claim(keys[free])
+            rows.merge(free, cached)
+            let_go(keys.ids[free[~claimed]])
+            if len(mine := free[claimed]):
                 try:
                     await self._evaluate(job, mine, cache)
                 finally:
-                    await cache.release(page, ids[mine[~rows.found[mine]]])
+                    await cache.release(keys[mine[~rows.found[mine]]])
 
     async def _evaluate(self, job: Job, mine: Indexes, cache: Cache) -> None:
-        """The budget must cover others' calls too, since this group takes over if they are dropped.
+        """The budget must cover others' calls too, since this job takes over if they are dropped.
 
-        A group that cannot hold that much stands aside until the way is clear.
+        A job that cannot hold that much stands aside until the way is clear.
         """
         calls, missing = job.calls, len(job.rows.missing)
-        job.request.mode.check_may_call(missing * self._repeats)
-        async with self._storage.budgets.reservation(job.request.run) as job.reservation:
+        calls.requests[0].mode.check_may_call(missing * self._repeats)
+        async with self._storage.budgets.reservation(calls.requests[0].run) as job.reservation:
             try:
                 if not await job.reservation.hold(missing * self._repeats):
                     return
@@ -136,6 +136,6 @@ class CachedCalls:
             samples = Samples(self._repeats, of_scorer=bool(calls.info.provides))
             while answers := await job.next_answers():
                 places, numbers = samples.add(answers)
-                job.rows.fill(places, await cache.put(calls.page, calls.ids[places], numbers))
-        if job.error:
-            raise job.error
+                job.rows.fill(places, await cache.put(calls.keys[places], numbers))
+        if job.errors:
+            raise GroupErrors(job.errors)

@@ -23,7 +23,7 @@ class FairQueue:
         self._waiting: Counter[object] = Counter()
 
     def add(self, job: Job) -> None:
-        stream = job.request.stream
+        stream = job.stream
         end = max(self._last_ends.get(stream, 0.0), self._now) + len(job.queued)
         self._last_ends[stream] = end
         self._push(end, job)
@@ -35,7 +35,7 @@ class FairQueue:
     def first(self) -> Job | None:
         """The job whose turn it is, for as long as it has calls queued."""
         while self._heap and not len(self._heap[0][2].queued):
-            stream = heapq.heappop(self._heap)[2].request.stream
+            stream = heapq.heappop(self._heap)[2].stream
             self._waiting[stream] -= 1
             if not self._waiting[stream]:
                 del self._waiting[stream]
@@ -47,5 +47,5 @@ class FairQueue:
         self._now += calls / len(self._waiting)
 
     def _push(self, end: float, job: Job) -> None:
-        self._waiting[job.request.stream] += 1
+        self._waiting[job.stream] += 1
         heapq.heappush(self._heap, (end, next(self._arrivals), job))

@@ -1,9 +1,10 @@
-"""The calls that one group needs, and their progress through the evaluator."""
+"""The calls that a batch of groups needs, and their progress through the evaluator."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,70 +14,101 @@ from casi_server.credit.subsets import Floats, Indexes
 from casi_server.requests import Request
 from casi_server.runners.base import EvaluatorInfo
 from casi_server.store.budgets import Reservation
-from casi_server.store.cache import Ids, Page, Rows
+from casi_server.store.cache import Keys, Rows
+
+_GATHERING_SECONDS = 0.05  # answers wait this long for more, to be stored with one command
 
 
 @dataclass(frozen=True, slots=True)
 class CallSet:
-    """A group's distinct pools, or candidates to score. They take up memory only when built."""
+    """Distinct pools, or candidates to score, of some groups of one run and one stream.
+
+    A call is a place in these arrays, and takes up memory only when it is built.
+    """
 
     info: EvaluatorInfo
-    page: Page
-    ids: Ids
+    backend: str
+    requests: Sequence[Request]
+    owners: Indexes
+    """Ascending. The first request that needs each call, which pays for it and fails with it."""
+    keys: Keys
     sizes: Indexes
     """How many candidates each sends."""
     build: Callable[[Indexes], list[Calls]]
-    """The calls at some places of `ids`, in that order."""
+    """The calls at some places, all of one owner, in that order."""
     work: int
     """Of building one."""
     keep: int | None
-    """How many of an answer's numbers the group reads, if not all."""
+    """How many of an answer's numbers are read, if not all."""
+
+    def owner(self, places: Indexes) -> Request:
+        return self.requests[int(self.owners[places[0]])]
 
 
 class Job:
-    """Calls wait in `queued`, and end in `answers` or `error`. Each is a place in the `CallSet`."""
+    """Calls wait in `queued`, travel in parts of one owner, and end in `answers` or `errors`."""
 
     reservation: Reservation
     """Open while there are calls queued or sent."""
 
-    def __init__(self, calls: CallSet, request: Request, backend: str) -> None:
+    def __init__(self, calls: CallSet) -> None:
         self.calls = calls
-        self.request = request
-        self.backend = backend
-        self.rows = Rows(len(calls.ids), calls.keep)
+        self.stream = calls.requests[0].stream
+        self.rows = Rows(len(calls.keys), calls.keep)
         self.claimed = 0
         self.queued = np.empty(0, np.intp)
         self.answers: list[tuple[Indexes, Floats]] = []
-        self.error: Exception | None = None
-        self.stopped = False
+        self.errors: dict[Request, Exception] = {}
+        self._cancelled = False
         self._sent = 0
-        self._changed = asyncio.Event()
+        self._answered, self._ended = asyncio.Event(), asyncio.Event()
+
+    def wants(self, part: Indexes) -> bool:
+        return not (self._cancelled or self.calls.owner(part) in self.errors)
 
     def queue(self, places: Indexes) -> None:
-        if not self.stopped:
+        if self.wants(places):
             self.queued = np.concatenate([places, self.queued])
+            self._ended.clear()
 
-    def take(self, count: int) -> Indexes:
-        """The next calls, which must be handed back to `finish`."""
-        places, self.queued = self.queued[:count], self.queued[count:]
-        self._sent += len(places)
-        return places
+    def peek(self, most: int) -> Indexes:
+        """The first calls that are queued, for as long as they have one owner."""
+        owners = self.calls.owners.take(self.queued[:most])
+        return self.queued[: (owners != owners[0]).argmax() or most]
 
-    def finish(self, places: Indexes) -> None:
-        self._sent -= len(places)
-        self._changed.set()
+    def take(self, part: Indexes) -> None:
+        """Starts on calls from `peek`, which must be handed back to `finish`."""
+        self.queued = self.queued[len(part) :]
+        self._sent += len(part)
 
-    def stop(self, error: Exception | None = None) -> None:
-        """Spends no more. Calls that are on their way still bring their answers."""
-        self.error = self.error or error
-        self.stopped = True
+    def finish(self, part: Indexes) -> None:
+        self._sent -= len(part)
+        self._notify()
+
+    def fail(self, part: Indexes, error: Exception) -> None:
+        """Spends no more on the part's owner. Calls on their way still bring their answers."""
+        self.errors.setdefault(self.calls.owner(part), error)
+        owners = self.calls.owners
+        self.queued = self.queued[owners.take(self.queued) != owners[part[0]]]
+
+    def cancel(self) -> None:
+        self._cancelled = True
         self.queued = self.queued[:0]
-        self._changed.set()
+        self._notify()
 
     async def next_answers(self) -> list[tuple[Indexes, Floats]]:
         """Empty once no more can come."""
-        while not self.answers and (self._sent or len(self.queued)):
-            self._changed.clear()
-            await self._changed.wait()
+        self._answered.clear()
+        self._notify()
+        await self._answered.wait()
+        if not self._ended.is_set():
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._ended.wait(), _GATHERING_SECONDS)
         answers, self.answers = self.answers, []
         return answers
+
+    def _notify(self) -> None:
+        if not (self._sent or len(self.queued)):
+            self._ended.set()
+        if self.answers or self._ended.is_set():
+            self._answered.set()

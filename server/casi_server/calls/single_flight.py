@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -20,6 +20,8 @@ class SingleFlight:
 
     def free(self, ids: Ids) -> NDArray[np.bool_]:
         halves = ids[:, 0].tolist()
+        if self._flights.keys().isdisjoint(halves):
+            return np.ones(len(halves), bool)
         return ~np.fromiter(map(self._flights.__contains__, halves), bool, len(halves))
 
     async def wait(self, ids: Ids) -> None:
@@ -28,14 +30,21 @@ class SingleFlight:
             await flight.wait()
 
     @contextmanager
-    def holding(self, ids: Ids) -> Iterator[None]:
-        """For ids that are free."""
-        ended = asyncio.Event()
-        held = dict.fromkeys(ids[:, 0].tolist(), ended)
+    def holding(self, ids: Ids) -> Iterator[Callable[[Ids], None]]:
+        """For ids that are free. It yields a function that frees some of them early."""
+        changed = asyncio.Event()
+        held = dict.fromkeys(ids[:, 0].tolist(), changed)
         self._flights.update(held)
+
+        def let_go(some: Ids) -> None:
+            for half in set(some[:, 0].tolist()):
+                del held[half], self._flights[half]
+            changed.set()
+            changed.clear()
+
         try:
-            yield
+            yield let_go
         finally:
             for half in held:
                 del self._flights[half]
-            ended.set()
+            changed.set()

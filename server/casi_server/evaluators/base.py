@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import ClassVar
 
 from casi.errors import EvaluatorError
@@ -11,19 +10,11 @@ from casi.results import EvaluatorKind
 from casi_server.batches import Batch, plan_snapshots
 from casi_server.credit.plans import Plan
 from casi_server.credit.subsets import Floats
-from casi_server.requests import Request
 from casi_server.runners.base import EvaluatorInfo
 
 
 class NoGainsError(EvaluatorError):
     """The evaluator returned a total where each candidate's gain was wanted."""
-
-
-class GroupErrors(Exception):
-    """Some of a batch's groups failed. What the others needed is cached."""
-
-    def __init__(self, errors: Mapping[Request, Exception]) -> None:
-        self.errors = errors
 
 
 class Evaluator(ABC):

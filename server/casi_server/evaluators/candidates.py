@@ -164,11 +164,19 @@ def with_numbers(hashes: Hashes, numbers: Floats) -> Hashes:
     return mixed(hashes + numbers.view(np.uint64))
 
 
-def distinct_by_group(ids: Ids, groups: Indexes) -> tuple[Indexes, Indexes]:
-    """One place for each distinct id of each group, group by group; and each id's among those."""
-    chosen = representatives(ids, groups)
-    firsts = np.flatnonzero(chosen == np.arange(len(chosen)))
-    firsts = firsts[groups[firsts].argsort(kind="stable")]
-    numbers = np.empty(len(chosen), np.intp)
+def distinct(ids: Ids, groups: Indexes | None = None) -> tuple[Indexes, Indexes]:
+    """One place for each distinct id, and each id's number among those.
+
+    With `groups`, each place is in the first group that has the id, and they go group by group.
+    """
+    if groups is None:
+        order = np.arange(len(ids))
+        chosen = representatives(ids, np.zeros_like(order))
+    else:
+        order = groups.argsort(kind="stable")
+        backwards, chosen = order[::-1], np.empty_like(order)  # since the last of equals is chosen
+        chosen[backwards] = backwards[representatives(ids[backwards], np.zeros_like(order))]
+    firsts = order.compress(chosen.take(order) == order)
+    numbers = np.empty_like(order)
     numbers[firsts] = np.arange(len(firsts))
     return firsts, numbers.take(chosen)

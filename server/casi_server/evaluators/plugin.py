@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
-import functools
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -19,21 +16,21 @@ from casi_server.calls.jobs import CallSet
 from casi_server.credit.plans import Plan
 from casi_server.credit.snapshot import digest
 from casi_server.credit.subsets import Floats, Indexes
-from casi_server.evaluators.base import Evaluator, GroupErrors
+from casi_server.evaluators.base import Evaluator
 from casi_server.evaluators.candidates import Candidates
 from casi_server.offload import Offload
-from casi_server.requests import Mode, Request
+from casi_server.requests import Mode
 from casi_server.runners.base import EvaluatorInfo
-from casi_server.store.cache import Ids, Page, stacked
+from casi_server.store.cache import Ids, Keys, Page, Tier, widened
 
 
 class Needs(Protocol):
-    """A batch's calls: each group's distinct pools or candidates, group after group."""
+    """A batch's calls: its distinct pools or candidates, in the order of their groups."""
 
     candidates: Candidates
     ids: Ids
     rollouts: Indexes
-    """For each call, a rollout that needs it."""
+    """For each call, a rollout of the first group that needs it."""
     sizes: Indexes
     work: int
     keep: int | None
@@ -60,44 +57,40 @@ class PlugInEvaluator(Evaluator):
         return await self._calls.runner.identify()
 
     async def price(self, batch: Batch, plans: list[Plan]) -> int:
-        call_sets = _by_group(batch, await self._needs(batch, plans))
-        use_cache = batch.mode is Mode.PLAN
-        return sum([await self._calls.price(calls, use_cache=use_cache) for _, calls in call_sets])
+        calls = _call_set(batch, await self._needs(batch, plans))
+        return await self._calls.price(calls, use_cache=batch.mode is Mode.PLAN)
 
     @abstractmethod
     async def _needs(self, batch: Batch, plans: list[Plan]) -> Needs: ...
 
     async def _ask(self, batch: Batch, needs: Needs) -> Floats:
-        """A row of `Answers.numbers` for each call. Each group pays, and fails, by itself."""
-        backend = batch.rules.options.backend
-        asked = {r: self._calls.ask(calls, r, backend) for r, calls in _by_group(batch, needs)}
-        answers = await asyncio.gather(*asked.values(), return_exceptions=True)
-        errors = {r: it for r, it in zip(asked, answers, strict=True) if isinstance(it, Exception)}
-        if errors:
-            raise GroupErrors(errors)
-        return stacked([np.zeros((0, 2)), *map(np.asarray, answers)])
+        """A row of `Answers.numbers` for each call."""
+        return widened(await self._calls.ask(_call_set(batch, needs)), 2)
 
 
-def _by_group(batch: Batch, needs: Needs) -> Iterator[tuple[Request, CallSet]]:
-    bounds = batch.groups[needs.rollouts].searchsorted(np.arange(len(batch.requests) + 1)).tolist()
-    for request, (start, stop) in zip(batch.requests, itertools.pairwise(bounds), strict=True):
-        if start < stop:
-            query = batch.prompts[needs.rollouts[start]].query
-            page = Page(
-                "candidate" if batch.info.provides else "pool",
-                digest(batch.info.digest + query.encode()),
-                shared=not query,
-            )
-            ids, sizes = needs.ids[start:stop], needs.sizes[start:stop]
-            build = functools.partial(_build, needs, start)
-            yield request, CallSet(batch.info, page, ids, sizes, build, needs.work, needs.keep)
+def _call_set(batch: Batch, needs: Needs) -> CallSet:
+    tier: Tier = "candidate" if batch.info.provides else "pool"
+    queries = [request.query if batch.info.uses_query else "" for request in batch.requests]
+    homes = {query: home for home, query in enumerate(dict.fromkeys(queries))}
+    pages = [Page(tier, digest(batch.info.digest + q.encode()), shared=not q) for q in homes]
+    owners = batch.groups.take(needs.rollouts)
+    headings = needs.candidates.headings[0].take(needs.rollouts)
 
+    def build(calls: Indexes) -> list[Calls]:
+        """Rollouts share a table as long as they have the same context and the same columns."""
+        return list(map(needs.build, runs(calls, headings.take(calls))))
 
-def _build(needs: Needs, start: int, places: Indexes) -> list[Calls]:
-    """Rollouts share a table as long as they have the same context and the same columns."""
-    calls = start + places
-    headings = needs.candidates.headings[0].take(needs.rollouts.take(calls))
-    return list(map(needs.build, runs(calls, headings)))
+    return CallSet(
+        info=batch.info,
+        backend=batch.rules.options.backend,
+        requests=batch.requests,
+        owners=owners,
+        keys=Keys(needs.ids, pages, np.take([homes[query] for query in queries], owners)),
+        sizes=needs.sizes,
+        build=build,
+        work=needs.work,
+        keep=needs.keep,
+    )
 
 
 def runs(items: Indexes, labels: NDArray[np.integer]) -> list[Indexes]:

@@ -13,9 +13,10 @@ from casi_server.credit.plans import Plan
 from casi_server.credit.pools import rank_pools
 from casi_server.credit.subsets import Floats, Indexes, all_actions
 from casi_server.credit.table import Table, tabulate
-from casi_server.evaluators.base import Evaluator, GroupErrors, NoGainsError
+from casi_server.evaluators.base import Evaluator, NoGainsError
 from casi_server.evaluators.builtin import top_k_values
 from casi_server.offload import Offload
+from casi_server.requests import GroupErrors
 
 
 async def ranked_pools(

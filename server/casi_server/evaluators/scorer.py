@@ -18,7 +18,7 @@ from casi_server.credit.snapshot import Snapshot
 from casi_server.credit.subsets import Floats, Indexes
 from casi_server.credit.validation import read_entries
 from casi_server.evaluators.builtin import top_k_values
-from casi_server.evaluators.candidates import Candidates, distinct_by_group
+from casi_server.evaluators.candidates import Candidates, distinct
 from casi_server.evaluators.plugin import PlugInEvaluator
 
 _WORK_PER_ENTRY = 256
@@ -35,8 +35,8 @@ class ScorerEvaluator(PlugInEvaluator):
             return super().plan(batch)
         rules, workload = batch.rules, Workload(batch.rules)
         for snapshot in batch.snapshots:
-            distinct = len(np.unique(read_entries([snapshot], rules.options.fusion).candidates))
-            most = candidates_that_count(len(snapshot.counts), distinct, rules)
+            count = len(np.unique(read_entries([snapshot], rules.options.fusion).candidates))
+            most = candidates_that_count(len(snapshot.counts), count, rules)
             workload.add(snapshot.split_turns(), most)
         by_turns = {each.split_turns(): each for each in reversed(batch.snapshots)}
         plan_snapshots(
@@ -72,7 +72,7 @@ class DistinctCandidates:
     def __init__(self, batch: Batch, plans: list[Plan]) -> None:
         self.candidates = candidates = Candidates(batch, with_values=False)
         ids = candidates.hashes(np.arange(len(candidates.rollouts))).T
-        firsts, self._numbers = distinct_by_group(ids, batch.groups[candidates.rollouts])
+        firsts, self._numbers = distinct(ids, batch.groups[candidates.rollouts])
         self._is_needed = np.full(len(firsts), "rank_score" in batch.info.provides)
         for plan in plans:
             entries = candidates.entries_of(plan.table)

@@ -16,7 +16,7 @@ from casi_server.credit.plans import Plan
 from casi_server.credit.snapshot import digest
 from casi_server.credit.subsets import Floats, Indexes
 from casi_server.evaluators.base import Evaluator
-from casi_server.store.cache import Cache, Ids, Page, Rows, stacked, widened
+from casi_server.store.cache import Cache, Keys, Page, Rows, stacked, widened
 from casi_server.store.storage import Storage
 
 
@@ -44,7 +44,7 @@ class SnapshotCache:
     async def _fill_in_turn(
         self, evaluator: Evaluator, batch: Batch, lookups: list[_Lookup]
     ) -> None:
-        ids = np.concatenate([lookup.ids for lookup in lookups])
+        ids = np.concatenate([lookup.keys.ids for lookup in lookups])
         await self._flights.wait(ids)
         with self._flights.holding(ids):
             await self._fill(evaluator, batch, lookups)
@@ -56,7 +56,7 @@ class SnapshotCache:
             for lookup in lookups:
                 if blocks := [next(evaluated) for _ in lookup.lacking]:
                     missing = lookup.rows.missing
-                    standing = await cache.put(lookup.page, lookup.ids[missing], stacked(blocks))
+                    standing = await cache.put(lookup.keys[missing], stacked(blocks))
                     lookup.rows.fill(missing, standing)
 
 
@@ -64,8 +64,7 @@ class SnapshotCache:
 class _Lookup:
     """Plans whose rows are of like width. Equal snapshots among them share one entry."""
 
-    page: Page
-    ids: Ids
+    keys: Keys
     rows: Rows
     plans: list[tuple[Plan, Indexes]]
     """With each rollout's entry. Entries are numbered as they are first met."""
@@ -89,7 +88,7 @@ class _Lookup:
 async def _read(cache: Cache, lookups: list[_Lookup]) -> list[Plan]:
     for lookup in lookups:
         wanted = lookup.rows.missing
-        cached = await cache.get(lookup.page, lookup.ids[wanted])
+        cached = await cache.get(lookup.keys[wanted])
         metrics.count_lookups("snapshot", len(wanted), misses=len(cached.missing))
         lookup.rows.merge(wanted, cached)
         lookup.find_lacking()
@@ -121,7 +120,7 @@ def _lookups(batch: Batch, plans: list[Plan]) -> Iterator[_Lookup]:
         rows = Rows(len(ids))
         rows.found[empty] = True  # with no candidates, it is worth 0 throughout
         page = Page("snapshot", digest(game.encode()), shared=True)
-        yield _Lookup(page, ids, rows, list(zip(alike, entries, strict=True)), [])
+        yield _Lookup(Keys.on(page, ids), rows, list(zip(alike, entries, strict=True)), [])
 
 
 def _width(plan: Plan) -> int:

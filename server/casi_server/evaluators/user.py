@@ -11,9 +11,10 @@ from casi_server.batches import Batch, work_of
 from casi_server.credit.plans import Plan
 from casi_server.credit.pools import list_pools, rank_pools, sum_pools
 from casi_server.credit.subsets import Floats, Indexes
-from casi_server.evaluators.base import GroupErrors, NoGainsError
-from casi_server.evaluators.candidates import Candidates, Hashes, distinct_by_group, with_numbers
+from casi_server.evaluators.base import NoGainsError
+from casi_server.evaluators.candidates import Candidates, Hashes, distinct, with_numbers
 from casi_server.evaluators.plugin import PlugInEvaluator, runs
+from casi_server.requests import GroupErrors
 from casi_server.store.cache import widened
 
 
@@ -71,7 +72,7 @@ class DistinctPools:
         all_sizes = np.concatenate(sizes)
         filled = np.flatnonzero(all_sizes)
         all_subsets, all_ids = np.hstack(subsets)[:, filled], np.hstack(ids).T[filled]
-        firsts, numbers = distinct_by_group(all_ids, batch.groups[all_subsets[2]])
+        firsts, numbers = distinct(all_ids, batch.groups[all_subsets[2]])
         self.ids, self.sizes = all_ids[firsts], all_sizes[filled[firsts]]
         self._plan_numbers, self._rows, self.rollouts, self._places = all_subsets[:, firsts]
         self._calls = np.full(len(all_sizes), -1)
@@ -91,7 +92,7 @@ class DistinctPools:
         is_used[listed] = True
         used = np.flatnonzero(is_used)
         # Rollouts share most of their candidates, and each is sent once.
-        firsts, numbers = distinct_by_group(self._hashes.T[used], np.zeros_like(used))
+        firsts, numbers = distinct(self._hashes.take(used, axis=1).T)
         rows = np.empty(len(is_used), np.int32)
         rows[used] = numbers
         return PoolCalls(

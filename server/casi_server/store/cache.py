@@ -14,7 +14,7 @@ from casi_server.credit.subsets import Floats, Indexes
 Tier = Literal["snapshot", "pool", "candidate"]
 
 Ids = NDArray[np.uint64]
-"""(entries, 2) A 128-bit hash for each entry. Those given to a cache at once are distinct."""
+"""(entries, 2) A 128-bit hash for each entry."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,26 @@ class Page:
     digest: bytes
     shared: bool
     """Whether it serves every query, and so can grow large."""
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Distinct entries."""
+
+    ids: Ids
+    pages: Sequence[Page]
+    homes: Indexes
+    """Each one's place in `pages`."""
+
+    @classmethod
+    def on(cls, page: Page, ids: Ids) -> Keys:
+        return cls(ids, [page], np.zeros(len(ids), np.intp))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, places: Indexes) -> Keys:
+        return Keys(self.ids.take(places, axis=0), self.pages, self.homes.take(places))
 
 
 class Rows:
@@ -73,13 +93,13 @@ def stacked(blocks: Sequence[Floats]) -> Floats:
 class Cache(Protocol):
     """Entries expire, and may be evicted sooner. A fault of the cache is a miss, never an error."""
 
-    async def get(self, page: Page, ids: Ids) -> Rows: ...
+    async def get(self, keys: Keys) -> Rows: ...
 
-    async def put(self, page: Page, ids: Ids, numbers: Floats) -> Floats:
+    async def put(self, keys: Keys, numbers: Floats) -> Floats:
         """Stores each row unless its id has one, and returns the rows that stand."""
 
-    async def claim(self, page: Page, ids: Ids) -> tuple[Rows, NDArray[np.bool_]]:
+    async def claim(self, keys: Keys) -> tuple[Rows, NDArray[np.bool_]]:
         """As `get`, and which of the misses this replica is to fill: those that no other is."""
 
-    async def release(self, page: Page, ids: Ids) -> None:
+    async def release(self, keys: Keys) -> None:
         """Gives up claims that this replica will not fill."""

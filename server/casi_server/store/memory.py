@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from casi_server.credit.subsets import Floats
-from casi_server.store.cache import Ids, Page, Rows, stacked
+from casi_server.credit.subsets import Floats, Indexes
+from casi_server.store.cache import Ids, Keys, Page, Rows, stacked
 
 RUN_OVERHEAD_BYTES = 1200  # what Python spends on a run and its page, besides the numbers
 _MAX_RUN_BYTES = 2**24  # merging more would stall the event loop
@@ -47,35 +48,38 @@ class MemoryCache:
         self._pages: dict[Page, list[_Run]] = {}
         self._by_last_use: OrderedDict[_Run, None] = OrderedDict()
 
-    def __contains__(self, page: Page) -> bool:
-        return page in self._pages
+    def __len__(self) -> int:
+        return len(self._by_last_use)
 
-    async def get(self, page: Page, ids: Ids) -> Rows:
-        rows, now = Rows(len(ids)), time.monotonic()
-        for run in list(self._pages.get(page, ())):
-            if run.expires <= now:
-                self._drop(run)
-                continue
-            places = run.halves[0].searchsorted(ids[:, 0])
-            equal = run.halves.take(places, axis=1, mode="clip") == ids.T
-            if len(hits := np.flatnonzero(equal[0] & equal[1])):
-                rows.fill(hits, run.numbers[places[hits]])
-                self._by_last_use.move_to_end(run)
+    async def get(self, keys: Keys) -> Rows:
+        rows, now = Rows(len(keys)), time.monotonic()
+        for page, wanted in _by_page(keys):
+            halves = keys.ids[wanted].T
+            for run in list(self._pages.get(page, ())):
+                if run.expires <= now:
+                    self._drop(run)
+                    continue
+                places = run.halves[0].searchsorted(halves[0])
+                equal = run.halves.take(places, axis=1, mode="clip") == halves
+                if len(hits := np.flatnonzero(equal[0] & equal[1])):
+                    rows.fill(wanted[hits], run.numbers[places[hits]])
+                    self._by_last_use.move_to_end(run)
         return rows
 
-    async def put(self, page: Page, ids: Ids, numbers: Floats) -> Floats:
-        stored = await self.get(page, ids)
-        new = stored.missing
-        run = _Run.of(page, ids[new], numbers[new], time.monotonic() + self._ttl)
-        if len(new) and run.size <= self._max_bytes:
-            self._add(run)
+    async def put(self, keys: Keys, numbers: Floats) -> Floats:
+        stored = await self.get(keys)
+        for page, given in _by_page(keys):
+            new = given[~stored.found[given]]
+            run = _Run.of(page, keys.ids[new], numbers[new], time.monotonic() + self._ttl)
+            if len(new) and run.size <= self._max_bytes:
+                self._add(run)
         return stored.over(numbers)
 
-    async def claim(self, page: Page, ids: Ids) -> tuple[Rows, NDArray[np.bool_]]:
-        rows = await self.get(page, ids)
+    async def claim(self, keys: Keys) -> tuple[Rows, NDArray[np.bool_]]:
+        rows = await self.get(keys)
         return rows, ~rows.found
 
-    async def release(self, page: Page, ids: Ids) -> None:
+    async def release(self, keys: Keys) -> None:
         """There is no other replica to tell."""
 
     def _add(self, run: _Run) -> None:
@@ -105,3 +109,8 @@ class MemoryCache:
         self._pages[run.page].remove(run)
         if not self._pages[run.page]:
             del self._pages[run.page]
+
+
+def _by_page(keys: Keys) -> Iterator[tuple[Page, Indexes]]:
+    for home, page in enumerate(keys.pages):
+        yield page, np.flatnonzero(keys.homes == home)

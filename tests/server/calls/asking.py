@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -12,8 +11,9 @@ from casi.evaluators.calls import CandidateTable, PoolCalls
 from casi_server.calls.cached import open_calls
 from casi_server.calls.jobs import CallSet
 from casi_server.credit.snapshot import digest
+from casi_server.requests import GroupErrors, Mode, Request
 from casi_server.runners import open_runner
-from casi_server.store.cache import Page
+from casi_server.store.cache import Keys, Page
 from casi_server.store.memory import MemoryCache
 from casi_server.store.storage import Storage
 from tests.server.evaluators.bench import PLUGINS, Bench
@@ -62,7 +62,7 @@ class Asking(Bench):
         ):
             yield self.calls
 
-    def call_set(self, query, pools=1, *, keep=1):
+    def call_set(self, query, pools=1, *, keep=1, stream=None, run="test"):
         info = self.calls.runner.info
         firsts = np.arange(pools) if isinstance(pools, int) else np.array(pools)
 
@@ -76,18 +76,21 @@ class Asking(Bench):
 
         ids = some_ids(500, seed=list(query.encode()))
         page = Page("pool", digest(info.digest + query.encode()), shared=False)
-        return CallSet(info, page, ids[firsts], np.full(len(firsts), 3), build, 1, keep)
+        request = Request(*[None] * 14)
+        request.run, request.stream, request.mode = run, stream or object(), Mode.ASSIGN
+        owners, keys = np.zeros_like(firsts), Keys.on(page, ids[firsts])
+        return CallSet(info, "pr_rerun", [request], owners, keys, owners + 3, build, 1, keep)
 
-    def ask(self, query, pools=1, *, keep=1, stream=None, run="test", info=None):
+    def ask(self, query, pools=1, *, info=None, **details):
         """A task, so that it is under way at once. It returns the rows and the calls made."""
-        calls = self.call_set(query, pools, keep=keep)
-        request = SimpleNamespace(run=run, stream=stream or object(), calls=0)
+        calls = self.call_set(query, pools, **details)
 
         async def asking():
-            rows = await self.calls.ask(
-                replace(calls, info=info or calls.info), request, "pr_rerun"
-            )
-            return rows.tolist(), request.calls
+            try:
+                rows = await self.calls.ask(replace(calls, info=info or calls.info))
+            except GroupErrors as failed:
+                raise failed.errors[calls.requests[0]] from None
+            return rows.tolist(), calls.requests[0].calls
 
         return asyncio.create_task(asking())
 

@@ -49,7 +49,7 @@ async def test_a_backlog_is_not_claimed_until_its_turn_is_near(bench):
         asks = [bench.ask(f"q{i}", 8, stream="one") for i in range(50)]
         for _ in range(100):
             await asyncio.sleep(0)
-        free = [calls._flights.free(bench.call_set(f"q{i}", 8).ids).all() for i in range(50)]
+        free = [calls._flights.free(bench.call_set(f"q{i}", 8).keys.ids).all() for i in range(50)]
         assert free == [False] * 4 + [True] * 46
         await bench.open_gate()
         await asyncio.gather(busy, *asks)

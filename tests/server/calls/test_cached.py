@@ -36,7 +36,7 @@ async def test_overlapping_requests_share_their_pools(bench):
 async def test_cached_pools_do_not_wait_for_a_group_that_shares_them(bench):
     async with bench.open():
         calls = bench.call_set("wait gate", 2)
-        await bench.storage.cache.put(calls.page, calls.ids[:1], np.array([[42.0]]))
+        await bench.storage.cache.put(calls.keys[[0]], np.array([[42.0]]))
         slow = bench.ask("wait gate", 2)
         await until(lambda: bench.asked)
         assert await bench.totals("wait gate") == ([42], 0)
@@ -68,7 +68,7 @@ async def test_leases_outlast_a_slow_batch_and_lapse_with_their_replica(
             cancelled.cancel()
             async with replica(redis_server.url) as dying:
                 orphan = bench.call_set("orphan")
-                assert (await dying.cache.claim(orphan.page, orphan.ids))[1].all()
+                assert (await dying.cache.claim(orphan.keys))[1].all()
             waiting = other.ask("wait gate", 2)
             assert await other.totals("orphan") == ([3], 1)
             await asyncio.sleep(0.5)
@@ -81,7 +81,7 @@ async def test_the_first_value_stored_wins(bench):
         late = bench.ask("wait gate")
         await until(lambda: bench.asked)
         calls = bench.call_set("wait gate")
-        await bench.storage.cache.put(calls.page, calls.ids, np.array([[42.0]]))
+        await bench.storage.cache.put(calls.keys, np.array([[42.0]]))
         await bench.open_gate()
         assert await late == ([[42]], 1)
 

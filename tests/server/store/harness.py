@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from prometheus_client import REGISTRY
 
-from casi_server.store.cache import Page
+from casi_server.store.cache import Keys, Page
 from casi_server.store.storage import open_storage
 
 
@@ -31,14 +31,18 @@ def page(name="", *, shared=False):
     return Page("pool", hashlib.sha256(name.encode()).digest()[:16], shared)
 
 
+def keys(ids, where=None):
+    return Keys.on(where or page(), np.array(ids, np.uint64))
+
+
 async def put(cache, ids, rows, where=None):
-    standing = await cache.put(where or page(), np.array(ids, np.uint64), np.array(rows, float))
+    standing = await cache.put(keys(ids, where), np.array(rows, float))
     return standing.tolist()
 
 
 async def get(cache, ids, where=None):
     """Each id's row as a list, or None."""
-    rows = await cache.get(where or page(), np.array(ids, np.uint64))
+    rows = await cache.get(keys(ids, where))
     return [
         row.tolist() if found else None for row, found in zip(rows.numbers, rows.found, strict=True)
     ]

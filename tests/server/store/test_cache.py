@@ -6,7 +6,8 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
-from tests.server.store.harness import get, page, put, replica, some_ids
+from casi_server.store.cache import Keys
+from tests.server.store.harness import get, keys, page, put, replica, some_ids
 from tests.server.store.topologies import cluster, cluster_url
 from tests.servers import RedisServer, free_port
 
@@ -54,17 +55,25 @@ async def test_pages_are_apart_and_both_halves_of_an_id_count(cache, own):
     assert await get(cache, [[A[0], B[1]], [B[0], A[1]]], own) == [None, None]
 
 
+async def test_one_call_takes_several_pages(cache, own):
+    other = page(f"beside {own}")
+    both = Keys(np.array([A, A, B]), [own, other], np.array([1, 0, 1]))
+    await cache.put(both, np.array([[1.0], [2], [3]]))
+    assert (await cache.get(both)).numbers.tolist() == [[1], [2], [3]]
+    assert await get(cache, [A, B], own) == [[2], None]
+
+
 async def test_no_ids(cache, own):
     assert await get(cache, IDS[:0], own) == []
-    assert len(await cache.put(own, IDS[:0], np.zeros((0, 2)))) == 0
-    assert len((await cache.claim(own, IDS[:0]))[1]) == 0
-    await cache.release(own, IDS[:0])
+    assert len(await cache.put(keys(IDS[:0], own), np.zeros((0, 2)))) == 0
+    assert len((await cache.claim(keys(IDS[:0], own)))[1]) == 0
+    await cache.release(keys(IDS[:0], own))
 
 
 async def test_a_lone_replica_claims_every_miss(cache, own):
     await put(cache, [B], [[2]], own)
     for _ in range(2):
-        rows, mine = await cache.claim(own, IDS)
+        rows, mine = await cache.claim(keys(IDS, own))
         assert (rows.found.tolist(), mine.tolist()) == ([False, True, False], [True, False, True])
     assert await get(cache, IDS, own) == [None, [2], None]
 
@@ -78,9 +87,9 @@ async def test_entries_expire(url, own):
 
 async def test_more_ids_and_bytes_than_one_command_takes(cache, own):
     ids, numbers = some_ids(9000), np.arange(4500 * 200.0).reshape(4500, 200)
-    assert (await cache.claim(own, ids))[1].all()
-    np.testing.assert_array_equal(await cache.put(own, ids[::2], numbers), numbers)
-    rows = await cache.get(own, ids)
+    assert (await cache.claim(keys(ids, own)))[1].all()
+    np.testing.assert_array_equal(await cache.put(keys(ids[::2], own), numbers), numbers)
+    rows = await cache.get(keys(ids, own))
     assert rows.found.tolist() == [True, False] * 4500
     np.testing.assert_array_equal(rows.numbers[::2], numbers)
 

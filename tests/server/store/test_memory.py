@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 
 from casi_server.store.memory import RUN_OVERHEAD_BYTES, MemoryCache
-from tests.server.store.harness import get, page, put, some_ids
+from tests.server.store.harness import get, keys, page, put, some_ids
 
 ONE = some_ids(1)
 
@@ -29,8 +29,8 @@ async def test_a_row_larger_than_the_cache_is_returned_and_evicts_nothing():
 async def test_a_page_larger_than_the_cache_keeps_its_newest_entries():
     cache, ids = MemoryCache(ttl=60, max_bytes=2**20), some_ids(100_000)
     for part in np.split(ids, 400):
-        await cache.put(page(), part, np.ones((250, 2)))
-    found = (await cache.get(page(), ids)).found
+        await cache.put(keys(part), np.ones((250, 2)))
+    found = (await cache.get(keys(ids))).found
     assert found[-20_000:].all()
     assert found.sum() <= 2**20 / 32
 
@@ -39,8 +39,8 @@ async def test_the_default_size_holds_a_scorers_step_of_128_groups():
     cache, ids = MemoryCache(ttl=60, max_bytes=64 * 2**20), some_ids(4000)
     for group in range(128):
         for part in np.split(ids, 4):
-            await cache.put(page(str(group)), part, np.ones((1000, 2)))
-    assert all([(await cache.get(page(str(group)), ids)).found.all() for group in range(128)])
+            await cache.put(keys(part, page(str(group))), np.ones((1000, 2)))
+    assert all([(await cache.get(keys(ids, page(str(group))))).found.all() for group in range(128)])
 
 
 async def test_real_memory_stays_within_the_bound_for_tiny_pages():

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from casi_server.credit.subsets import Floats
-from casi_server.store.cache import Ids, Page, Rows
+from casi_server.store.cache import Keys, Rows
 from casi_server.store.memory import MemoryCache
 from casi_server.store.redis.link import RedisFault
 from casi_server.store.redis.pages import Pages
@@ -19,43 +19,43 @@ class RedisCache:
         self._pages = pages
         self._spare = spare
 
-    async def get(self, page: Page, ids: Ids) -> Rows:
-        return await self._with_spares(page, ids, await self._read(page, ids))
+    async def get(self, keys: Keys) -> Rows:
+        return await self._with_spares(keys, await self._read(keys))
 
-    async def put(self, page: Page, ids: Ids, numbers: Floats) -> Floats:
+    async def put(self, keys: Keys, numbers: Floats) -> Floats:
         try:
-            return (await self._pages.write(page, ids, numbers)).over(numbers)
+            return (await self._pages.write(keys, numbers)).over(numbers)
         except RedisFault:
             self._pages.forfeit_leases()
             # A full Redis takes no rows, but those that it has still come first.
-            return await self._spare.put(page, ids, (await self._read(page, ids)).over(numbers))
+            return await self._spare.put(keys, (await self._read(keys)).over(numbers))
 
-    async def claim(self, page: Page, ids: Ids) -> tuple[Rows, NDArray[np.bool_]]:
+    async def claim(self, keys: Keys) -> tuple[Rows, NDArray[np.bool_]]:
         try:
-            rows, leased = await self._pages.lease(page, ids)
+            rows, leased = await self._pages.lease(keys)
         except RedisFault:
             self._pages.forfeit_leases()
-            rows, leased = await self._read(page, ids), np.ones(len(ids), bool)
-        rows = await self._with_spares(page, ids, rows)
+            rows, leased = await self._read(keys), np.ones(len(keys), bool)
+        rows = await self._with_spares(keys, rows)
         return rows, leased & ~rows.found
 
-    async def release(self, page: Page, ids: Ids) -> None:
+    async def release(self, keys: Keys) -> None:
         try:
-            await self._pages.release(page, ids)
+            await self._pages.release(keys)
         except RedisFault:
             self._pages.forfeit_leases()
 
-    async def _read(self, page: Page, ids: Ids) -> Rows:
+    async def _read(self, keys: Keys) -> Rows:
         try:
-            return await self._pages.read(page, ids)
+            return await self._pages.read(keys)
         except RedisFault:
-            return Rows(len(ids))
+            return Rows(len(keys))
 
-    async def _with_spares(self, page: Page, ids: Ids, rows: Rows) -> Rows:
+    async def _with_spares(self, keys: Keys, rows: Rows) -> Rows:
         """Fills misses with rows kept during a fault, unless Redis has had another since."""
-        if page in self._spare:
+        if len(self._spare):
             missing = rows.missing
-            kept = await self._spare.get(page, ids[missing])
+            kept = await self._spare.get(keys[missing])
             if len(places := missing[kept.found]):
-                rows.fill(places, await self.put(page, ids[places], kept.numbers[kept.found]))
+                rows.fill(places, await self.put(keys[places], kept.numbers[kept.found]))
         return rows

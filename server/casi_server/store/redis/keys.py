@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from casi_server.store.cache import Page
 
 # Raise it when an entry's bytes change meaning. The old entries expire.
@@ -21,11 +23,12 @@ RECORDS, CHANGES, RECEIPTS, DEADLINES = BUDGET_KEYS = tuple(
 PROBES = tuple(f"casi:{{{tag}}}:probe" for tag in ("budgets", *ENTRY_TAGS))
 
 
-def shard_names(page: Page, shard: int) -> tuple[str, str]:
+@functools.lru_cache(maxsize=1024)
+def shard_names(page: Page, shard: int) -> tuple[bytes, bytes]:
     """The current hash and the previous one. A page that is not shared has only shard 0."""
     tag = ENTRY_TAGS[(page.digest[0] + shard) % SHARDS]
     name = f"casi:{{{tag}}}:{_ENTRY_FORMAT}:{page.tier}:{page.digest.hex()}"
-    return name, f"{name}:previous"
+    return name.encode(), f"{name}:previous".encode()
 
 
 def heartbeat_name(replica: bytes) -> bytes:

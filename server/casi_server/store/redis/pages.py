@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from casi_server import metrics
 from casi_server.credit.subsets import Floats, Indexes
-from casi_server.store.cache import Ids, Page, Rows
+from casi_server.store.cache import Ids, Keys, Rows
 from casi_server.store.redis.keys import SHARDS, heartbeat_name, shard_names
 from casi_server.store.redis.link import Argument, Link, RedisFault
 
@@ -26,7 +26,7 @@ LEASE_SECONDS = 1.5
 """How long a lease outlives its replica."""
 MAX_HASH_BYTES = 2**25  # Redis evicts a hash whole, and serves nobody while it does
 # Nor does it serve others during a command, and Lua cannot unpack 8,000 values.
-_COMMAND_IDS, _COMMAND_BYTES = 2048, 2**20
+_COMMAND_IDS, _COMMAND_BYTES = 3072, 2**20
 _LEASE = b"lease:"  # with a replica's name, no multiple of 8 bytes as an entry is
 
 
@@ -43,26 +43,26 @@ class Pages:
         self._lease = _LEASE + secrets.token_hex(8).encode()
         self._beaten_at = -math.inf
 
-    async def read(self, page: Page, ids: Ids) -> Rows:
-        return (await self._visit(page, ids))[0]
+    async def read(self, keys: Keys) -> Rows:
+        return (await self._visit(keys))[0]
 
-    async def write(self, page: Page, ids: Ids, numbers: Floats) -> Rows:
-        entries = np.empty((len(ids), 1 + numbers.shape[1]))
+    async def write(self, keys: Keys, numbers: Floats) -> Rows:
+        entries = np.empty((len(keys), 1 + numbers.shape[1]))
         entries[:, 1:] = numbers
         words = entries.view(np.uint64)
-        words[:, 0] = _checksums(ids, words[:, 1:])
-        return (await self._visit(page, ids, entries=words))[0]
+        words[:, 0] = _checksums(keys.ids, words[:, 1:])
+        return (await self._visit(keys, entries=words))[0]
 
-    async def lease(self, page: Page, ids: Ids) -> tuple[Rows, NDArray[np.bool_]]:
+    async def lease(self, keys: Keys) -> tuple[Rows, NDArray[np.bool_]]:
         """Also returns which misses are now leased to this replica, and not to another."""
         if time.monotonic() - self._beaten_at > LEASE_SECONDS / 2:
             await self._beat()
-        rows, theirs = await self._visit(page, ids, lease=self._lease)
+        rows, theirs = await self._visit(keys, lease=self._lease)
         return rows, ~(rows.found | theirs)
 
-    async def release(self, page: Page, ids: Ids) -> None:
-        if len(ids):
-            await self._visit(page, ids, void=[self._lease])
+    async def release(self, keys: Keys) -> None:
+        if len(keys):
+            await self._visit(keys, void=[self._lease])
 
     async def beat_forever(self) -> None:
         while True:
@@ -79,21 +79,20 @@ class Pages:
 
     async def _visit(
         self,
-        page: Page,
-        ids: Ids,
+        keys: Keys,
         *,
         entries: NDArray[np.uint64] | None = None,
         lease: bytes = b"",
         void: Collection[bytes] = (),
     ) -> tuple[Rows, NDArray[np.bool_]]:
         """The rows, and the ids that another replica has leased. Debris is replaced."""
-        places, found = await self._run_script(page, ids, entries, lease, void)
-        rows, theirs = Rows(len(ids)), np.zeros(len(ids), bool)
+        places, found = await self._run_script(keys, entries, lease, void)
+        rows, theirs = Rows(len(keys)), np.zeros(len(keys), bool)
         if not found:
             return rows, theirs
         width = max(max(map(len, found)) // 8, 1)
         padded = np.array(found, f"S{8 * width}").view(np.uint64).reshape(-1, width)
-        sound = padded[:, 0] == _checksums(ids[places], padded[:, 1:])
+        sound = padded[:, 0] == _checksums(keys.ids[places], padded[:, 1:])
         rows.fill(places[sound], padded[sound, 1:].view(np.float64))
         if sound.all() or not (lease or entries is not None):
             return rows, theirs
@@ -104,10 +103,10 @@ class Pages:
         if (debris := others - live) and not void:
             again = places[[each in debris for each in found]]
             corrupt = sum(not each.startswith(_LEASE) for each in debris)
-            metrics.cache_lookups.labels(page.tier, "corrupt").inc(corrupt)
+            metrics.cache_lookups.labels(keys.pages[0].tier, "corrupt").inc(corrupt)
             anew = None if entries is None else entries[again]
             late, theirs[again] = await self._visit(
-                page, ids[again], entries=anew, lease=lease, void=debris
+                keys[again], entries=anew, lease=lease, void=debris
             )
             rows.merge(again, late)
         return rows, theirs
@@ -118,23 +117,29 @@ class Pages:
 
     async def _run_script(
         self,
-        page: Page,
-        ids: Ids,
+        keys: Keys,
         entries: NDArray[np.uint64] | None,
         lease: bytes,
         void: Collection[bytes],
     ) -> tuple[Indexes, list[bytes]]:
         """The places of the ids that had something, and what they had."""
-        shards = (ids[:, 1] % SHARDS).astype(np.intp) if page.shared else np.zeros(len(ids), int)
+        is_shared = np.array([page.shared for page in keys.pages]).take(keys.homes)
+        shards = SHARDS * keys.homes + is_shared * (keys.ids[:, 1] % SHARDS).astype(np.intp)
         terms: list[Argument] = [lease, self._ttl_ms, MAX_HASH_BYTES, *void]
         places, found = [np.empty(0, np.intp)], []
 
         async def send(part: Indexes) -> None:
             counts = np.bincount(shards[part])
-            names = [name for i in np.flatnonzero(counts).tolist() for name in shard_names(page, i)]
+            names = [
+                name
+                for shard in np.flatnonzero(counts).tolist()
+                for name in shard_names(keys.pages[shard // SHARDS], shard % SHARDS)
+            ]
             new = b"" if entries is None else entries[part].tobytes()
             sizes = counts[counts > 0].astype("<u2").tobytes()
-            reply = await self._link.run("pages", names, [ids[part].tobytes(), sizes, new, *terms])
+            reply = await self._link.run(
+                "pages", names, [keys.ids[part].tobytes(), sizes, new, *terms]
+            )
             places.append(part.take(reply[0]))
             found.extend(reply[1])
 

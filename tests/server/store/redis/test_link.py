@@ -9,6 +9,7 @@ from tests.server.store.harness import (
     Relay,
     eventually,
     get,
+    keys,
     metric,
     page,
     paused,
@@ -48,11 +49,11 @@ async def test_it_starts_without_redis_and_finds_it_later(redis_server):
 
 async def test_it_outlives_a_killed_redis(redis_server):
     async with replica(redis_server.url) as storage:
-        await storage.cache.claim(page(), KEY[None])
+        await storage.cache.claim(keys(KEY[None]))
         redis_server.stop(signal.SIGKILL)
-        assert (await storage.cache.claim(page(), KEY[None]))[1].all()
+        assert (await storage.cache.claim(keys(KEY[None])))[1].all()
         assert await put(storage.cache, [KEY], [[1]]) == [[1]]
-        assert (await storage.cache.claim(page(), KEY[None]))[0].found.all()
+        assert (await storage.cache.claim(keys(KEY[None])))[0].found.all()
         redis_server.start()
         await until_redis_is(up=True)
         await put(storage.cache, [OTHER], [[2]])

@@ -13,6 +13,7 @@ from tests.server.store.harness import (
     Relay,
     eventually,
     get,
+    keys,
     metric,
     page,
     put,
@@ -54,7 +55,7 @@ async def damaged(request, cache, redis_server):
 
 
 async def claimed(cache, ids):
-    return (await cache.claim(page(), np.array(ids)))[1].tolist()
+    return (await cache.claim(keys(np.array(ids))))[1].tolist()
 
 
 async def test_an_entry_is_pinned(cache, redis_server):
@@ -72,9 +73,9 @@ async def test_a_batch_is_one_key_and_one_command_and_everything_expires(redis_s
     async with Relay(redis_server) as relay, replica(relay.url) as storage:
         await get(storage.cache, [A])  # loads the script
         relay.sent.clear()
-        await storage.cache.claim(page(), ids)
-        await storage.cache.put(page(), ids, np.ones((250, 2)))
-        assert sum(NAME.encode() in command for command in relay.sent) == 2
+        await storage.cache.claim(keys(ids))
+        await storage.cache.put(keys(ids), np.ones((250, 2)))
+        assert sum(NAME in command for command in relay.sent) == 2
         lives = sorted(map(redis_server.client.pttl, redis_server.client.scan_iter()))
     heartbeat, entries = lives
     assert 0 < heartbeat <= 1500 < entries <= 600_000
@@ -84,7 +85,7 @@ async def test_a_miss_has_one_replica_until_it_is_filled_or_released(cache, othe
     assert await claimed(cache, [A, B]) == [True, True]
     assert await claimed(other, IDS) == [False, False, True]
     await put(cache, [A], [[1]])
-    await cache.release(page(), IDS)
+    await cache.release(keys(IDS))
     assert await claimed(other, IDS) == [False, True, True]
     assert await claimed(cache, IDS) == [False, False, False]
     assert await get(other, IDS) == [[1], None, None]

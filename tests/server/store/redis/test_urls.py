@@ -245,7 +245,7 @@ async def test_a_cluster_spreads_the_cache_and_may_move_it(scheme):
             await fill(storage)
             assert min(source.client.dbsize(), target.client.dbsize()) > SHARDS / 4
             names = source.client.keys()
-            assert set(names) & {shard_names(PAGE, shard)[0].encode() for shard in range(SHARDS)}
+            assert set(names) & {shard_names(PAGE, shard)[0] for shard in range(SHARDS)}
             for slot in {key_slot(name) for name in names}:
                 target.command("SETSLOT", slot, "IMPORTING", source.command("MYID"))
                 source.command("SETSLOT", slot, "MIGRATING", target.command("MYID"))

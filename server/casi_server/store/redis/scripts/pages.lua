@@ -1,6 +1,6 @@
--- Reads a page's entries and, if asked, writes those that it lacks. docs/internals.md has the format.
+-- Reads entries and, if asked, writes those that are lacking. docs/internals.md has the format.
 --
--- KEYS  for each shard of the page, its current hash and its previous one
+-- KEYS  for each shard of each page, its current hash and its previous one
 -- ARGV  the ids, end to end; how many are in each shard, as 16-bit numbers; an entry for each id,
 --       end to end, or ''; a lease to write in place of entries, or ''; a hash's life in
 --       milliseconds; its most bytes; and then any entries that are to be deleted where found
