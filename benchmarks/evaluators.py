@@ -2,18 +2,23 @@
 
     python -m benchmarks.evaluators calls [GROUPS.jsonl ...]
     python -m benchmarks.evaluators replicas | busy | cold
+    python -m benchmarks.evaluators scorer [GROUPS ...]
 
 It exits with status 1 if a target is missed. Groups are 8 rollouts x 5 actions x 100 candidates,
 except those from files.
 """
 
 import argparse
+import collections
+import itertools
 import statistics
 import sys
 import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
+
+import numpy as np
 
 import casi
 from benchmarks import peer
@@ -42,7 +47,7 @@ def calls(files):
     for group in repeated:
         for rollout in group.rollouts:
             rollout.actions[3:] = rollout.actions[:2]
-    workloads = [(file.name, list(read_groups(file)), None, 31) for file in files]
+    workloads = [(Path(file).name, list(read_groups(file)), None, 31) for file in files]
     workloads += [
         ("two actions repeated", repeated, None, 7),
         ("depth 10", standard(50), 10, 31 / 3),
@@ -130,6 +135,43 @@ def cold(_):
             yield own < baseline
 
 
+def scorer(counts):
+    """Groups of 4,000 distinct candidates. At 20 ms a batch, 2,560 of them take 14 minutes."""
+    actions = [casi.Action("", [f"{a}-{i}" for i in range(100)]) for a in range(40)]
+    rollouts = [casi.Rollout(actions[first : first + 5], 0.0) for first in range(0, 40, 5)]
+    for count, seconds in itertools.product(map(int, counts or (16, 256)), (0, 0.02)):
+        groups = [casi.Group(rollouts, query=f"q{number}") for number in range(count)]
+        with logging_bench() as bench, RedisServer() as redis:
+            log = bench.folder / "batches"
+            with casi.Client.local(
+                scorer=f"{PLUGINS}:Scorer",
+                scorer_settings={"log": str(log), "seconds": seconds},
+                redis_url=redis.url,
+            ) as client:
+                start = time.perf_counter()
+                collections.deque(client.stream(groups), 0)
+                elapsed = time.perf_counter() - start
+            working, hashes = read_batches(log)
+        rate, repeated = len(hashes) / elapsed, len(hashes) - len(np.unique(hashes))
+        print(
+            f"{count:,} groups, {1e3 * seconds:g} ms a batch: {rate:,.0f} candidates a second, "
+            f"busy {working / elapsed:.1%} of the time, {repeated} repeated",
+            flush=True,
+        )
+        yield not repeated and (working / elapsed >= 0.9 if seconds else rate >= 100_000)
+
+
+def read_batches(log):
+    """The seconds that `Scorer` worked, and its calls."""
+    words, working, hashes = np.fromfile(log), 0.0, []
+    while len(words):
+        start, end, count = words[:3]
+        working += end - start
+        hashes.append(words[3 : 3 + int(count)].view(np.int64))
+        words = words[3 + int(count) :]
+    return working, np.concatenate(hashes)
+
+
 def stores():
     yield "in-process store", {}
     with RedisServer() as redis:
@@ -143,10 +185,10 @@ def milliseconds(function, argument):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (calls, replicas, busy, cold)}
+    parts = {part.__name__: part for part in (calls, replicas, busy, cold, scorer)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("files", nargs="*", type=Path)
+    parser.add_argument("inputs", nargs="*")
     arguments = parser.parse_args()
-    met = list(parts[arguments.part](arguments.files))
+    met = list(parts[arguments.part](arguments.inputs))
     sys.exit(None if all(met) else "a target was missed")

@@ -1,6 +1,6 @@
 """The most that the service accepts. Input past a limit is refused before any call is spent."""
 
-MAX_GROUP_BYTES = 64 * 2**20
+MAX_GROUP_BYTES = 128 * 2**20
 MAX_MESSAGE_BYTES = MAX_GROUP_BYTES + 2**20  # a full group and its envelope
 MAX_ROLLOUTS = 1024
 MAX_ACTIONS = 64  # a subset is a 64-bit mask

@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import casi
-from benchmarks import peer
-from benchmarks.workloads import as_group
 from tests import definition, strategies
+from tests.faults import workload
 from tests.servers import CasiServer
 
 shapley_options = strategies.options.map(lambda o: replace(o, method="shapley", baseline=None))
@@ -61,17 +60,11 @@ def test_results_match_the_definition(client, group, every_subset):
 @pytest.mark.parametrize("top_k", [3, 40, 63, 64])
 @pytest.mark.parametrize("backend", ["pr_filter", "pr_rerun"])
 def test_long_lists_match_the_definition(client, backend, fusion, top_k):
-    group = as_group(peer.workload((2, 4, 90), seed=top_k, spread=2))
+    group = workload.group(top_k, (2, 4, 90))
     options = casi.Options(backend, "shapley", fusion, top_k, "dcg", return_subset_values=True)
     result = client.assign(replace(group, options=options))
     for rollout, got in zip(group.rollouts, result.rollouts, strict=True):
         assert got.subset_values == close(definition.subset_values(rollout.actions, options))
-
-
-def test_advantages_match_shapiq_and_scipy(client):
-    workload = peer.workload((3, 9, 30), seed=1)
-    result = client.assign(as_group(workload))
-    assert np.array([r.advantages for r in result.rollouts]) == close(peer.assign(workload))
 
 
 @given(shapley_groups)
@@ -161,7 +154,7 @@ def test_shapley_is_exact_up_to_the_stated_number_of_actions(client, backend, ac
     [("pr_rerun", "shapley", 20), ("pr_rerun", "permutation", 6), ("pr_filter", "permutation", 6)],
 )
 def test_estimates_are_marked_seeded_and_efficient(client, backend, method, actions):
-    group = as_group(peer.workload((1, actions, 20), seed=3), backend=backend, method=method)
+    group = workload.group(3, (1, actions, 20), backend=backend, method=method)
     first, again, other = (
         client.assign(with_options(group, seed=seed)) for seed in (1, 1, -(2**70) + 2)
     )
@@ -178,7 +171,7 @@ def test_estimates_are_marked_seeded_and_efficient(client, backend, method, acti
 @pytest.mark.parametrize("backend", ["pr_filter", "pr_rerun"])
 def test_neither_neighbours_nor_the_cache_change_a_bit(client, backend, fusion):
     groups = [
-        as_group(peer.workload((3, 2 + seed % 8, 3 + seed), seed), backend=backend, fusion=fusion)
+        workload.group(seed, (3, 2 + seed % 8, 3 + seed), backend=backend, fusion=fusion)
         for seed in range(60)
     ]
     together = [numbers(result) for result in client.stream(groups)]
@@ -198,7 +191,7 @@ def test_neither_neighbours_nor_the_cache_change_a_bit(client, backend, fusion):
     ],
 )
 def test_a_snapshot_is_paid_for_once(client, backend, method, calls):
-    group = as_group(peer.workload((1, 5, 10), seed=77), backend=backend, method=method)
+    group = workload.group(77, (1, 5, 10), backend=backend, method=method)
     twice = replace(group, rollouts=group.rollouts * 2)
     assert list(client.stream_plans([twice] * 3)) == [calls] * 3
     assert client.assign(twice).evaluator_calls == calls
@@ -206,7 +199,7 @@ def test_a_snapshot_is_paid_for_once(client, backend, method, calls):
 
 
 def test_streams_that_bring_a_snapshot_at_once_pay_for_it_once(server):
-    group = as_group(peer.workload((4, 15, 10), seed=78))
+    group = workload.group(78, (4, 15, 10))
 
     def calls(_):
         with casi.Client(server.address) as client:

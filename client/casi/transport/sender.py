@@ -129,7 +129,7 @@ class Sender:
             else:
                 raise CasiError(
                     f"a proxy refused this group of {size:,} bytes as too large (HTTP 413). Raise "
-                    "its limit on a request's body: in nginx, set `client_max_body_size 66m;`"
+                    "its limit on a request's body: in nginx, set `client_max_body_size 130m;`"
                 ) from None
 
     def _start(self, call: Call, channel: grpc.Channel) -> Any:

@@ -125,8 +125,7 @@ class Batcher:
             for job, places in parts:
                 if job.calls.info != info:
                     job.fail(places, UnavailableError(f"{job.calls.info.label} has been replaced"))
-            paying = list(itertools.starmap(_pay, parts))
-            paid = await asyncio.gather(*paying) if len(parts) > 1 else [await paying[0]]
+            paid = await asyncio.gather(*itertools.starmap(_pay, parts))
             if parts := list(itertools.compress(parts, paid)):
                 await self._deliver(parts, await self._exchange(parts))
         except Exception as error:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from casi_server.credit.keys import Words
-from casi_server.credit.subsets import Floats, Indexes, Masks, fold_subsets, masks_of
+from casi_server.credit.subsets import Floats, Indexes, Masks, fold_subsets
 from casi_server.credit.table import RRF_UNIT, Table
 
 _COLUMN_BITS = 20  # enough for one rollout's candidates, and leaves 43 for a fused score
@@ -68,8 +68,8 @@ def list_pools(table: Table, rows: Indexes, masks: Masks) -> tuple[Indexes, Floa
     """
     width = table.values.shape[1]
     if _is_in_order(table):
-        owners = _owners(table)
-        present = (owners.take(rows, axis=0) & masks.astype(owners.dtype)[:, None]) != 0
+        finders = table.finders
+        present = (finders.take(rows, axis=0) & masks.astype(finders.dtype)[:, None]) != 0
         cells = np.flatnonzero(present)
         sizes = np.diff(cells.searchsorted(np.arange(len(rows) + 1) * width))
         cells += ((rows - np.arange(len(rows))) * width).repeat(sizes)
@@ -96,10 +96,10 @@ def sum_pools(
     if _is_in_order(table):
         # In halves of 32 bits, the sums are exact in doubles, and so one matrix product.
         parts = np.concatenate([terms & _LOW_HALF, terms >> _HALF, np.ones_like(terms[:1])])
-        by_column, owners = parts.astype(float).transpose(1, 2, 0), _owners(table)[:, None]
+        by_column, finders = parts.astype(float).transpose(1, 2, 0), table.finders[:, None]
         step = max(_CHUNK_CELLS // (rollouts * width), 1)
         for start in range(0, len(masks), step):
-            present = (owners & masks[start : start + step, None].astype(owners.dtype)) != 0
+            present = (finders & masks[start : start + step, None].astype(finders.dtype)) != 0
             totals = (present.astype(float) @ by_column).astype(np.uint64).transpose(2, 0, 1)
             sums.append(totals[:2] + (totals[2:4] << _HALF))
             sizes.append(totals[4].astype(np.intp))
@@ -116,11 +116,6 @@ def sum_pools(
 def _is_in_order(table: Table) -> bool:
     """Whether a pool is just the columns that its actions found, with nothing to sort or cut."""
     return table.fusion == "none" and not table.depth
-
-
-def _owners(table: Table) -> NDArray[np.unsignedinteger]:
-    """(rollouts, columns) The mask of the actions that found each, in the narrowest type."""
-    return masks_of(table.found).astype(np.min_scalar_type(2**table.actions - 1))
 
 
 def _strengths(table: Table) -> tuple[NDArray[np.int64], Floats | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from casi.options import Fusion
 from casi_server.credit.snapshot import Snapshot
-from casi_server.credit.subsets import Floats, Indexes, Turn
+from casi_server.credit.subsets import Floats, Indexes, Turn, masks_of
 from casi_server.credit.validation import Entries, read_entries
 
 RRF_UNIT = 2**40
@@ -50,6 +51,11 @@ class Table:
     @property
     def found(self) -> NDArray[np.bool_]:
         return self.scores > -np.inf
+
+    @functools.cached_property
+    def finders(self) -> NDArray[np.unsignedinteger]:
+        """(rollouts, columns) The mask of the actions that found each, in the narrowest type."""
+        return masks_of(self.found).astype(np.min_scalar_type(2**self.actions - 1))
 
     def take(self, rows: Sequence[int] | slice) -> Table:
         width = max(self.widths[rows].max(), 1)
@@ -162,10 +168,14 @@ def _columns(
     rows = _spread(candidates, filled, 0)
     if not len(candidates):
         return rows, filled
-    by_key = entries.words.take(rows, axis=0).byteswap().transpose(2, 0, 1)[::-1]
-    by_score = -entries.scores.take(rows) if fusion == "none" else 0.0
-    order = np.lexsort((*by_key, np.where(filled, by_score, np.inf)))
-    return rows[np.arange(len(rows))[:, None], order], filled
+    offsets = np.arange(0, rows.size, rows.shape[1])[:, None]
+    by_score = np.where(filled, -entries.scores.take(rows) if fusion == "none" else 0.0, np.inf)
+    order = by_score.argsort(axis=1) + offsets
+    in_order = by_score.take(order)
+    if ((in_order[:, 1:] == in_order[:, :-1]) & filled[:, 1:]).any():  # keys decide ties
+        by_key = entries.words.take(rows, axis=0).byteswap().transpose(2, 0, 1)[::-1]
+        order = np.lexsort((*by_key, by_score)) + offsets
+    return rows.take(order), filled
 
 
 def _filled(lengths: Indexes) -> NDArray[np.bool_]:

@@ -72,8 +72,8 @@ def test_what_cannot_be_sent_is_named(action, words):
 
 
 def test_a_group_past_the_size_limit_is_not_sent():
-    with pytest.raises(casi.InvalidInputError, match="limit is 67,108,864"):
-        encode(casi.Action("", ["a"], [1], [1], payloads=[bytes(2**26)]))
+    with pytest.raises(casi.InvalidInputError, match="limit is 134,217,728"):
+        encode(casi.Action("", ["a"], [1], [1], payloads=[bytes(2**27)]))
 
 
 @pytest.mark.parametrize(

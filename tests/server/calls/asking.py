@@ -99,7 +99,7 @@ class Asking(Bench):
         return [row[0] for row in rows], calls
 
     async def price(self, *arguments):
-        return await self.calls.price(self.call_set(*arguments))
+        return await self.calls.price(self.call_set(*arguments), use_cache=True)
 
     async def occupy(self):
         """Fills a plug-in's two slots until `open_gate`, so that later calls queue up."""

@@ -162,3 +162,15 @@ class WorthScorer:
             for c in candidates
         ]
         return [{name: each[name] for name in self.provides} for each in scores]
+
+
+class Flat(WorthScorer):
+    def score(self, candidates):
+        return [1.0] * len(candidates)
+
+
+class PoolSizes:
+    version = "1"
+
+    def evaluate_table(self, table):
+        return (table.rows >= 0).sum(axis=1)

@@ -15,10 +15,9 @@ import pytest
 from hypothesis import given, settings
 
 import casi
-from benchmarks.peer import workload
-from benchmarks.workloads import as_group
 from casi.files import read_groups
 from tests import definition, strategies
+from tests.faults import workload
 from tests.server.evaluators.accounting import distinct_pools, for_a_users_evaluator, logged, race
 from tests.server.evaluators.bench import PLUGINS, Bench
 from tests.server.runners.harness import Served
@@ -61,7 +60,7 @@ def test_credits_match_the_definition_and_no_pool_is_asked_twice(top_k):
 @pytest.mark.parametrize("fusion", ["none", "rrf"])
 def test_calls_equal_the_distinct_pools(top_k, backend, fusion):
     bench, _, client, depth = top_k
-    group = as_group(workload((4, 4, 30), seed=0), backend=backend, fusion=fusion)
+    group = workload.group(0, (4, 4, 30), backend=backend, fusion=fusion)
     group.query = f"{backend} {fusion}"
     first, second = group.rollouts[:2]
     first.actions = [*first.actions, first.actions[0], casi.Action()]
@@ -73,7 +72,7 @@ def test_calls_equal_the_distinct_pools(top_k, backend, fusion):
 
 
 def test_two_replicas_evaluate_no_pool_twice_and_keep_to_a_budget(bench, redis_server):
-    groups = [as_group(workload((3, 4, 10), seed)) for seed in range(8)]
+    groups = [workload.group(seed, (3, 4, 10)) for seed in range(8)]
     pools = distinct_pools(groups)
     flags = ["--redis-url", redis_server.url, "--redis-timeout", 10, "--batch-size", 16]
     with (

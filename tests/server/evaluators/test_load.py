@@ -1,0 +1,146 @@
+"""Whole training steps, large groups, and several evaluators on one server."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+
+import casi
+from tests.server.evaluators.bench import PLUGINS
+from tests.servers import CasiServer, wait_until
+
+
+def unscored(query, rollouts=8, actions=5, candidates=100):
+    def action(name):
+        return casi.Action("", [f"{name}-{i}" for i in range(candidates)])
+
+    snapshots = [[action(f"{r}-{a}") for a in range(actions)] for r in range(rollouts)]
+    return casi.Group([casi.Rollout(each, 0.0) for each in snapshots], query=query)
+
+
+def scored(query, *keys):
+    actions = [casi.Action("", [key], [1.0], [1.0 + len(key)]) for key in keys]
+    return casi.Group([casi.Rollout(actions, 0.0)], query=query, options=casi.Options("pr_rerun"))
+
+
+def test_a_scorers_step_is_paid_for_once_in_the_default_cache():
+    step = [unscored(f"q{number}") for number in range(128)]
+    flags = {"scorer_settings": {"provides": ["rank_score", "value"]}, "batch_size": 4000}
+    with casi.Client.local(scorer=f"{PLUGINS}:Flat", **flags) as client:
+        list(client.stream_values(step))
+        assert client.evaluator_calls == 128 * 4000
+        assert {result.evaluator_calls for result in client.stream(step)} == {0}
+
+
+def test_a_streams_groups_get_the_evaluator_one_after_another(bench):
+    groups = [scored(f"sleep 0.02{number:02}", *"abcde") for number in range(24)]
+    with (
+        bench.server("Scripted", "--batch-size", 16) as server,
+        casi.Client(server.address) as client,
+    ):
+        list(client.stream(groups))
+    assert bench.queries == [group.query for group in groups for _ in range(31)]
+
+
+def test_groups_that_go_together_share_calls_and_fail_apart(bench):
+    """Under the query "error", a pool that starts with "a" fails."""
+    groups = [scored("error", *keys) for keys in ("xy", "xya", "xz", "yw")]
+    with bench.server("Scripted") as server, casi.Client(server.address) as client:
+        for number in range(200):  # until the server has seen that the evaluator is quick
+            before = server.metric("casi_stage_seconds_count", stage="total")
+            list(client.stream([scored(f"{number} {each}", "a") for each in range(4)]))
+            if server.metric("casi_stage_seconds_count", stage="total") < before + 4:
+                break
+        asked = len(bench.asked)
+        first, failed, third, fourth = client.stream(groups, return_exceptions=True)
+    assert isinstance(failed, casi.EvaluatorError)
+    assert [each.evaluator_calls for each in (first, third, fourth)] == [3, 2, 2]
+    assert [each.rollouts[0].value for each in (first, third, fourth)] == [4, 4, 4]
+    pools = [tuple(keys) for _, keys, _ in bench.asked[asked:]]
+    assert len(pools) == len(set(pools)) == 3 + 4 + 2 + 2
+
+
+def many_candidates():
+    rng = np.random.default_rng(0)
+    scores = rng.random(8000)
+
+    def action():
+        rows = rng.permutation(8000)[:1000]
+        return casi.Action("", rows, scores[rows], scores[rows])
+
+    return [[action() for _ in range(10)] for _ in range(32)]
+
+
+def long_texts():
+    def action(name):
+        keys = [f"{name}-{i}" for i in range(200)]
+        ones = np.ones(200)
+        return casi.Action("", keys, ones, ones, texts=[key.ljust(4000) for key in keys])
+
+    return [[action(f"{r}-{a}") for a in range(8)] for r in range(16)]
+
+
+@pytest.mark.parametrize("snapshots", [many_candidates, long_texts])
+def test_a_large_group_is_served_in_proportionate_memory(snapshots):
+    rollouts = [casi.Rollout(actions, 0.0) for actions in snapshots()]
+    flags = ["--evaluator", f"{PLUGINS}:PoolSizes", "--backend", "pr_rerun"]
+    with CasiServer(*flags) as server, casi.Client(server.address) as client:
+        result = client.assign(casi.Group(rollouts))
+        memory = psutil.Process(server.process.pid).memory_info().rss
+    for rollout, got in zip(rollouts, result.rollouts, strict=True):
+        assert got.value == len({key for action in rollout.actions for key in action.keys})
+    assert memory < 900e6
+
+
+def test_a_named_evaluator_that_hangs_holds_up_no_other(bench):
+    own = {name: {"evaluator_settings": bench.settings} for name in ("slow", "quick")}
+    specs = [f"--evaluator={name}={PLUGINS}:Scripted" for name in own]
+    with (
+        ThreadPoolExecutor(1) as threads,
+        CasiServer(*specs, "--per-evaluator", json.dumps(own)) as server,
+        casi.Client(server.address) as client,
+    ):
+        backlog = [scored("wait gate", "a", str(number)) for number in range(1500)]
+        hanging = threads.submit(list, client.stream(backlog))
+        wait_until(lambda: bench.asked)
+
+        def under(name):
+            return replace(scored("q", "a"), options=casi.Options(evaluator=name))
+
+        assert [client.assign(under(name)).options.evaluator for name in ("quick", "builtin")] == [
+            "quick",
+            "builtin",
+        ]
+        with pytest.raises(casi.InvalidInputError, match="unknown evaluator 'quik'; use quick"):
+            client.assign(under("quik"))
+        kinds = {name: each.kind for name, each in client.describe().evaluators.items()}
+        assert kinds == {"slow": "evaluator", "quick": "evaluator", "builtin": "builtin"}
+        assert server.metric("casi_evaluator_calls_total", evaluator="quick") == 1
+        assert not hanging.done()
+        (bench.folder / "gate").touch()
+        assert {result.options.evaluator for result in hanging.result()} == {"slow"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "words"),
+    [
+        ((1, 17, 1), {"method": "banzhaf"}, "banzhaf values every subset"),
+        ((1, 5, 3), {"method": "permutation", "max_evaluations": 4}, "one order"),
+        ((100, 16, 100), {"top_k": 100}, "too much work"),
+    ],
+)
+def test_nothing_is_scored_for_a_group_that_is_refused(flat, shape, options, words):
+    group = replace(unscored("q", *shape), options=casi.Options("pr_rerun", **options))
+    with casi.Client(flat.address) as client, pytest.raises(casi.InvalidInputError, match=words):
+        client.assign(group)
+    assert flat.metric("casi_evaluator_calls_total") == 0
+
+
+@pytest.fixture(scope="module")
+def flat():
+    settings = '{"provides": ["rank_score", "value"]}'
+    with CasiServer("--scorer", f"{PLUGINS}:Flat", "--scorer-settings", settings) as server:
+        yield server
