@@ -100,7 +100,7 @@ test-verl: .venv-verl/.ready
 .venv-trl/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.13.0
-	$(@D)/bin/pip install --quiet --editable ".[trl]" hypothesis pytest pytest-asyncio
+	$(@D)/bin/pip install --quiet --editable ".[trl,training-benchmark]" hypothesis pytest pytest-asyncio
 	$(@D)/bin/pip install --quiet --no-deps --upgrade --target $(OLDEST_TRL) trl==1.16.0
 	touch $@
 
