@@ -1,6 +1,8 @@
 """Compare casi's Shapley estimate with shapiq's estimators, at equal evaluator calls.
 
-    python benchmarks/estimator.py DATA [--actions 12 20 32] [--calls 64 256] [--games 20]
+    python benchmarks/estimator.py DATA [--actions 12 20 32] [--calls 64 256] [--games 16]
+
+It needs shapiq 1.8, xgboost and lightgbm, and so Python 3.12.
 
 DATA holds clef-ehealth-2016/variant{1..6}.run, its qrels.txt, and groups/clef-variants.jsonl and
 groups/nfcorpus-rewrites.jsonl. The estimator was tuned on the first 10 topics of each; this script
@@ -16,7 +18,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +54,7 @@ class Rollout:
         return Overlap(
             found=self.shares > 0,
             scores=np.where(self.shares > 0, self.shares, -np.inf),
+            values=self.relevance,
             twins=np.arange(len(self.shares)),
             repeats_count=True,
             identify=lambda masks: [mask.tobytes() for mask in masks],
@@ -198,7 +201,7 @@ def pairwise(rollout: Rollout, rng: np.random.Generator) -> Game:
     return lambda members: ((members @ effects) * members).sum(axis=1)
 
 
-CASES = [
+RETRIEVAL_GAMES = [
     ("clef", reranker),
     ("clef", blind_reranker),
     ("runs", reranker),
@@ -207,6 +210,8 @@ CASES = [
     ("clef", recall),
     ("clef", two_stage),
     ("clef", builtin),
+]
+UNRELATED_GAMES = [
     ("clef", unanimity),
     ("clef", voting),
     ("clef", saturating),
@@ -234,16 +239,15 @@ def reference(game: Game, actions: int, rng: np.random.Generator) -> np.ndarray:
 def peer_estimates(game: Game, actions: int, calls: int, seed: int) -> dict[str, np.ndarray]:
     import shapiq
 
-    def kernel_shap(**settings: object) -> shapiq.KernelSHAP:
-        return shapiq.KernelSHAP(actions, random_state=seed, **settings)
-
-    uniform = np.ones(actions + 1)
+    seeded = {"n": actions, "random_state": seed}
     peers = {
-        "permutation": shapiq.PermutationSamplingSV(actions, random_state=seed),
-        "KernelSHAP, paired": kernel_shap(pairing_trick=True),
-        "KernelSHAP, uniform": kernel_shap(sampling_weights=uniform),
-        "KernelSHAP, both": kernel_shap(pairing_trick=True, sampling_weights=uniform),
-        "SVARM": shapiq.SVARM(actions, random_state=seed),
+        "permutation": shapiq.PermutationSamplingSV(**seeded),
+        "KernelSHAP": shapiq.KernelSHAP(**seeded, pairing_trick=True),
+        "SVARM": shapiq.SVARM(**seeded),
+        "LeverageSHAP": shapiq.LeverageSHAP(**seeded),
+        "RegressionMSR": shapiq.RegressionMSR(**seeded, index="SV"),
+        "ProxySHAP": shapiq.ProxySHAP(**seeded, index="SV", max_order=1),
+        "OddSHAP": shapiq.OddSHAP(**seeded),
     }
     estimates = {}
     for name, peer in peers.items():
@@ -267,18 +271,20 @@ def casi_estimate(
 
 
 def compare(games: list[tuple[Rollout, Game, np.ndarray]], calls: int) -> str:
-    errors, covered, seconds = defaultdict(list), [], []
+    peers, ours, unlabelled, covered, seconds = defaultdict(list), [], [], [], []
     for seed, (rollout, game, truth) in enumerate(games):
+        for name, found in peer_estimates(game, len(truth), calls, seed).items():
+            peers[name].append((found - truth) ** 2)
         credits, standard_errors, spent = casi_estimate(rollout, game, calls, seed)
-        for name, found in (peer_estimates(game, len(truth), calls, seed) | {"": credits}).items():
-            errors[name].append((found - truth) ** 2)
+        ours.append((credits - truth) ** 2)
         covered.append(np.abs(credits - truth) <= 2 * standard_errors + 1e-12)
         seconds.append(spent)
-    ours = np.mean(errors.pop(""))
-    best, name = min((np.mean(squares), name) for name, squares in errors.items())
+        no_values = replace(rollout, relevance=0 * rollout.relevance)
+        unlabelled.append((casi_estimate(no_values, game, calls, seed)[0] - truth) ** 2)
+    best, name = min((np.mean(squares), name) for name, squares in peers.items())
     return (
-        f"{ours:.1e} | {best:.1e} {name} | {ours / best:.2g} | {np.mean(covered):.0%} | "
-        f"{1000 * np.median(seconds):.0f}"
+        f"{best:.1e} {name} | {best / np.mean(ours):.3g} | {best / np.mean(unlabelled):.3g} | "
+        f"{np.mean(covered):.0%} | {1000 * np.median(seconds):.0f}"
     )
 
 
@@ -299,14 +305,17 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--actions", type=int, nargs="+", default=[12])
     parser.add_argument("--calls", type=int, nargs="+", default=[64, 256])
-    parser.add_argument("--games", type=int, default=20, help="of each kind, at most 40")
+    parser.add_argument("--games", type=int, default=16, help="of each kind, at most 40")
+    parser.add_argument("--unrelated", action="store_true", help="games that ignore the candidates")
     args = parser.parse_args()
-    warnings.filterwarnings("ignore", module="shapiq")
+    warnings.simplefilter("ignore")  # the peers warn of their small samples
     rollouts, topics = Rollouts(args.data), range(TUNING_TOPICS, TUNING_TOPICS + args.games)
-    print("| Actions | Game | Calls | MSE | shapiq's best | Ratio | Covered | CPU ms |")
+    print(
+        "| Actions | Game | Calls | shapiq's best | Its MSE over ours | The same, with no values | Covered | CPU ms |"
+    )
     print("|---" * 8 + "|")
     for actions in args.actions:
-        for source, kind in CASES:
+        for source, kind in UNRELATED_GAMES if args.unrelated else RETRIEVAL_GAMES:
             games = build_games(rollouts, source, kind, actions, topics)
             for calls in args.calls:
                 label = f"{actions} | {kind.__name__}, {source} | {calls}"

@@ -59,6 +59,7 @@ class TurnTable:
         return Overlap(
             found=scores > -np.inf,
             scores=scores,
+            values=self.table.values[row, : scores.shape[1]],
             twins=np.array(self.twins[row]),
             repeats_count=self.table.fusion == "rrf",
             identify=functools.partial(self.name_pools, row),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from casi_server.credit.estimation.kernels import Features
+from casi_server.credit.estimation.features import Candidates
 from casi_server.credit.estimation.players import Members, Players
 from casi_server.credit.estimation.pool_index import UNPAID
 from casi_server.credit.estimation.quadrature import Quadrature, complete, sampled
@@ -29,7 +29,7 @@ class Estimate:
     overlap: Overlap
     players: Players
     pairs: Members
-    """The sample, in the order in which it was paid for."""
+    """The sample. Once the most telling subsets are in, it is paid for in this order."""
     is_complete: bool
     """Whether the quadrature lists every subset, rather than the sample."""
     pools: Indexes
@@ -79,5 +79,5 @@ class Estimate:
         rows = {mask: row for row, mask in enumerate(masks.tolist())}
         complements = players.masks(players.levels - counts).tolist()
         partners = np.array([rows.get(mask, row) for row, mask in enumerate(complements)])
-        features_of = Features(self.overlap, players)
-        return Surrogate(features_of, counts, partners, values[1 : len(masks) + 1])
+        candidates = Candidates(self.overlap, players)
+        return Surrogate(candidates, counts, partners, values[1 : len(masks) + 1])

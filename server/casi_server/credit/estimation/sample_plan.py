@@ -19,6 +19,8 @@ class Overlap:
     """[actions, candidates]: which action found which distinct candidate."""
     scores: Floats
     """[actions, candidates]: the action's score or RRF share, and -inf where not found."""
+    values: Floats
+    """[candidates]: the snapshot's own, or 0. An evaluator may or may not go by them."""
     twins: Indexes
     """[actions]: the first action identical to this one."""
     repeats_count: bool

@@ -1,4 +1,4 @@
-"""The order in which subsets are worth valuing."""
+"""A stratified sample of subsets, each paired with its complement."""
 
 from __future__ import annotations
 
@@ -8,9 +8,6 @@ import math
 import numpy as np
 
 from casi_server.credit.estimation.players import Members
-
-_SPREAD_PAIRS = 128
-_SPREAD_CHOICES = 1024
 
 
 def draw_pairs(actions: int, count: int, rng: np.random.Generator) -> Members:
@@ -32,28 +29,6 @@ def draw_pairs(actions: int, count: int, rng: np.random.Generator) -> Members:
         strata.append(stratum)
         turns.append((np.arange(len(stratum)) + rng.random()) / rates[index])
     return np.concatenate(strata)[np.argsort(np.concatenate(turns), kind="stable")]
-
-
-def spread_out(pairs: Members, count: int) -> Members:
-    """Reorder `pairs` so that the first `count` are unlike one another. Sizes keep their places.
-
-    Each place takes the pair that those before it predict worst, in a game with random effects of
-    single actions and of threes. This is a Cholesky factorisation with pivoting.
-    """
-    head = pairs[:_SPREAD_CHOICES]
-    sizes, signs = head.sum(axis=1), np.where(head, 1.0, -1.0)
-    factor = np.zeros((min(count, _SPREAD_PAIRS, len(head)), len(head)))
-    # The slope breaks ties. Rounding would break them differently on another machine.
-    variances = 2.1 - 1e-7 * np.arange(len(head))
-    chosen = np.zeros(len(factor), dtype=np.intp)
-    for place in range(len(factor)):
-        pick = chosen[place] = np.where(sizes == sizes[place], variances, -np.inf).argmax()
-        dots = signs @ signs[pick] / pairs.shape[1]
-        covariances = dots + dots * dots * dots - factor[:place, pick] @ factor[:place]
-        factor[place] = covariances / math.sqrt(variances[pick])
-        variances -= factor[place] ** 2
-        variances[pick] = -np.inf
-    return np.concatenate([pairs[chosen], np.delete(pairs, chosen, axis=0)])
 
 
 def pairs_of_size(actions: int, size: int) -> int:

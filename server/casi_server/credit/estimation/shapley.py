@@ -7,16 +7,21 @@ import numpy as np
 from casi.errors import InvalidInputError
 from casi.limits import MAX_EXACT_ACTIONS
 from casi_server.credit.estimation.estimate import Estimate
+from casi_server.credit.estimation.features import Candidates
 from casi_server.credit.estimation.players import Members, Players
 from casi_server.credit.estimation.pool_index import PoolIndex
-from casi_server.credit.estimation.quadrature import paired_counts
+from casi_server.credit.estimation.quadrature import complete, paired_counts, sampled
 from casi_server.credit.estimation.sample_plan import Overlap, SamplePlan
-from casi_server.credit.estimation.sampling import draw_pairs, spread_out
+from casi_server.credit.estimation.sampling import draw_pairs
+from casi_server.credit.estimation.selection import most_telling
 from casi_server.credit.subsets import Indexes, Masks
 
 # The sample lists more subsets than are paid for, because predicting one is nearly free.
 _LISTED_PER_POOL = 8
 _LISTED_RANGE = 2**12, 2**15
+# The first pools are picked with care, from the start of the sample.
+_MAX_PICKED = 256
+_PICKED_FROM_PAIRS = 384
 
 
 def plan_shapley(overlap: Overlap, *, max_pools: int, rng: np.random.Generator) -> SamplePlan:
@@ -25,6 +30,8 @@ def plan_shapley(overlap: Overlap, *, max_pools: int, rng: np.random.Generator) 
     listed = max(int(np.clip(_LISTED_PER_POOL * max_pools, *_LISTED_RANGE)), max_pools)
     pairs = _sample(players, listed, max_pools, rng)
     sample = players.masks(paired_counts(players, pairs))
+    if len(pairs):
+        index.fill(_first_picks(overlap, players, pairs, max_pools))
     index.fill(sample)
 
     # If the sample has not used up the limit, every pool may yet fit.
@@ -52,7 +59,14 @@ def plan_shapley(overlap: Overlap, *, max_pools: int, rng: np.random.Generator) 
 def _sample(players: Players, listed: int, max_pools: int, rng: np.random.Generator) -> Members:
     if players.state_count - 1 <= min(max_pools, 2**MAX_EXACT_ACTIONS - 1):
         return np.empty((0, players.copy_count), dtype=bool)
-    return spread_out(draw_pairs(players.copy_count, (listed - 1) // 2, rng), max_pools // 2)
+    return draw_pairs(players.copy_count, (listed - 1) // 2, rng)
+
+
+def _first_picks(overlap: Overlap, players: Players, pairs: Members, max_pools: int) -> Masks:
+    is_small = players.state_count <= 2 * _PICKED_FROM_PAIRS
+    choices = complete(players) if is_small else sampled(players, pairs[:_PICKED_FROM_PAIRS])
+    picks = most_telling(Candidates(overlap, players), choices, min(max_pools, _MAX_PICKED))
+    return players.masks(choices.counts[picks])
 
 
 def _known_pools(index: PoolIndex, masks: Masks) -> Indexes:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from casi_server.credit.estimation.kernels import KERNELS, Features, Subsets
+from casi_server.credit.estimation.features import Candidates, Features
+from casi_server.credit.estimation.kernels import KERNELS, Linear, variance
 from casi_server.credit.estimation.players import Counts
 from casi_server.credit.subsets import Floats, Indexes
 
@@ -13,7 +14,7 @@ _ROUNDS = 8
 _LEAST_FREEDOM = 0.02  # a kernel that explains fewer degrees of freedom is dropped
 _LEVEL_VARIANCE = 1.0  # of the constant that all values share
 _JITTER = 1e-6  # any less, and rounding makes machines differ by more than about 1e-9
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 512
 _FIRST_NOISE = 0.1  # against 1 for each kernel
 
 
@@ -24,46 +25,36 @@ class Surrogate:
     """
 
     def __init__(
-        self, features_of: Features, counts: Counts, partners: Indexes, values: Floats
+        self, candidates: Candidates, counts: Counts, partners: Indexes, values: Floats
     ) -> None:
-        self._features_of, self._partners = features_of, partners
-        subsets = Subsets(features_of, counts)
-        features = [kernel.features(subsets) for kernel in KERNELS]
+        self._valued, self._partners = Features(candidates, counts), partners
         mirror = np.eye(len(values))[partners] * (partners != np.arange(len(values)))
         # Only v(S) - v(all - S) bears on credit, so it has a noise apart from that of the sum.
         noises = [np.eye(len(values)) + mirror, np.eye(len(values)) - mirror]
-        parts = np.array(
-            [*(k.between(f, f) for k, f in zip(KERNELS, features, strict=True)), *noises]
-        )
+        parts = np.array([*(kernel(self._valued, self._valued) for kernel in KERNELS), *noises])
         self._level = values.mean()
         values = values - self._level
         weights = _likeliest_weights(parts[:, :_MAX_FITTED, :_MAX_FITTED], values[:_MAX_FITTED])
-        self._terms = [term for term in zip(weights, KERNELS, features, strict=False) if term[0]]
+        self._terms = [term for term in zip(weights, KERNELS, strict=False) if term[0]]
         self._precision = _precision(parts, weights)
         self._coefficients = self._precision @ values
 
     def predict(self, counts: Counts, weights: Floats) -> tuple[Floats, Floats]:
         """Return the subsets' predicted values, and the variance of `weights @ predictions`."""
-        # A dot-product kernel is summed in its features, and meets the valued subsets only once.
-        slopes = [
-            self._coefficients if kernel.compare else self._coefficients @ valued
-            for _, kernel, valued in self._terms
-        ]
-        sums = [np.zeros((len(weights), len(slope))) for slope in slopes]
+        valued = {k: k.features(self._valued).T for _, k in self._terms if isinstance(k, Linear)}
         predictions = np.full(len(counts), self._level + _LEVEL_VARIANCE * self._coefficients.sum())
+        reach = _LEVEL_VARIANCE * np.outer(weights.sum(axis=1), np.ones(len(self._partners)))
         for start in range(0, len(counts), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
-            subsets = Subsets(self._features_of, counts[rows])
-            for (weight, kernel, valued), slope, total in zip(
-                self._terms, slopes, sums, strict=True
-            ):
-                features = kernel.features(subsets)
-                basis = kernel.compare(features, valued) if kernel.compare else features
-                predictions[rows] += weight * (basis @ slope)
-                total += weights[:, rows] @ basis
-        reach = _LEVEL_VARIANCE * np.outer(weights.sum(axis=1), np.ones(len(self._partners)))
-        for (weight, kernel, valued), total in zip(self._terms, sums, strict=True):
-            reach += weight * (total if kernel.compare else total @ valued.T)
+            subsets = Features(self._valued.candidates, counts[rows])
+            for weight, kernel in self._terms:
+                # The product of a linear kernel's factors is large, so it is never formed.
+                if isinstance(kernel, Linear):
+                    factors = [kernel.features(subsets), valued[kernel]]
+                else:
+                    factors = [kernel(subsets, self._valued)]
+                predictions[rows] += weight * np.linalg.multi_dot([*factors, self._coefficients])
+                reach += weight * np.linalg.multi_dot([weights[:, rows], *factors])
         return predictions, self._jackknife(reach @ self._precision)
 
     def _jackknife(self, leverage: Floats) -> Floats:
@@ -90,8 +81,7 @@ def _precision(parts: Floats, weights: Floats) -> Floats:
 def _likeliest_weights(parts: Floats, values: Floats) -> Floats:
     """Climb the marginal likelihood by MacKay's fixed point, with the overall scale left free."""
     parts = np.ascontiguousarray(parts)
-    diagonals = np.trace(parts, axis1=1, axis2=2) / len(values)
-    spreads = np.maximum(diagonals - parts.mean(axis=(1, 2)), 1e-3 * diagonals) + _JITTER
+    spreads = np.array([variance(part) for part in parts])
     shares = np.ones(len(parts))
     shares[-2:] = _FIRST_NOISE
     shares /= shares.sum()

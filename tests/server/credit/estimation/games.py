@@ -19,7 +19,10 @@ class Rollout:
         keys = sorted({key for action in actions for key in action})
         scores = np.array([[action.get(key, -np.inf) for key in keys] for action in actions])
         twins = np.array([actions.index(action) for action in actions])
-        self.overlap = Overlap(np.isfinite(scores), scores, twins, repeats_count, self.identify)
+        values = np.array(keys, float) % 3
+        self.overlap = Overlap(
+            np.isfinite(scores), scores, values, twins, repeats_count, self.identify
+        )
 
     def pool(self, mask):
         fused = {}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from casi_server.credit.estimation.regression import PairRegression
-from casi_server.credit.estimation.sampling import draw_pairs, spread_out
+from casi_server.credit.estimation.sampling import draw_pairs
 from tests.server.credit.estimation.games import shapley
 
 
@@ -37,9 +37,6 @@ def test_influences_measure_the_error_of_a_sample():
 
 
 @pytest.mark.parametrize("actions", [6, 14, 64])
-def test_spreading_a_sample_keeps_its_pairs_distinct_and_its_leading_sizes(actions):
+def test_a_sample_holds_no_subset_twice(actions):
     pairs = draw_pairs(actions, 2048, np.random.default_rng(0))
-    spread = spread_out(pairs, 100)
-    assert sorted(map(bytes, spread)) == sorted(map(bytes, pairs))
-    assert len({bytes(row) for row in (*spread, *~spread)}) == 2 * len(pairs)
-    assert np.array_equal(spread[:100].sum(axis=1), pairs[:100].sum(axis=1))
+    assert len({bytes(row) for row in (*pairs, *~pairs)}) == 2 * len(pairs)

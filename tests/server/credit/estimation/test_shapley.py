@@ -189,6 +189,7 @@ def test_thousands_of_candidates_with_scores_of_any_sign_and_size(repeats_count)
     overlap = Overlap(
         found,
         np.where(found, scores, -np.inf),
+        rng.normal(size=5000) ** 3,
         np.arange(16),
         repeats_count,
         lambda masks: [mask.tobytes() for mask in masks],
