@@ -129,7 +129,7 @@ class Settings(BaseSettings, EvaluatorFlags):
     redis_timeout: PositiveFloat = 1.0
     """Seconds to wait for Redis before going on without it."""
     cache_ttl: PositiveInt = 86_400
-    """Seconds that a cached value lives."""
+    """The longest that a cached value lives, in seconds. It lives at least half as long."""
     cache_bytes: Size = ByteSize(64 * 2**20)
     """The size of the in-process store, such as 512MiB."""
     budget: Annotated[int, BeforeValidator(read_calls)] | None = None

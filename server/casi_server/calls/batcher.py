@@ -25,7 +25,7 @@ from casi_server.runners.base import BatchFailure, Reason, Runner
 
 _FULL_ENOUGH = 0.75  # past this, a batch leaves rather than split a group that the next would hold
 _MAX_BATCH_CANDIDATES = 2**21
-_QUICK_SECONDS = 0.01
+_QUICK_CALL_SECONDS, _OVERHEAD_CALLS = 20e-6, 64  # a batch costs as much as this many, when empty
 _TRIES_ALONE = 2  # one crash of a remote may be a deploy
 _BACKOFF_SECONDS = 0.025, 30.0  # the first wait and the longest, when none is stated
 _BACKOFF_GROWTH = 1.4  # doubling would sleep through much of a rate limit's next window
@@ -45,7 +45,7 @@ class _Batch:
 class Batcher:
     def __init__(self, name: str, runner: Runner, batch_size: int) -> None:
         self.is_quick = False
-        """Whether the last batch was over in milliseconds."""
+        """Whether calls take mere microseconds, going by the last batch."""
         self._name = name
         self._runner = runner
         self._batch_size = batch_size
@@ -145,7 +145,8 @@ class Batcher:
         )
         answers = await self._runner.run(calls, parts[0][0].calls.info)
         self._seconds.observe(answers.seconds)
-        self.is_quick = answers.seconds < _QUICK_SECONDS and not answers.deferred
+        size = min(len(answers.numbers) + _OVERHEAD_CALLS, self.batch_size)
+        self.is_quick = answers.seconds < size * _QUICK_CALL_SECONDS and not answers.deferred
         return answers
 
     async def _deliver(self, parts: list[_Part], answers: Answers) -> None:

@@ -55,7 +55,8 @@ class Candidates:
 
     def entries_of(self, table: Table) -> Indexes:
         """(rollouts, columns) An entry that lists each column's candidate."""
-        return table.entries + self.starts[table.positions, None]
+        entries: Indexes = table.entries + self.starts[table.positions, None]
+        return entries
 
     def hashes(self, entries: Indexes) -> Hashes:
         """They differ if the heading, key, value, text or payload does."""
