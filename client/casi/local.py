@@ -81,7 +81,7 @@ def _start_live_plugins(
 ) -> Iterator[socket.socket]:
     """Rewrites the flags with a spec for each live plug-in, and yields the socket that it names."""
     per_evaluator = {name: dict(own) for name, own in flags.get("per_evaluator", {}).items()}
-    for kind in flags.keys() & get_args(Kind):
+    for kind in [kind for kind in get_args(Kind) if kind in flags]:
         targets = dict(flags[kind]) if isinstance(flags[kind], Mapping) else {"": flags[kind]}
         for name, target in targets.items():
             if not (isinstance(name, str) and re.fullmatch(r"[\w.@+-]*", name)):

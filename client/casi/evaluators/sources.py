@@ -22,6 +22,7 @@ _LIBRARY_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 # An upgrade of casi, or an edit to the script that names a plug-in, changes no answer.
 _NEUTRAL = frozenset({"casi", "casi_server", "__main__", "__mp_main__"})
+_BLOCKS = ("body", "orelse", "handlers", "finalbody", "cases")  # where statements hold statements
 
 
 class Sources:
@@ -74,16 +75,24 @@ class Sources:
                 spec.loader = _RecordingLoader(name, spec.loader.path, self._read)
         return spec
 
-    def digest(self, definitions: Iterable[object]) -> str:
-        """`definitions` are the functions and classes that make the plug-in."""
+    def digest(self, factory: object, instance: object) -> str:
         files = set(self._read)
         for name, module in sys.modules.copy().items():
             file = _file_of(module)
             if file and name.partition(".")[0] not in _NEUTRAL and not _is_library(file):
                 files.add(file)
-        for name in {getattr(each, "__module__", None) or "" for each in definitions}:
-            if file := _file_of(sys.modules.get(name)):
-                files |= {file} if name.startswith("casi.") else self._reachable(name, file)
+        definitions = [getattr(factory, "func", factory), type(instance)]
+        own = {getattr(each, "__module__", None) or "" for each in definitions}
+        for name in own | {base.__module__ for base in type(instance).__mro__}:
+            package = name.partition(".")[0]
+            if not (file := _file_of(sys.modules.get(name))) or package in sys.stdlib_module_names:
+                continue
+            if package == "casi":
+                files.add(file)
+            elif not _is_library(file):
+                files |= self._reachable(name, file)
+            elif name in own:  # an installed package can be too large to follow its imports
+                files |= {file, *(_import_root(name, file) / package).rglob("*.py")}
         digest = hashlib.sha256()
         for file_name, source in sorted((file.name, self._source(file)) for file in files):
             digest.update(hashlib.sha256(file_name.encode(errors="replace") + source).digest())
@@ -94,15 +103,11 @@ class Sources:
 
     def _reachable(self, name: str, home: Path) -> set[Path]:
         """The project's files that `import` statements lead to, those inside functions too."""
-        if _is_library(home):
-            package = name.partition(".")[0]
-            roots = [] if package in sys.stdlib_module_names else [_import_root(name, home)]
-        else:
-            folders = [*(Path(each).resolve() for each in sys.path), _import_root(name, home)]
-            package, roots = "", list(filter(home.is_relative_to, dict.fromkeys(folders)))
-        found, unread = {home}, [home] if roots else []
+        folders = [*(Path(each).resolve() for each in sys.path), _import_root(name, home)]
+        roots = list(filter(home.is_relative_to, dict.fromkeys(folders)))
+        found, unread = {home}, [home]
         while unread:
-            for file in _imported_files(unread[-1], self._source(unread.pop()), roots, package):
+            for file in _imported_files(unread[-1], self._source(unread.pop()), roots):
                 if file not in found:
                     found.add(file)
                     unread.append(file)
@@ -119,21 +124,22 @@ class _RecordingLoader(SourceFileLoader):
         return self.source_to_code(source, self.path)
 
 
-def _imported_files(file: Path, source: bytes, roots: list[Path], package: str) -> Iterator[Path]:
-    """Those under `roots`, and in `package` if that is given."""
+def _imported_files(file: Path, source: bytes, roots: list[Path]) -> Iterator[Path]:
     try:
-        tree = ast.parse(source)
+        statements: list[ast.AST] = [ast.parse(source)]
     except (SyntaxError, ValueError):  # it will say so if it is ever imported
         return
-    for node in ast.walk(tree):
+    for node in statements:
         if isinstance(node, ast.Import | ast.ImportFrom):
             level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
             for alias in node.names:
                 parts = f"{module}.{alias.name}".strip(".").split(".")
                 if level:
                     yield from _module_files(file.parents[level - 1 : level], parts)
-                elif parts[0] not in _NEUTRAL and package in ("", parts[0]):
+                elif parts[0] not in _NEUTRAL:
                     yield from _module_files(roots, parts)
+        else:
+            statements += [each for block in _BLOCKS for each in getattr(node, block, ())]
 
 
 def _module_files(roots: Iterable[Path], parts: list[str]) -> list[Path]:

@@ -179,6 +179,26 @@ def test_an_edit_to_what_it_imports_changes_the_identity(tmp_path, monkeypatch, 
     assert revision() != first
 
 
+def test_an_installed_plugin_is_known_by_its_whole_package_and_by_no_other(tmp_path, monkeypatch):
+    installed = tmp_path / "site-packages"
+    files = {
+        "ranking/__init__.py": "import framework\nclass Ranker(framework.Base): version = '1'",
+        "ranking/later.py": "W = 1",
+        "framework/__init__.py": "class Base: evaluate = len",
+        "framework/vast.py": "W = 1",
+    }
+    for name, source in files.items():
+        (installed / name).parent.mkdir(parents=True, exist_ok=True)
+        (installed / name).write_text(source)
+    monkeypatch.syspath_prepend(installed)
+    revisions = [load("ranking:Ranker", {}).declaration.revision]
+    for name in ("framework/vast.py", "ranking/later.py"):
+        (installed / name).write_text("W = 25")
+        revisions.append(load("ranking:Ranker", {}).declaration.revision)
+    del sys.modules["ranking"], sys.modules["framework"]
+    assert revisions[0] == revisions[1] != revisions[2]
+
+
 class Endpoint:
     version = "1"
     secret_settings = ("login",)
