@@ -13,8 +13,9 @@ import itertools
 import re
 import string
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Real
+from typing import Any
 
 from casi.errors import InvalidInputError
 
@@ -56,7 +57,9 @@ def answer_labels(texts: Iterable[str], answers: Answers) -> list[bool]:
 
 def list_answers(answers: object) -> list[str]:
     """Data sets give one answer or several, and a year or a count as a number."""
-    given = [answers] if isinstance(answers, str) or not isinstance(answers, Iterable) else answers
+    # A mapping, such as SQuAD's {"text": [...]}, is refused: its keys are not the answers.
+    several = isinstance(answers, Iterable) and not isinstance(answers, str | Mapping)
+    given: Any = answers if several else [answers]
     return [_spelled(answer) for answer in given]
 
 

@@ -74,7 +74,7 @@ def test_answers_as_data_sets_give_them(answers):
     assert answer_labels(["in 1931", "in 1 or 9"], answers) == [True, False]
 
 
-@pytest.mark.parametrize("answers", [None, [None], [float("nan")], [["nested"]]])
+@pytest.mark.parametrize("answers", [None, [None], [float("nan")], [["nested"]], {"text": ["nan"]}])
 def test_what_is_no_answer_is_refused(answers):
     with pytest.raises(InvalidInputError, match="string or a number"):
         holds_answer("none, nan, nested", answers)
