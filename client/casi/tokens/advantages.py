@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,6 +59,9 @@ def batch_advantages(
 
 
 def checked_mask(mask: Any) -> NDArray[np.bool_]:
+    if type(mask) is list:  # an agent's is long, and NumPy reads bytes ten times as fast
+        with contextlib.suppress(TypeError, ValueError):
+            mask = bytearray(mask)
     array = _array(mask.float() if _is_tensor(mask) else mask, "mask")  # NumPy has no bfloat16
     kept: NDArray[np.bool_] = array == 1
     if not (kept | (array == 0)).all():

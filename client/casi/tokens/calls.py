@@ -17,9 +17,9 @@ from casi.tools import Call
 
 Range = tuple[int, int]
 
-_CALL_BLOCK = re.compile(r"<([\w:]*tool_call)>((?:(?!<\1>).)*?)</\1>", re.DOTALL)
+_CALL_BLOCK = re.compile(r"<((?:\w+:)?tool_call)>([^<]*(?:<(?!/?\1>)[^<]*)*)</\1>")
 # From a name to its value, or from one value to the next: `": "`, `" type="x">`, `</key><value>`.
-_GAP = re.compile(r"""(?:["'] [^<>]*>)?(?:<[^<>]*>|\\[nt]|[^\w<])*""")
+_GAP = re.compile(r"""(?:["'] [^<>]*>)?(?:<[^<>]*>|\\[nt]|[^\w<]){0,100}""")
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
 _WORD_CHARACTER = re.compile(r"\w", re.ASCII)
 

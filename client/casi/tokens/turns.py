@@ -5,6 +5,7 @@ Text is never tokenised again, because that does not always give back the ids th
 
 from __future__ import annotations
 
+import functools
 import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
@@ -73,7 +74,7 @@ class Decoder:
 
     def __init__(self, tokenizer: Any, stop_ids: Iterable[int]) -> None:
         from tokenizers import Tokenizer  # here, so that `import casi` does not need it
-        from tokenizers.decoders import DecodeStream
+        from tokenizers.decoders import ByteLevel, DecodeStream
 
         self._tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
         if not isinstance(self._tokenizer, Tokenizer):
@@ -82,6 +83,8 @@ class Decoder:
                 "use a fast tokenizer, or a tokenizers.Tokenizer"
             )
         self._new_stream = DecodeStream
+        self._is_byte_level = isinstance(self._tokenizer.decoder, ByteLevel)
+        self._piece = functools.cache(self._whole_characters)
         self._stop_ids = {*stop_ids, getattr(tokenizer, "eos_token_id", None)}
 
     def decode(self, ids: list[int]) -> Decoded:
@@ -89,9 +92,8 @@ class Decoder:
         while length and ids[length - 1] in self._stop_ids:
             length -= 1
         ids, ending = ids[:length], self._text(ids[length:])
-        step, tokenizer = self._new_stream(skip_special_tokens=False).step, self._tokenizer
         try:
-            chunks = [step(tokenizer, token) or "" for token in ids]
+            chunks = self._looked_up(ids) if self._is_byte_level else self._streamed(ids)
         except Exception:  # a byte-fallback tokenizer raises a bare one on invalid UTF-8
             return Decoded(self._text(ids), ending, None)
         return Decoded("".join(chunks), ending, list(itertools.accumulate(map(len, chunks))))
@@ -99,6 +101,25 @@ class Decoder:
     def tail(self, ids: Sequence[int] | NDArray[np.int64]) -> str:
         """How a prompt or a tool's output ends."""
         return self._text([int(token) for token in ids[-_TAIL_TOKENS:] if 0 <= token < 2**32])
+
+    def _streamed(self, ids: list[int]) -> list[str]:
+        """The text that each token completes."""
+        step, tokenizer = self._new_stream(skip_special_tokens=False).step, self._tokenizer
+        return [step(tokenizer, token) or "" for token in ids]
+
+    def _looked_up(self, ids: list[int]) -> list[str]:
+        """The same, faster: a byte-level token of whole characters reads the same anywhere."""
+        chunks = list(map(self._piece, ids))
+        end = 0
+        for whole, run in itertools.groupby(chunks.copy(), bool) if "" in chunks else ():
+            start, end = end, end + len(list(run))
+            if not whole:
+                chunks[start:end] = self._streamed(ids[start:end])
+        return chunks
+
+    def _whole_characters(self, token: int) -> str:
+        text = self._text([token])
+        return "" if "\ufffd" in text else text
 
     def _text(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False)) if ids else ""

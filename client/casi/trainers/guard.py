@@ -32,6 +32,7 @@ class Guard:
         self._patience = patience
         self._has_worked = False
         self._streaks: Counter[str] = Counter()
+        self._once_absent: set[str] = set()
 
     def check_wiring(
         self,
@@ -71,7 +72,10 @@ class Guard:
                 f"for {streak} steps {problem}, so the job was training as plain GRPO{evidence}. "
                 "If that is expected, raise the Shaper's `patience`"
             )
-        if streak:
+        if not streak:
+            self._once_absent.add(problem)
+        # Labels can be sparse, so after one good step a single bad one is no news.
+        elif problem not in self._once_absent or 2 * streak >= self._patience:
             message = "In this step %s, so it is plain GRPO; %d more in a row will stop the job%s"
             _logger.warning(message, problem, self._patience - streak, evidence)
 

@@ -52,7 +52,7 @@ def test_ten_useless_steps_in_a_row_warn_and_then_raise(client, caplog, text, la
     for _ in range(9):
         step(shaper, text, labels=labels)
         step(shaper, text, labels=labels, training=False)
-    assert len(caplog.messages) == 18
+    assert len(caplog.messages) == 9 + 5  # after a good step, only from half way
     assert "tents" in caplog.messages[0]
     with pytest.raises(casi.InvalidInputError, match=f"for 10 steps {message}"):
         step(shaper, text, labels=labels)
