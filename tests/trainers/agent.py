@@ -5,6 +5,7 @@ The TRL and verl tests play the same script through each trainer's own tool loop
 
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import transformers
@@ -28,6 +29,9 @@ def look_up(query, page=1):
         raise TimeoutError("the index took too long")
     passages = PAGES.get((query, page), {})
     return casi.Action(keys=list(passages), texts=list(passages.values()))
+
+
+INDEX = SimpleNamespace(search=lambda query: (look_up(query).keys, look_up(query).texts))
 
 
 @casi.search_tool

@@ -44,11 +44,9 @@ def true_reward(actions, **_):
     return [world.value(each) for each in actions]
 
 
-def build(folder, shaper=None, config=(), **arguments):
-    """casi's trainer, or TRL's own if there is no shaper."""
+def tiny_model(tokenizer):
     torch.manual_seed(0)
-    tokenizer = arguments.get("processing_class", world.TOKENIZER)
-    model = transformers.LlamaForCausalLM(
+    return transformers.LlamaForCausalLM(
         transformers.LlamaConfig(
             vocab_size=len(tokenizer),
             hidden_size=16,
@@ -59,6 +57,9 @@ def build(folder, shaper=None, config=(), **arguments):
             max_position_embeddings=8192,
         )
     )
+
+
+def configuration(folder, **overrides):
     settings = {
         "use_cpu": True,
         "bf16": False,
@@ -75,8 +76,24 @@ def build(folder, shaper=None, config=(), **arguments):
         "gradient_accumulation_steps": 4,
         "max_completion_length": 128,
     }
+    return trl.GRPOConfig(str(folder), **settings | overrides)
+
+
+def script_generation(trainer, policy):
+    def generate(input_ids, **_):
+        turns = [torch.tensor(policy.next_turn(ids, n)) for n, ids in enumerate(input_ids)]
+        padded = torch.nn.utils.rnn.pad_sequence(turns, True, trainer.processing_class.pad_token_id)
+        return torch.cat([input_ids, padded], dim=1)
+
+    trainer.model.generate, trainer.policy = generate, policy
+
+
+def build(folder, shaper=None, config=(), **arguments):
+    """casi's trainer, or TRL's own if there is no shaper."""
+    tokenizer = arguments.get("processing_class", world.TOKENIZER)
+    model = tiny_model(tokenizer)
     defaults = {
-        "args": trl.GRPOConfig(str(folder), **settings | dict(config)),
+        "args": configuration(folder, **dict(config)),
         "train_dataset": datasets.Dataset.from_dict({"prompt": list(GROUPS)}),
         "processing_class": tokenizer,
         "rollout_func": scripted(),

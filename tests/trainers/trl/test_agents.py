@@ -8,7 +8,6 @@ import datasets
 import numpy as np
 import pandas
 import pytest
-import torch
 import trl.chat_template_utils
 
 import casi
@@ -55,13 +54,7 @@ def build(client, tmp_path):
             settings | {"max_completion_length": 2048} | dict(config),
             **defaults | arguments,
         )
-
-        def generate(input_ids, **_):
-            turns = [torch.tensor(policy.next_turn(ids, n)) for n, ids in enumerate(input_ids)]
-            padded = torch.nn.utils.rnn.pad_sequence(turns, True, tokenizer.pad_token_id)
-            return torch.cat([input_ids, padded], dim=1)
-
-        trainer.model.generate, trainer.policy = generate, policy
+        job.script_generation(trainer, policy)
         return trainer
 
     return build

@@ -17,6 +17,7 @@ import casi
 from casi.trainers import read_record
 from casi.trainers.verl.failures import ReportingWorker
 from casi.trainers.verl.trainer import with_credit
+from tests import manual
 from tests.servers import free_port
 from tests.trainers import agent
 from tests.trainers.verl import agent_job, job
@@ -115,6 +116,18 @@ def test_only_the_searches_that_ran_are_credited_and_dumped(step, tmp_path, form
     assert [[each["turn"] for each in line["casi_actions"]] for line in dumped] == agent.TURNS
     [recorded] = read_record(tmp_path / "groups.jsonl")
     assert (recorded.group.id, recorded.group.query) == (dumped[0]["casi_group"], "What has Red?")
+
+
+def test_the_guides_tool_and_credit_file(step, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tools = manual.example("guides/search-agent.md", "@function_tool")
+    trainer, batch = step(
+        tools=f"from tests.trainers.agent import INDEX as index\n{tools}",
+        source=manual.example("guides/search-agent.md", "def labels"),
+    )
+    with trainer.shaper.client:
+        trainer._compute_advantage(batch, {})
+    assert credits(tmp_path) == [[], [0, 1], [0, 1, 1], [1, 0, 0]]  # this tool has no pages
 
 
 def test_a_tool_that_is_a_class_is_credited(step, tmp_path):
