@@ -122,7 +122,7 @@ def _choose(
             BEST,
             "Train with leave-one-out credit (loo), turn by turn.",
             "Each action is credited with what its turn would lose without it, given all the "
-            "earlier turns. For searches in turns, this trained best in casi's benchmark.",
+            "earlier turns. This trained best in casi's benchmark, which has one search a turn.",
         )
     return (
         BEST,

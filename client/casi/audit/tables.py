@@ -72,11 +72,12 @@ def scope(report: Report) -> str:
     options = ", ".join(
         f"{name} {report.options[name]}" for name in shown if name in report.options
     )
+    worthless = f"No rollout is worth anything in {report.groups_without_reward:,} of the groups. "
     return (
         f"Audited {report.groups:,} groups with {report.rollouts:,} rollouts, in "
         f"{report.evaluator_calls:,} calls to the evaluator {report.evaluator}. Options: "
-        f"{options}. Groups in which every rollout is worth 0: {report.groups_without_reward:,}. "
-        "A range in brackets is a 95% interval."
+        f"{options}. {worthless if report.groups_without_reward else ''}A range in brackets is a "
+        "95% interval."
     )
 
 

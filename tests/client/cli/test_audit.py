@@ -495,6 +495,20 @@ def test_a_small_cache_never_makes_an_audit_overspend(audit, write, tmp_path, mo
     assert "larger cache" in report["notes"][0]
 
 
+def test_with_turns_an_evaluator_is_asked_only_about_each_turns_subsets(audit, write, tmp_path):
+    (tmp_path / "mine.py").write_text(EVALUATORS)
+    actions = [action("", (f"{i}", i, 1)) for i in range(12)]
+    for i, each in enumerate(actions):
+        each.turn = i // 3
+    path = write([group(*actions)])
+    with CasiServer("--evaluator", f"{tmp_path / 'mine.py'}:Every") as server:
+        most = audit(path, "--dry-run", server=server)["most_evaluator_calls"]
+        report = audit(path, server=server)
+    assert report["evaluator_calls"] == most <= 4 * 7 + 4  # a few go to the check for noise
+    assert report["calls_per_rollout"].items() >= {("shapley", 4 * 7), ("loo", 4 * 4)}
+    assert (report["notes"], len(report["signal"])) == ([], 6)
+
+
 def test_a_random_evaluator_is_remarked_on(audit, write, tmp_path):
     (tmp_path / "mine.py").write_text(EVALUATORS)
     with CasiServer("--evaluator", f"{tmp_path / 'mine.py'}:Random") as server:
