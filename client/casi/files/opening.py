@@ -9,7 +9,7 @@ import os
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import BinaryIO, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from casi.errors import InvalidInputError
 
@@ -39,7 +39,7 @@ def open_binary(path: FilePath) -> Iterator[tuple[io.BufferedReader, Callable[[]
     try:
         source = sys.stdin.fileno() if path == STDIN else path
         with io.BufferedReader(io.FileIO(source, closefd=path != STDIN), _BUFFER_BYTES) as raw:
-            content = raw
+            content: Any = raw
             if raw.peek(1).startswith(b"\x1f"):
                 content = io.BufferedReader(gzip.GzipFile(fileobj=raw), _BUFFER_BYTES)
             yield content, raw.tell if raw.seekable() else int
