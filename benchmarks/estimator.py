@@ -7,6 +7,10 @@ It needs shapiq 1.8, xgboost and lightgbm, and so Python 3.12.
 DATA holds clef-ehealth-2016/variant{1..6}.run, its qrels.txt, and groups/clef-variants.jsonl and
 groups/nfcorpus-rewrites.jsonl. The estimator was tuned on the first 10 topics of each; this script
 starts after them. Every subset counts as a call, even where two have the same pool.
+
+The columns are: the least mean squared error of shapiq's estimators; that over casi's; the same
+when casi is not shown the relevance labels; how often the truth was within two of casi's standard
+errors; and casi's CPU time.
 """
 
 from __future__ import annotations
@@ -310,9 +314,7 @@ def main() -> None:
     args = parser.parse_args()
     warnings.simplefilter("ignore")  # the peers warn of their small samples
     rollouts, topics = Rollouts(args.data), range(TUNING_TOPICS, TUNING_TOPICS + args.games)
-    print(
-        "| Actions | Game | Calls | shapiq's best | Its MSE over ours | The same, with no values | Covered | CPU ms |"
-    )
+    print("| Actions | Game | Calls | shapiq's best MSE | Over ours | No values | Covered | ms |")
     print("|---" * 8 + "|")
     for actions in args.actions:
         for source, kind in UNRELATED_GAMES if args.unrelated else RETRIEVAL_GAMES:

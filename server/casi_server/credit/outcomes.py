@@ -104,7 +104,7 @@ def shape(
             subset_values.update(zip(rows.tolist(), block.subset_values, strict=True))
 
     firsts = groups.searchsorted(np.arange(groups[-1] + 1))
-    epsilons = np.maximum.reduceat([snapshot.value_epsilon for snapshot in snapshots], firsts)
+    epsilons = np.maximum.reduceat([snapshot.rounding() for snapshot in snapshots], firsts)
     tolerances = np.maximum(epsilons, rules.tolerance)
     units = np.maximum(np.maximum.reduceat(magnitudes, firsts), np.finfo(float).tiny)
     peers, of_group = _peers(snapshots, groups, rollouts, rules.options.baseline), groups[rollouts]

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from casi_server.credit.subsets import Floats, Turn, split_turns
 
 DIGEST_BYTES = 16
+_GRADES = frozenset(range(-10, 11))
 
 Item = TypeVar("Item", str, bytes)
 
@@ -50,6 +51,12 @@ class Snapshot:
     """Each action's turn number, never falling; or none."""
     value_epsilon: float = 0.0
     """The machine epsilon of the type that the values were given in, if narrower than a double."""
+
+    def rounding(self) -> float:
+        """The share of a value that may be rounding. Relevance grades are exact in any type."""
+        if not self.value_epsilon or self.values is None:
+            return 0.0
+        return 0.0 if _GRADES.issuperset(self.values.tolist()) else self.value_epsilon
 
     def split_turns(self) -> tuple[Turn, ...]:
         return split_turns(len(self.counts), self.turns)

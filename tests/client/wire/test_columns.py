@@ -2,6 +2,7 @@ import array
 import uuid
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import casi
@@ -60,7 +61,15 @@ def test_a_column_with_no_order_or_a_hole_is_refused(client, name, column, words
 
 @pytest.mark.parametrize("name", ["rank_scores", "values"])
 @pytest.mark.parametrize(
-    "column", [[5, None], [5, np.nan], np.array([5, None]), np.array([5, np.nan], "f4")]
+    "column",
+    [
+        [5, None],
+        [5, np.nan],
+        np.array([5, None]),
+        np.array([5, np.nan], "f4"),
+        pd.Series([5, None], dtype="Int64"),
+        pd.Series([5, None]),
+    ],
 )
 def test_a_missing_number_is_called_missing(client, name, column):
     with pytest.raises(casi.InvalidInputError, match=r"(entry 1|'102': the \w+) is missing"):
@@ -71,6 +80,7 @@ def test_ordered_collections_of_any_kind_are_read(client):
     labels = {101: 5.0, 102: 7.0}
     assert value(client, keys=labels.keys(), values=labels.values()) == 12
     assert value(client, keys=range(2), values=np.ma.masked_invalid([5.0, 7.0])) == 12
+    assert value(client, keys=pd.Index(["a", "b"]), values=pd.Series([5, 7], index=[9, 8])) == 12
 
 
 def test_a_uuid_is_its_string(client):
@@ -90,6 +100,7 @@ def test_actions_from_a_generator_can_be_sent_twice(client):
         np.float32,
         np.float16,
         bfloat16,
+        lambda numbers: pd.Series(numbers, dtype="Float32"),
         lambda numbers: array.array("f", numbers),
         lambda numbers: [0, *np.float32(numbers[1:])],
         lambda numbers: tuple(np.float16(numbers)),
@@ -106,3 +117,12 @@ def test_rounding_in_narrow_values_is_not_scaled_up_but_a_real_gap_is(client, na
 
     assert advantages(0.3).tolist() == [0.5, 0.5]
     assert advantages(0.32) == pytest.approx([0.3, 0.7])
+
+
+def test_grades_are_exact_however_narrow_their_type(client):
+    actions = [
+        casi.Action("", range(start, end), values=Tensor([1] * (end - start), "torch.bfloat16"))
+        for start, end in [(0, 50), (50, 101)]
+    ]
+    group = casi.Group([casi.Rollout(actions, 0)], options=casi.Options(fusion="rrf", top_k=200))
+    assert client.assign(group).group_std == 0.5
