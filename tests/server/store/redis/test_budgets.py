@@ -12,7 +12,7 @@ from casi.errors import BudgetError, CasiError, UnavailableError
 from casi.results import Budget
 from casi_server.store.redis.keys import RECORDS
 from casi_server.store.redis.records import Record
-from tests.server.store.harness import Relay, eventually, metric, replica, spend, until_redis_is
+from tests.server.store.harness import eventually, metric, replica, spend, until_redis_is
 
 RUN = "exp-7"
 
@@ -24,12 +24,6 @@ async def one(redis_server):
         await storage.budgets.set_total(RUN, 10)
         await spend(storage, RUN, 3)
         yield storage
-
-
-@pytest.fixture
-async def relay(redis_server):
-    async with Relay(redis_server) as relay:
-        yield relay
 
 
 @pytest.fixture

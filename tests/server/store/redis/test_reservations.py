@@ -14,7 +14,6 @@ from casi_server.store.redis import accounts
 from casi_server.store.redis import budgets as budgets_module
 from casi_server.store.redis.keys import BUDGET_KEYS, RECEIPTS, RECORDS
 from tests.server.store.harness import (
-    Relay,
     eventually,
     metric,
     page,
@@ -39,12 +38,6 @@ async def one(redis_server):
 async def two(redis_server):
     async with replica(redis_server.url) as storage:
         yield storage
-
-
-@pytest.fixture
-async def relay(redis_server):
-    async with Relay(redis_server) as relay:
-        yield relay
 
 
 @pytest.fixture
