@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,12 +13,41 @@ from casi.errors import InvalidInputError
 from casi_server.credit.cost import Workload, candidates_that_count, work
 from casi_server.credit.plans import Plan, plan_table
 from casi_server.credit.rules import Rules
-from casi_server.credit.snapshot import Snapshot
+from casi_server.credit.snapshot import Snapshot, digest
 from casi_server.credit.subsets import Floats, Indexes
 from casi_server.credit.table import Table, tabulate
-from casi_server.prompts import Prompt
 from casi_server.requests import Mode, Request, check_range
 from casi_server.runners.base import EvaluatorInfo
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The query and context that an evaluator or scorer sees with a rollout.
+
+    A group's rollouts share one, so that a long context is copied and hashed once.
+    """
+
+    query: str
+    context: dict[str, str]
+    digest: bytes
+    """The same for equal prompts, whether their context came from the group or the rollout."""
+    _query_digest: bytes
+    _entry_digests: dict[str, bytes]
+
+    @classmethod
+    def of(cls, query: str) -> Prompt:
+        query_digest = digest(query.encode())
+        return cls(query, {}, query_digest, query_digest, {})
+
+    def overlaid(self, context: Mapping[str, str]) -> Prompt:
+        if not context:
+            return self
+        given = dict(context)
+        entries = self._entry_digests | {
+            name: digest(name.encode()) + digest(text.encode()) for name, text in given.items()
+        }
+        whole = digest(b"".join([self._query_digest, *sorted(entries.values())]))
+        return Prompt(self.query, self.context | given, whole, self._query_digest, entries)
 
 
 @dataclass(frozen=True)

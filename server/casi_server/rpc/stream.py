@@ -12,9 +12,8 @@ from casi.wire.framing import frames
 from casi_server import metrics, offload
 from casi_server.requests import Request
 from casi_server.rpc.admission import Sender
-from casi_server.rpc.decode import decode_request
+from casi_server.rpc.decode import decode_request, labels_of
 from casi_server.rpc.encode import encode_replies
-from casi_server.rpc.parsing import labels_of
 from casi_server.service import Answer, Refusal, Service, refuse
 
 _READ_AT_ONCE = 64
