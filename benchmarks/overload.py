@@ -1,12 +1,13 @@
 """Offers a server ten times the load that it can take, and watches its memory and health check.
 
-    python -m benchmarks.overload [--seconds 30]
+    python -m benchmarks.overload [--seconds 30] [--plug-in]
 
 The senders are raw gRPC streams that never wait for an answer, so only the server slows them.
 """
 
 import argparse
 
+from tests.faults import workload
 from tests.faults.overload import offer
 from tests.servers import CasiServer
 
@@ -14,8 +15,11 @@ from tests.servers import CasiServer
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=30)
-    seconds = parser.parse_args().seconds
-    with CasiServer() as server:
+    parser.add_argument("--plug-in", action="store_true", help="use an evaluator of 20 ms a batch")
+    arguments = parser.parse_args()
+    seconds = arguments.seconds
+    flags = workload.evaluator_flags(workload.Paced) if arguments.plug_in else []
+    with CasiServer(*flags) as server:
         capacity = sum(offer(server, rate=1e9, seconds=5, streams=2).served_by_stream) / 5
         load = offer(server, rate=10 * capacity, seconds=seconds, streams=64)
     served = load.served_by_stream
