@@ -57,7 +57,14 @@ def served(replica):
     return replica.metric("casi_groups_total", status="ok")
 
 
-def disturbed_run(least_groups, faults, flags):
+def paced(seeds, rate):
+    for seed in seeds:
+        yield seed
+        if rate:
+            time.sleep(1 / rate)
+
+
+def disturbed_run(least_groups, faults, flags, rate=None):
     """The results' numbers, and the longest wait between results after each fault."""
     results, stalls = [], defaultdict(float)
     with (
@@ -73,7 +80,7 @@ def disturbed_run(least_groups, faults, flags):
             lambda seed: seed < least_groups or not sabotage.done(), itertools.count()
         )
         previous = time.monotonic()
-        for result in client.stream(map(workload.group, seeds)):
+        for result in client.stream(map(workload.group, paced(seeds, rate))):
             now = time.monotonic()
             stalls[saboteur.latest] = max(stalls[saboteur.latest], now - previous)
             previous = now
