@@ -58,8 +58,9 @@ def test_rank_scores_alone_and_a_version_that_follows_the_weights(logits):
     assert "candidate 'b' has none" in str(refusal)
     assert isinstance(plugin.call([textless])[0], casi.CasiError)
 
-    scorer = plugin.method.__self__
-    assert scorer.version.endswith(scorer._digest())
+    # A fresh one, since a tokenizer that has been used also saves its last padding.
+    scorer = load(f"cross-encoder:{MODEL}", {}).instance
+    assert plugin.declaration.version.endswith(scorer._digest())
     with torch.no_grad():
         list(scorer._model.parameters())[-1].add_(1)
     assert not scorer.version.endswith(scorer._digest())

@@ -92,11 +92,11 @@ class Endpoint:
         self, bodies: Sequence[Mapping[str, Any]], reply: type[Reply]
     ) -> list[Reply | Exception]:
         """Each request's reply, or what went wrong. After one is turned away, no more are sent."""
-        refusals = self._throttle.refusals
+        refusals, begun = self._throttle.refusals, time.monotonic()
 
         def post(body: Mapping[str, Any]) -> Reply | Exception:
             try:
-                with self._throttle.turn(refusals):
+                with self._throttle.turn(refusals, begun):
                     return msgspec.json.decode(self._post(body), type=reply)
             except (msgspec.DecodeError, UnicodeError) as error:
                 return CasiError(f"the endpoint's reply cannot be read: {self.quote(str(error))}")

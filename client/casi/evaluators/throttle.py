@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from casi.evaluators.protocols import TryLater
 
-_LONGEST_HOLD_SECONDS = 1.0  # a longer wait is left to the server, or the batch could time out
+_LONGEST_HOLD_SECONDS = 10.0  # a longer wait is left to the server, or the batch could time out
 
 
 class Throttle:
@@ -26,12 +26,12 @@ class Throttle:
         self._changed = threading.Condition()
 
     @contextlib.contextmanager
-    def turn(self, refusals: int) -> Iterator[None]:
-        """Waits for one request's turn. `refusals` is the count from when its batch began.
+    def turn(self, refusals: int, begun: float) -> Iterator[None]:
+        """Waits for one request's turn. Its batch began at `begun`, with that many `refusals`.
 
         Raises `TryLater` if the endpoint has refused a request since, or asked for a longer wait.
         """
-        time.sleep(self._enter(refusals))
+        self._enter(refusals, begun)
         try:
             yield
         except TryLater as refusal:
@@ -42,20 +42,22 @@ class Throttle:
             raise
         self._leave(refusals, None)
 
-    def _enter(self, refusals: int) -> float:
+    def _enter(self, refusals: int, begun: float) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._open < self._allowed or self.refusals > refusals)
-            now = time.monotonic()
-            if now < self._resume_at:
-                raise TryLater(self._resume_at - now)
-            if self.refusals > refusals:
-                raise TryLater
-            hold = max(self._next_start - now, 0.0)
-            if hold > _LONGEST_HOLD_SECONDS:
-                raise TryLater(hold - _LONGEST_HOLD_SECONDS / 2)
-            self._next_start = now + hold + self._gap
+            while True:
+                now = time.monotonic()
+                if now < self._resume_at:
+                    raise TryLater(self._resume_at - now)
+                if self.refusals > refusals:
+                    raise TryLater
+                if self._next_start > max(now, begun + _LONGEST_HOLD_SECONDS):
+                    raise TryLater(self._next_start - now)
+                if now >= self._next_start and self._open < self._allowed:
+                    break
+                self._changed.wait(self._next_start - now if now < self._next_start else None)
+            # From the real start, so that one that is late does not crowd the next.
+            self._next_start = now + self._gap
             self._open += 1
-            return hold
 
     def _leave(self, refusals: int, refusal: TryLater | None) -> None:
         with self._changed:
