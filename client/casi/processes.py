@@ -14,6 +14,10 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
+import grpc
+
+_FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
+
 _private: weakref.WeakSet[socket.socket | IO[Any]] = weakref.WeakSet()
 _replaced_handlers: dict[int, Any] = {}
 _forking = threading.local()
@@ -37,6 +41,20 @@ def start_module(
     assert process.stdin is not None
     close_in_forks(process.stdin)
     return process
+
+
+@functools.cache
+def start_grpc() -> None:
+    """Starts gRPC without its fork handlers, which now and then abort a child that never uses it.
+
+    gRPC reads the variable once, so this does nothing if it has been started already.
+    """
+    if _FORK_SUPPORT not in os.environ:
+        os.environ[_FORK_SUPPORT] = "0"
+        try:
+            grpc.insecure_channel("127.0.0.1:0").close()  # it never connects
+        finally:
+            del os.environ[_FORK_SUPPORT]
 
 
 def close_in_forks(end: socket.socket | IO[Any]) -> None:

@@ -160,4 +160,4 @@ with casi.Client.local(evaluator=Forking(), batch_size=1) as client:
 def test_one_that_forks_behaves_as_when_called_directly():
     command = [sys.executable, "-c", FORKING]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
-    assert done.stdout == "{1.0}\n", done.stderr
+    assert (done.stdout, done.stderr) == ("{1.0}\n", "")  # gRPC's fork handlers would write there

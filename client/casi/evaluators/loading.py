@@ -89,7 +89,7 @@ def load(target: object, settings: Mapping[str, Any], kind: Kind | None = None) 
         revision = [
             name,
             without_secrets(settings, {*secret_names, *operating_names}),
-            sources.digest(factory, instance),
+            sources.digests(factory, instance),
         ]
         kind = kind or ("scorer" if _is_scorer(instance) else "evaluator")
         if function:

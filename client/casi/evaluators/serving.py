@@ -9,14 +9,16 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from casi.credentials import File, check_token, is_exposed, server_credentials
 from casi.errors import CasiError
 from casi.evaluators.host import Host
 from casi.evaluators.loading import load
-from casi.processes import handling, start_module
+from casi.processes import close_in_forks, handling, start_module
+
+_GATEWAY = "casi_server.runners.gateway"
 
 
 def serve(
@@ -49,34 +51,31 @@ def serve(
         check_token(token)
     tls = [file and os.fspath(file) for file in (tls_cert, tls_key, tls_client_ca)]
     server_credentials(*tls)  # a bad file is found before a model is loaded
-    loaded = load(plugin, settings or {})
     host = f"[{host}]" if ":" in host else host
-    orders = {"address": f"{host}:{port}", "concurrency": concurrency, "token": token, "tls": tls}
-    with _gateway(orders) as (gateway, link, port):
+    link, far_end = socket.socketpair()
+    with far_end:
+        descriptor = far_end.fileno()
+        gateway = start_module(_GATEWAY, [str(descriptor)], os.environ, pass_fds=[descriptor])
 
-        def stop(number: int, _: object) -> None:
-            signal.signal(number, signal.SIG_DFL)  # a second one ends a plug-in that hangs
-            gateway.terminate()
+    def stop(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # a second one ends a plug-in that hangs
+        gateway.terminate()
 
+    with gateway, link:  # it ends when the link closes
+        close_in_forks(link)  # loading may fork too
+        plugin_host = Host(load(plugin, settings or {}), link)
+        port = _listen(gateway, f"{host}:{port}", concurrency=concurrency, token=token, tls=tls)
         with handling([signal.SIGINT, signal.SIGTERM], stop):
             print(f"listening on grpc://{host}:{port}", file=sys.stderr, flush=True)
-            Host(loaded, link).run(concurrency)
-    if gateway.returncode:
+            plugin_host.run(concurrency)
+    if gateway.returncode not in (0, -signal.SIGTERM):
         raise CasiError(f"the process that listened ended with status {gateway.returncode}")
 
 
-@contextlib.contextmanager
-def _gateway(
-    orders: Mapping[str, Any],
-) -> Iterator[tuple[subprocess.Popen[str], socket.socket, int]]:
-    """The process that speaks gRPC, the link to it, and its port. It ends when the link closes."""
-    ours, theirs = socket.socketpair()
-    with theirs:
-        descriptor = theirs.fileno()
-        process = start_module("casi_server.runners.gateway", [], os.environ, pass_fds=[descriptor])
-    with process, ours:
-        assert process.stdout is not None
-        print(json.dumps({**orders, "descriptor": descriptor}), file=process.stdin, flush=True)
-        if not (port := process.stdout.readline()):
-            raise CasiError(f"cannot listen on {orders['address']}")
-        yield process, ours, int(port)
+def _listen(gateway: subprocess.Popen[str], address: str, **orders: object) -> int:
+    assert gateway.stdout is not None
+    with contextlib.suppress(BrokenPipeError):
+        print(json.dumps({"address": address, **orders}), file=gateway.stdin, flush=True)
+    if not (port := gateway.stdout.readline()):
+        raise CasiError(f"cannot listen on {address}")
+    return int(port)

@@ -21,7 +21,7 @@ from types import CodeType, ModuleType
 _LIBRARY_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 # An upgrade of casi, or an edit to the script that names a plug-in, changes no answer.
-_NEUTRAL = frozenset({"casi", "casi_server", "__main__", "__mp_main__"})
+_NEUTRAL = frozenset({"casi", "casi_server", "__main__", "__mp_main__", "sitecustomize"})
 _BLOCKS = ("body", "orelse", "handlers", "finalbody", "cases")  # where statements hold statements
 
 
@@ -75,7 +75,7 @@ class Sources:
                 spec.loader = _RecordingLoader(name, spec.loader.path, self._read)
         return spec
 
-    def digest(self, factory: object, instance: object) -> str:
+    def digests(self, factory: object, instance: object) -> list[str]:
         files = set(self._read)
         for name, module in sys.modules.copy().items():
             file = _file_of(module)
@@ -93,10 +93,7 @@ class Sources:
                 files |= self._reachable(name, file)
             elif name in own:  # an installed package can be too large to follow its imports
                 files |= {file, *(_import_root(name, file) / package).rglob("*.py")}
-        digest = hashlib.sha256()
-        for file_name, source in sorted((file.name, self._source(file)) for file in files):
-            digest.update(hashlib.sha256(file_name.encode(errors="replace") + source).digest())
-        return digest.hexdigest()
+        return sorted(hashlib.sha256(self._source(file)).hexdigest() for file in files)
 
     def _source(self, file: Path) -> bytes:
         return self._read[file] if file in self._read else file.read_bytes()

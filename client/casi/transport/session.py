@@ -12,6 +12,7 @@ from typing import Any
 
 from casi.credentials import Credentials
 from casi.errors import CasiError, ServerChangedError
+from casi.processes import start_grpc
 from casi.results import ServerInfo
 from casi.transport.addresses import Address
 from casi.transport.sender import CLOSED, Sender
@@ -49,6 +50,7 @@ class Session:
             if self._why_closed is not None:
                 raise CasiError(self._why_closed)
             if self._sender is None:
+                start_grpc()
                 # Addresses that have worked are not mistyped, so an outage is waited out.
                 patience = math.inf if self.first_seen else self.connect_timeout
                 self._sender = Sender(self.addresses, self.credentials, time.monotonic() + patience)

@@ -92,8 +92,8 @@ class Gateway:
         return pb.Declaration.FromString(reply + _ACCEPTS.SerializeToString())
 
 
-async def serve(orders: Mapping[str, Any]) -> None:
-    link = Link(socket.socket(fileno=orders["descriptor"]), timeout=None)
+async def serve(descriptor: int, orders: Mapping[str, Any]) -> None:
+    link = Link(socket.socket(fileno=descriptor), timeout=None)
     # If the plug-in dies, its callers must see their connections drop, as with any other server.
     link.reading.add_done_callback(lambda reading: reading.cancelled() or os._exit(1))
     stop = asyncio.Event()
@@ -114,4 +114,5 @@ async def serve(orders: Mapping[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(serve(json.loads(sys.stdin.readline())))
+    if line := sys.stdin.readline():  # there is none if the plug-in could not be loaded
+        uvloop.run(serve(int(sys.argv[1]), json.loads(line)))

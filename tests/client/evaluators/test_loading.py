@@ -8,6 +8,7 @@ import pytest
 
 from casi import CasiError
 from casi.evaluators.loading import load
+from tests.programs import output
 
 SOURCE = """
 import rates
@@ -260,3 +261,14 @@ def test_a_named_plugin_needs_a_version(fresh, tmp_path):
     (tmp_path / "my_auction.py").write_text(SOURCE.replace('version = "1"', ""))
     with pytest.raises(CasiError, match="`version` must be a string"):
         fresh("my_auction:Auction")
+
+
+def test_the_revision_is_the_one_that_earlier_releases_gave(fresh):
+    """Or an upgrade of the server would look to running jobs like a change of evaluator."""
+    program = (
+        "from casi.evaluators.loading import load\n"
+        "print(load('my_auction.py:Auction', {'reserve': 2}).declaration.revision)"
+    )
+    assert output(sys.executable, "-c", program).strip() == (
+        "92c14a94fbdb7f83542f4026ae0cd4f99bed9f0eb90ce5bd807f7299f900bfa0"
+    )
