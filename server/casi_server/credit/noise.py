@@ -29,7 +29,8 @@ def without_noise(
     spread = (credits - np.bincount(turns, credits)[turns] / sizes) * is_estimated
     squares, freedom = (spread / units) ** 2, (1 - 1 / sizes) * variances
     signal = np.maximum(*(_signal(squares, variances, freedom, sets) for sets in (turns, groups)))
-    return credits - (1 - signal) * spread
+    kept: Floats = credits - (1 - signal) * spread
+    return kept
 
 
 def _signal(squares: Floats, variances: Floats, freedom: Floats, sets: Indexes) -> Floats:

@@ -19,6 +19,8 @@ Whole = NDArray[np.float32]
 _MAX_OWNER_SETS = 512
 _MAX_RANKED = 256
 RANKED_DEPTH = 30
+DCG = 1 / np.log2(np.arange(RANKED_DEPTH) + 2)
+_TOP_KS = np.array([3, 5, 10, 20])
 _SIZE_KNOTS = 7
 # Neither is a round number, or round values would fall on the edge between two steps.
 _VALUE_STEP = math.exp(-2)
@@ -105,7 +107,7 @@ class Features:
     @cached_property
     def pool(self) -> Floats:
         """Dot products count the candidates that two pools share."""
-        return self.held * np.sqrt(self.candidates.owned)
+        return np.where(self.held, np.sqrt(self.candidates.owned), 0.0)
 
     @cached_property
     def signs(self) -> Floats:
@@ -122,6 +124,12 @@ class Features:
         bumps = np.exp(-2 * (odds[:, None] - np.linspace(-1, 1, _SIZE_KNOTS)) ** 2)
         features: Floats = bumps / np.linalg.norm(bumps, axis=1, keepdims=True)
         return features
+
+    @cached_property
+    def exact_size(self) -> Floats:
+        """1 at the subset's number of actions. Interchangeable actions need nothing else."""
+        sizes = np.arange(self.candidates.levels.sum() + 1)
+        return np.where(self._counts.sum(axis=1)[:, None] == sizes, 1.0, 0.0)
 
     @cached_property
     def reranked(self) -> Floats:
@@ -151,11 +159,12 @@ class Features:
         return features
 
     @cached_property
-    def leading_values(self) -> Floats:
-        """The value at each of the first places in the pool's own order."""
+    def top_values(self) -> Floats:
+        """The built-in evaluator's value of the pool, at usual cut-offs, with and without DCG."""
         ranking = self._ranking
-        values: Floats = self.candidates.leading_values[ranking % _MAX_RANKED] * (ranking < 0)
-        return values
+        values = self.candidates.leading_values[ranking % _MAX_RANKED] * (ranking < 0)
+        kept = (np.arange(ranking.shape[1])[:, None] < _TOP_KS) / np.sqrt(_TOP_KS)
+        return np.hstack([values @ kept, values * DCG[: ranking.shape[1]] @ kept])
 
     @cached_property
     def _ranking(self) -> NDArray[np.int64]:

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from casi_server.credit.estimation.features import RANKED_DEPTH, Features
+from casi_server.credit.estimation.features import DCG, RANKED_DEPTH, Features
 from casi_server.credit.subsets import Floats
 
 Kernel = Callable[[Features, Features], Floats]
 """The covariance of each of some subsets' values with each of some others'."""
 
-_DCG = 1 / np.log2(np.arange(10) + 2)
 _LEAST_VARIANCE = 1e-6
 
 
@@ -70,15 +69,16 @@ KERNELS: tuple[Kernel, ...] = (
     # Each candidate adds its own gain, as in recall.
     Linear(lambda subsets: subsets.pool),
     # The evaluator follows the pool's own order, or reads only the start of it.
-    Linear(lambda subsets: subsets.leading_values),
-    Linear(lambda subsets: subsets.leaders(_DCG)),
-    Linear(lambda subsets: subsets.leaders(np.ones(len(_DCG)))),
+    Linear(lambda subsets: subsets.top_values),
+    Linear(lambda subsets: subsets.leaders(DCG[:10])),
+    Linear(lambda subsets: subsets.leaders(np.ones(10))),
     Linear(lambda subsets: subsets.leaders(np.ones(RANKED_DEPTH))),
     # The candidates are beside the point: actions count alone, in twos, in threes, or by number.
     _ALONE,
     _twos,
     _threes,
     Linear(lambda subsets: subsets.size),
+    Linear(lambda subsets: subsets.exact_size),
 )
 
 PRIOR: dict[Kernel, float] = {

@@ -67,9 +67,9 @@ class Players:
         """Return the subset after each step of each order, given each copy's place in it."""
         arrivals = np.empty(places.shape, np.uint64)
         np.put_along_axis(arrivals, places, self._copy_bits, axis=-1)
-        masks = arrivals.cumsum(axis=-1)
+        masks: Masks = arrivals.cumsum(axis=-1) | self._empty_bits
         if len(self) == self.copy_count:
-            return masks | self._empty_bits
+            return masks
         return self.masks(self.counts(self.members(masks.ravel()))).reshape(masks.shape)
 
     def average(self, by_copy: Floats) -> Floats:

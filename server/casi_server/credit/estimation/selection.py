@@ -30,7 +30,7 @@ def most_telling(candidates: Candidates, quadrature: Quadrature, count: int) -> 
     with_credits, variances = quadrature.weights @ covariances, covariances.diagonal().copy()
     # The slope breaks ties. Rounding would break them differently on another machine.
     eligible = np.where(sizes > 0, 1 - 1e-7 * np.arange(size), 0)
-    picks = np.empty(min(count, np.count_nonzero(sizes)), np.intp)
+    picks = np.empty(min(count, int(np.count_nonzero(sizes))), np.intp)
     factor = np.empty((len(picks), size))  # of a Cholesky factorisation with pivoting
     for place in range(len(picks)):
         gains = (np.einsum("ij,ij->j", with_credits, with_credits) / variances + 1e-12) * eligible

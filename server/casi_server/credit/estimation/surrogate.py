@@ -13,7 +13,7 @@ _MAX_FITTED = 256  # subsets from which the kernels' weights are learnt
 _ROUNDS = 8
 _LEAST_FREEDOM = 0.02  # a kernel that explains fewer degrees of freedom is dropped
 _LEVEL_VARIANCE = 1.0  # of the constant that all values share
-_JITTER = 1e-6  # any less, and rounding makes machines differ by more than about 1e-9
+_JITTER = 1e-6  # any less, and rounding makes machines differ by more than about 1e-8
 _ROWS_AT_ONCE = 512
 _FIRST_NOISE = 0.1  # against 1 for each kernel
 

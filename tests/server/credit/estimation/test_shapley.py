@@ -197,3 +197,23 @@ def test_thousands_of_candidates_with_scores_of_any_sign_and_size(repeats_count)
     sample = plan_shapley(overlap, max_pools=128, rng=rng)
     credits, _ = apply(sample, lambda mask: found[bits(mask, 16) > 0].any(axis=0).sum())
     np.testing.assert_allclose(credits, found @ (1 / found.sum(axis=0).clip(1)), rtol=0.05)
+
+
+@pytest.mark.parametrize(("count", "max_pools"), [(9, 256), (20, 64), (32, 256)])
+def test_interchangeable_actions_differ_by_far_less_than_their_errors(count, max_pools):
+    sample = plan(Rollout(random_actions(count, seed=12), repeats_count=True), max_pools)
+    for by_size in (np.arange(count + 1).clip(max=2), np.random.default_rng(0).normal(size=65)):
+        credits, errors = sample.credit(by_size[[m.bit_count() for m in sample.masks.tolist()]])
+        assert credits.std() < 0.3 * errors.mean()
+
+
+def test_the_candidates_values_sharpen_the_estimate_of_an_evaluator_that_goes_by_them():
+    misses = {"given": [], "withheld": []}
+    for seed in range(4):
+        rollout = Rollout(random_actions(10, seed))
+        truth, given = shapley(10, rollout.ranked), rollout.overlap
+        withheld = dataclasses.replace(given, values=0 * given.values)
+        for name, overlap in (("given", given), ("withheld", withheld)):
+            sample = plan_shapley(overlap, max_pools=64, rng=np.random.default_rng(seed))
+            misses[name].append(apply(sample, rollout.ranked)[0] - truth)
+    assert np.linalg.norm(misses["given"]) < 0.2 * np.linalg.norm(misses["withheld"])
