@@ -31,6 +31,7 @@ class Guard:
             raise InvalidInputError(f"patience must be at least 1 step, not {patience}")
         self._patience = patience
         self._has_worked = False
+        self._unshaped_steps = 0
         self._streaks: Counter[str] = Counter()
         self._once_absent: set[str] = set()
 
@@ -64,6 +65,16 @@ class Guard:
             worthless = not any(each.value or each.credits.any() for each in credited)
             problem = "no candidate matched a label, or had any value"
             self._count(problem, worthless and _showing_keys(snapshots))
+
+    def check_shaping(self, shaped_rollouts: float) -> None:
+        """Only a warning, since a policy that has converged may well search alike every time."""
+        self._unshaped_steps = 0 if shaped_rollouts else self._unshaped_steps + 1
+        if self._unshaped_steps == self._patience:
+            _logger.warning(
+                "For %d steps no advantage has moved, so the job is training as plain GRPO. An "
+                "action moves only if its credit differs from those that it is compared with",
+                self._patience,
+            )
 
     def _count(self, problem: str, evidence: str | bool) -> None:
         streak = self._streaks[problem] = self._streaks[problem] + 1 if evidence is not False else 0

@@ -82,9 +82,8 @@ class Shaper:
         self._rewards_are_values = True
         values: list[float] = []
         groups = self._prepared(groups)
-        for group, reply in zip(
-            groups, self._budget.ask(self.client.stream_values, groups), strict=True
-        ):
+        replies = self._budget.ask(self.client.stream_values, groups)
+        for group, reply in zip(groups, replies, strict=True):
             if isinstance(reply, CasiError):
                 raise _naming(group, reply)
             values.extend(reply.tolist())
@@ -119,14 +118,15 @@ class Shaper:
         actions = list(map(_credited_actions, snapshots, rollouts))
         if self.record:
             self.record.add_credit(groups, offsets, actions)
-        if training:
-            self._guard.check_values(rollouts, snapshots)
         statistics = {
             **credit_statistics(sent, results),
             **token_statistics(rollouts, owners, completions),
             "evaluator_calls": self._new_calls(),
             "seconds": time.perf_counter() - started,
         }
+        if training:
+            self._guard.check_values(rollouts, snapshots)
+            self._guard.check_shaping(statistics["shaped_rollouts"])
         metrics = {f"casi/{name}": number for name, number in statistics.items()}
         return Shaped(rollouts, owners, metrics, actions)
 

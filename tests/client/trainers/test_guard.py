@@ -52,10 +52,18 @@ def test_ten_useless_steps_in_a_row_warn_and_then_raise(client, caplog, text, la
     for _ in range(9):
         step(shaper, text, labels=labels)
         step(shaper, text, labels=labels, training=False)
-    assert len(caplog.messages) == 9 + 5  # after a good step, only from half way
+    assert caplog.text.count("In this step") == 9 + 5  # after a good step, only from half way
     assert "tents" in caplog.messages[0]
     with pytest.raises(casi.InvalidInputError, match=f"for 10 steps {message}"):
         step(shaper, text, labels=labels)
+
+
+def test_steps_in_which_nothing_moves_are_reported_once(client, caplog):
+    shaper = Shaper(client, SEARCH, patience=2)
+    for _ in range(3):
+        step(shaper, TENTS)  # a lone action has nothing to be compared with
+    [warning] = caplog.messages
+    assert warning.startswith("For 2 steps no advantage has moved")
 
 
 def test_patience_is_the_jobs_to_set(client):

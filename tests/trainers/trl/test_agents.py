@@ -196,14 +196,13 @@ def test_a_call_that_never_ran_is_no_action_and_unseen_output_is_not_found(
     assert logged(trainer, "casi/truncated_calls") == 4 * unseen
 
 
-def plain_search(query: str, page: int = 1) -> str:
+def plain_search(query: str) -> str:
     """Searches.
 
     Args:
         query: The words.
-        page: The page.
     """
-    return str(agent.look_up(query, page).texts)
+    return str(agent.look_up(query).texts)
 
 
 plain_search.__name__ = "search"
@@ -214,7 +213,7 @@ def test_a_retriever_is_asked_only_about_calls_that_succeeded(build, tmp_path):
     arguments = {"tools": [plain_search], "retriever": retriever, "labels": lambda _: {"red"}}
     build(find=json_field("query"), **arguments).train()
     assert [[(each.text, each.turn) for each in row] for row in recorded(tmp_path).actions] == [
-        [("red", 0), ("red", 1), ("red", 2)],
+        [("red", 0), ("red", 1)],
         [("junk", 0), ('跑 "👟"', 0), ("blue", 1)],
         [("red", 0)],
         [],
@@ -223,6 +222,11 @@ def test_a_retriever_is_asked_only_about_calls_that_succeeded(build, tmp_path):
         casi.InvalidInputError, match=r"tools ran, but no action.*<parameter=query>"
     ):
         build("xml", find=json_field("query"), **arguments).train()
+    for tools in [plain_search, agent.sql], [agent.search.__wrapped__]:
+        with pytest.raises(
+            casi.InvalidInputError, match="neither the tool nor its other arguments"
+        ):
+            build(find=json_field("query"), **arguments | {"tools": tools})
 
 
 def test_wiring_that_would_lose_the_credit_stops_the_job(build):

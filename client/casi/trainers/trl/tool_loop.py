@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from casi.errors import InvalidInputError
 from casi.groups import Action
+from casi.tokens import Finder, find_actions
 from casi.tokens.turns import turns_in
 from casi.tools import ToolCalls, as_written, search_tool
 
@@ -42,6 +45,23 @@ def as_search(tool: Tool) -> Tool:
     return search_tool(
         functools.wraps(tool)(awaited if inspect.iscoroutinefunction(tool) else plain)
     )
+
+
+def check_retrievable(tools: Sequence[Tool], find: Finder) -> None:
+    """A retriever is given one text, so it can stand in only for one tool of one argument."""
+    searches = {}
+    for tool in tools:
+        arguments = dict.fromkeys(inspect.signature(tool).parameters, "sample")
+        as_json = json.dumps({"name": tool.__name__, "arguments": arguments})
+        as_xml = "".join(f"<parameter={name}>\nsample\n</parameter>" for name in arguments)
+        if "sample" in find_actions(as_json + as_xml, find):
+            searches[tool.__name__] = len(arguments)
+    if sum(searches.values()) > 1:
+        raise InvalidInputError(
+            f"the finder matches calls of {' and '.join(searches)}, but a retriever is told "
+            "neither the tool nor its other arguments; mark the search with @casi.search_tool, and "
+            "leave out the finder and retriever"
+        )
 
 
 def in_written_order(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -25,8 +24,6 @@ from casi.trainers.record import Record, Split, actions_to_json, group_id
 from casi.trainers.shaper import Shaped, Shaper
 from casi.trainers.trl import tool_loop
 from casi.trainers.trl.ranks import fetch_together, on_every_rank, on_main_rank
-
-_logger = logging.getLogger(__name__)
 
 # Newer versions of TRL keep credentials out of the completions table.
 _redacted = getattr(trl.trainer.grpo_trainer, "redact_secrets", list)
@@ -125,11 +122,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             raise InvalidInputError(
                 "with a finder, pass a retriever, or a rollout_func that returns each `snapshot`"
             )
-        elif self._retriever and self.tools:
-            _logger.warning(
-                "The retriever searches again for any tool's call, knowing only its text. To "
-                "credit what the policy read, mark the tool with @casi.search_tool instead"
-            )
+        elif self._retriever:
+            tool_loop.check_retrievable(self.tools, self.shaper.find)
 
     def _generate(self, prompts: list[Any]) -> Any:
         generated = super()._generate(prompts)
