@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import logging
 import os
@@ -17,11 +16,9 @@ from asyncio import AbstractEventLoop
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any, get_args
+from typing import Any, Final
 
 from casi.errors import CasiError, InvalidInputError
-from casi.evaluators.host import Host
-from casi.evaluators.loading import Kind, Plugin, load
 from casi.processes import start_module
 
 _FLAGS = ["--host=127.0.0.1", "--port=0", "--no-metrics", "--stop-on-stdin-close"]
@@ -36,6 +33,7 @@ _SECRET = {
     "scorer_settings",
     "per_evaluator",
 }
+_KINDS: Final = ("evaluator", "scorer")
 _STOP_SECONDS = 5
 _USAGE = ("usage:", " " * 16)  # the list of all flags, which would bury the one that is wrong
 _LINES_KEPT = 20
@@ -81,32 +79,25 @@ def _start_live_plugins(
 ) -> Iterator[socket.socket]:
     """Rewrites the flags with a spec for each live plug-in, and yields the socket that it names."""
     per_evaluator = {name: dict(own) for name, own in flags.get("per_evaluator", {}).items()}
-    for kind in [kind for kind in get_args(Kind) if kind in flags]:
+    for kind in [kind for kind in _KINDS if kind in flags]:
         targets = dict(flags[kind]) if isinstance(flags[kind], Mapping) else {"": flags[kind]}
         for name, target in targets.items():
             if not (isinstance(name, str) and re.fullmatch(r"[\w.@+-]*", name)):
                 raise InvalidInputError(f"a name has only letters, digits and _.@+-, not {name!r}")
             if not isinstance(target, str):
+                from casi.evaluators import live  # here, to keep `import casi` quick
+
                 own = per_evaluator.get(name, {})
                 shared = flags.pop(f"{kind}_settings", {}) if len(targets) == 1 else {}
-                plugin = load(target, own.pop(f"{kind}_settings", shared), kind)
-                plugin.as_loaded.revision += name  # two objects of one class may answer differently
+                settings = own.pop(f"{kind}_settings", shared)
                 threads = (flags | own).get("evaluator_concurrency") or 1
-                link = _host(dataclasses.replace(plugin, loop=loop), threads)
+                link = live.start(target, settings, kind, name=name, concurrency=threads, loop=loop)
                 targets[name] = f"live:{link.fileno()}"
                 yield link
         specs = [f"{name}={spec}" if name else spec for name, spec in targets.items()]
         flags[kind] = "\n".join(specs)
     if per_evaluator:
         flags["per_evaluator"] = per_evaluator
-
-
-def _host(plugin: Plugin, concurrency: int) -> socket.socket:
-    """Runs the plug-in until the socket that this returns has been closed everywhere."""
-    ours, theirs = socket.socketpair()
-    host = Host(plugin, ours)
-    threading.Thread(target=host.run, args=[concurrency], name="casi-plug-in", daemon=True).start()
-    return theirs
 
 
 def _text(value: object) -> str:

@@ -67,6 +67,19 @@ def test_a_group_never_gets_the_values_of_an_earlier_version():
             client.assign(group())
 
 
+def test_the_version_of_a_class_is_read_for_every_group_too():
+    class Constant:
+        version = 1
+
+        def evaluate(self, pools):
+            return [self.version] * len(pools)
+
+    with casi.Client.local(evaluator=Constant) as client:
+        assert client.values(group())[0] == 1
+        Constant.version = 2
+        assert client.values(group())[0] == 2
+
+
 def test_several_by_name_do_not_share_answers():
     evaluators = {"one": Weighted(1), "two": Weighted(2), "built": Weighted}
     with casi.Client.local(

@@ -74,44 +74,43 @@ class Plugin:
 
 def load(target: object, settings: Mapping[str, Any], kind: Kind | None = None) -> Plugin:
     """Builds the plug-in that `target` names or is. Without `kind`, its methods decide."""
-    named = isinstance(target, str)
     try:
-        with Sources() as sources:
-            if isinstance(target, str):
-                spec, settings = _expand(target, settings)
-                factory, name = _find(spec, sources)
-            else:
-                factory, name = target, _name_of(target)
-            function = not (named or settings) and _is_function_of_a_batch(factory)
-            instance = factory if function else _build(factory, settings)
-        secret_names = _names(instance, "secret_settings", "a list of names", ())
-        operating_names = _names(instance, "operating_settings", "a list of names", ())
-        revision = [
-            name,
-            without_secrets(settings, {*secret_names, *operating_names}),
-            sources.digests(factory, instance),
-        ]
-        kind = kind or ("scorer" if _is_scorer(instance) else "evaluator")
-        if function:
-            method_name = name if name in _METHODS[kind] else _METHODS[kind][-1]
-        else:
-            method_name = _method_name(instance, kind)
-        declaration = _declare(instance, kind, name, function)
-        declaration.revision = hashlib.sha256(_as_json(revision)).hexdigest()
-        declaration.version_changes = (instance is target) or isinstance(
-            inspect.getattr_static(instance, "version", None), property
-        )
-        method: Any = instance if function else getattr(instance, method_name)
-        plugin = Plugin(
-            instance, method_name, method, declaration, list(secrets_in(settings, secret_names))
-        )
-        if plugin.declaration.unversioned and named:
+        plugin = _load(target, settings, kind)
+        if plugin.declaration.unversioned and isinstance(target, str):
             raise CasiError(f"`version` must be {_VERSION}, not None")
     except (Exception, SystemExit) as error:
         cause = explain(error, list(secrets_in(settings)))
-        shown = _SECRET_PARTS_OF_A_URL.sub("", str(target)) if named else _name_of(target)
-        raise CasiError(f"cannot load {shown}: {cause}") from error
+        title = target if isinstance(target, str) else _name_of(target)
+        raise CasiError(f"cannot load {_SECRET_PARTS_OF_A_URL.sub('', title)}: {cause}") from error
     return plugin
+
+
+def _load(target: object, settings: Mapping[str, Any], kind: Kind | None) -> Plugin:
+    with Sources() as sources:
+        if isinstance(target, str):
+            spec, settings = _expand(target, settings)
+            factory, name = _find(spec, sources)
+        else:
+            factory, name = target, _name_of(target)
+        function = not settings and _is_function_of_a_batch(target)
+        instance = factory if function else _build(factory, settings)
+
+    kind = kind or ("scorer" if _is_scorer(instance) else "evaluator")
+    if function:
+        method_name = name if name in _METHODS[kind] else _METHODS[kind][-1]
+    else:
+        method_name = _method_name(instance, kind)
+    method: Any = instance if function else getattr(instance, method_name)
+
+    secret_names = _names(instance, "secret_settings", "a list of names", ())
+    operating_names = _names(instance, "operating_settings", "a list of names", ())
+    decisive = without_secrets(settings, secret_names | operating_names)
+    declaration = _declare(instance, kind, name, function)
+    declaration.revision = _revision(name, decisive, sources.digests(factory, instance))
+    computed = isinstance(inspect.getattr_static(instance, "version", None), property)
+    declaration.version_changes = computed or instance is target
+    secrets = list(secrets_in(settings, secret_names))
+    return Plugin(instance, method_name, method, declaration, secrets)
 
 
 def _expand(spec: str, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -189,9 +188,9 @@ def _name_of(target: object) -> str:
     return getattr(target, "__name__", type(target).__name__).strip("<>")
 
 
-def _as_json(revision: object) -> bytes:
+def _revision(*facts: object) -> str:
     """A live class may be given any object as a setting, of which only the `repr` can be seen."""
-    return json.dumps(revision, sort_keys=True, default=repr).encode()
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=repr).encode()).hexdigest()
 
 
 def _declared(instance: object, attribute: str, kinds: Any, expected: str, default: object) -> Any:
