@@ -190,11 +190,8 @@ def test_every_selector_of_the_rule_finds_series(site, name):
 def test_panels_and_alerts_tell_the_evaluators_apart(site):
     def shown(title, **chosen):
         query = substituted(PANELS[title]["targets"][0]["expr"], **chosen)
-        return {
-            name
-            for name, rate in site.prometheus.values(query, "evaluator", site.busy_at).items()
-            if rate > 0
-        }
+        busy = f"sum by (evaluator) (({query}) > 0)"
+        return site.prometheus.values(busy, "evaluator", site.busy_at).keys()
 
     for title in ("Calls by backend and evaluator", "Evaluator time"):
         assert shown(title) == {"main", "trial"}
