@@ -94,7 +94,7 @@ CASES = {
     "pr_filter": Case(options={"backend": "pr_filter"}, checked=False),
     "max": Case(options={"fusion": "max"}),
     "rrf": Case(options=rrf_peer.OPTIONS, baseline=rrf_peer.assign),
-    "permutation": Case(count=100, options={"method": "permutation"}, checked=False),
+    "permutation": Case(options={"method": "permutation"}, checked=False),
     "integer-keys": Case(convert=with_integer_keys),
     "arrays": Case(convert=as_arrays),
     "integer-arrays": Case(convert=lambda workload: as_arrays(with_integer_keys(workload))),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -18,6 +19,7 @@ from casi_server.credit.estimation.permutation import (
     Orders,
     draw_orders,
     draw_orders_within,
+    meets_every_subset,
     most_pools,
 )
 from casi_server.credit.estimation.players import Players
@@ -37,6 +39,9 @@ from casi_server.credit.turns import TurnTable
 _ESTIMATE_WORK = 2**23
 _ORDERS_WORK = 2**14
 _POOL_NAMING_WORK = 2**18
+
+_Drawn = tuple[Indexes, Orders]
+"""Orders, and the table positions of the rollouts that they were drawn for."""
 
 
 class Cost(NamedTuple):
@@ -194,13 +199,25 @@ class Permutation:
     def plan(self, turn: TurnTable) -> list[TurnPlan]:
         if turn.turn.size == 1:
             return Singleton().plan(turn)
-        plans: dict[int, TurnPlan] = {}
+        actions, wanted = turn.turn.size, turn.rules.options.permutations
+        # Listing the rare subset that the orders miss lets all the rollouts share one plan.
+        fits = 2**actions - 1 <= (self._max_pools(turn.rules) or 2**limits.MAX_EXACT_ACTIONS)
+        is_dense = fits and meets_every_subset(actions, wanted)
+        alike: dict[tuple[bytes, bool], list[_Drawn]] = defaultdict(list)
         for rows, orders in self._orders(turn):
-            for masks, sharing in orders.subsets():
-                credit = functools.partial(self._credit, orders, turn.table.positions[rows], masks)
-                plan = TurnPlan(masks, credit, orders.exact)
-                plans |= {rows[each]: plan for each in sharing}
-        return [plans[row] for row in range(len(turn))]
+            positions = turn.table.positions[rows]
+            for masks, sharing in (
+                [(every_subset(actions), slice(None))] if is_dense else orders.subsets()
+            ):
+                alike[masks.tobytes(), orders.exact].append(
+                    (positions[sharing], orders.take(sharing))
+                )
+        plans: dict[int, TurnPlan] = {}
+        for (packed, exact), drawn in alike.items():
+            masks = np.frombuffer(packed, np.uint64)
+            plan = TurnPlan(masks, functools.partial(self._credit, drawn, masks, actions), exact)
+            plans |= {position: plan for positions, _ in drawn for position in positions.tolist()}
+        return [plans[position] for position in turn.table.positions.tolist()]
 
     def _orders(self, turn: TurnTable) -> Iterator[tuple[list[int], Orders]]:
         """Only where the limit can bind is there a need to find out which subsets share a pool."""
@@ -219,10 +236,16 @@ class Permutation:
 
     @staticmethod
     def _credit(
-        orders: Orders, drawn_for: Indexes, masks: Masks, game: Game, positions: Indexes
+        drawn: list[_Drawn], masks: Masks, actions: int, game: Game, positions: Indexes
     ) -> tuple[Floats, Floats]:
-        own = orders.take(drawn_for.searchsorted(positions))
-        return own.credit(masks, game.subset_values(masks))
+        values = game.subset_values(masks)
+        credits, errors = np.empty((2, len(positions), actions))
+        for drawn_for, orders in drawn:
+            rows = positions.searchsorted(drawn_for)
+            wanted = np.flatnonzero(positions.take(rows, mode="clip") == drawn_for)
+            if len(rows := rows[wanted]):
+                credits[rows], errors[rows] = orders.take(wanted).credit(masks, values[rows])
+        return credits, errors
 
     @staticmethod
     def _max_pools(rules: Rules) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -150,8 +151,8 @@ def _peers(
 
 
 def _turn_numbers(snapshots: Sequence[Snapshot]) -> Indexes:
-    turns = [turn for each in snapshots for turn in each.turns or [0] * len(each.counts)]
-    return np.array(turns, np.intp)
+    turns = (each.turns or (0,) * len(each.counts) for each in snapshots)
+    return np.fromiter(itertools.chain.from_iterable(turns), np.intp)
 
 
 def _numbered(outer: Indexes, inner: Indexes) -> Indexes:

@@ -84,9 +84,8 @@ class TurnTable:
         words = [low, high] if high else [low]
         words += digest(self._snapshot(row).packed_keys)
         words += [self.turn.start] if self.turn.start else []
-        return np.random.default_rng(
-            np.array(words, np.uint32)
-        )  # a list takes several times as long
+        # NumPy takes several times as long to read a list.
+        return np.random.default_rng(np.array(words, np.uint32))
 
     @contextlib.contextmanager
     def placing_errors(self, row: int) -> Iterator[None]:

@@ -16,6 +16,7 @@ from casi_server.credit.estimation.sample_plan import Overlap
 from casi_server.credit.subsets import Floats, Indexes, Masks
 
 _PREFIXES_AT_ONCE = 384
+_FEW_SUBSETS = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,7 @@ class Orders:
     def exact(self) -> bool:
         return len(self.players) <= 1
 
-    def take(self, rows: Indexes) -> Orders:
+    def take(self, rows: Indexes | list[int] | slice) -> Orders:
         return Orders(self.players, self.places[rows], self.prefixes[rows])
 
     def subsets(self) -> Iterator[tuple[Masks, list[int]]]:
@@ -62,6 +63,12 @@ class Orders:
         marginals = self.players.average(steps.take(self.places + firsts).swapaxes(1, 2))
         spread = self.players.spread
         return spread(marginals.mean(axis=2)) * units, spread(_errors(marginals)) * units
+
+
+def meets_every_subset(actions: int, permutations: int) -> bool:
+    """Whether so many orders hardly ever miss a subset."""
+    by_size = (math.comb(actions, size) for size in range(1, actions))
+    return sum(count * (1 - 1 / count) ** permutations for count in by_size) < _FEW_SUBSETS
 
 
 def most_pools(players: Players, permutations: int) -> int:
