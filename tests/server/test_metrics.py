@@ -46,3 +46,18 @@ def test_run_labels_are_bounded(monkeypatch):
     labels = {metrics.run_label(f"run-{n}") for n in range(1000)}
     assert len(labels) == metrics.MAX_RUN_LABELS + 1
     assert metrics.run_label("run-0") == "run-0"
+
+
+def test_shifts_between_rollouts_and_rewards_of_their_own_are_no_fault():
+    rollouts = [rollout(9, 0, 0, reward=1), rollout(1, 1, reward=0), rollout(0, reward=0)]
+    for each in rollouts:
+        for turn, action in enumerate(each.actions):
+            action.turn = turn
+    with CasiServer("--backend", "pr_rerun") as server, casi.Client(server.address) as client:
+        assert client.assign(casi.Group(rollouts)).rollouts[0].advantages.mean() > 0.5
+        for kind in metrics.PROJECTION_KINDS:
+            assert server.metric("casi_projection_error_bucket", kind=kind, le="1e-12") == 1
+        assert server.metric("casi_efficiency_error_bucket", le="1e-12") == 1
+        assert server.metric("casi_groups_total", status="ok") == 1
+        assert server.metric("casi_reward_mismatches_total") == 2
+        assert server.metric("casi_calls_saved_total") == 0
