@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -75,10 +76,8 @@ class DistinctCandidates:
         firsts, self._numbers = distinct(ids, batch.groups[candidates.rollouts])
         self._is_needed = np.full(len(firsts), "rank_score" in batch.info.provides)
         for plan in plans:
-            entries = candidates.entries_of(plan.table)
-            for pools in rank_pools(plan.table, plan.pooled):
-                kept = entries[np.nonzero(pools.present)[0], pools.columns[pools.present]]
-                self._is_needed[self._numbers[kept]] = True
+            for entries in _kept(plan, candidates.entries_of(plan.table)):
+                self._is_needed[self._numbers[entries]] = True
         self._entries = firsts[self._is_needed]
         self.ids = ids[self._entries]
         self.rollouts = candidates.rollouts[self._entries]
@@ -92,6 +91,16 @@ class DistinctCandidates:
         numbers = np.zeros((2, len(self._is_needed)))
         numbers[:, self._is_needed] = answers.T
         return numbers.take(self._numbers, axis=1)
+
+
+def _kept(plan: Plan, entries: Indexes) -> Iterator[Indexes]:
+    """Of the columns' `entries`, those that can be in a pool once the values are filled in."""
+    if plan.rules.options.method == "shapley" and not all(turn.exact for turn in plan.turns):
+        # Its sample goes by the values, so it will be drawn again.
+        yield entries[plan.table.found.any(axis=1)]
+        return
+    for pools in rank_pools(plan.table, plan.pooled):
+        yield entries[np.nonzero(pools.present)[0], pools.columns[pools.present]]
 
 
 def _filled(batch: Batch, numbers: Floats, starts: Indexes) -> Batch:

@@ -105,3 +105,26 @@ def test_every_result_is_the_definitions(server, name, groups):
             assert got.credits == pytest.approx(np.array(credits, float), abs=1e-9)
             assert got.advantages == pytest.approx(np.array(expected, float), abs=1e-9)
     assert [result.evaluator_calls for result in again] == [0] * len(groups)
+
+
+@pytest.mark.parametrize("name", SCORERS)
+@pytest.mark.parametrize("fusion", ["none", "max", "rrf"])
+@pytest.mark.parametrize("method", ["shapley", "permutation"])
+def test_a_scorers_estimate_is_that_of_its_columns(server, name, fusion, method):
+    """Only candidates that some pool keeps are scored, so the subsets must not move afterwards."""
+    rng = np.random.default_rng(0)
+    scores = rng.random(300)
+
+    def action():
+        rows = rng.permutation(300)[:30]
+        keys = [f"{row}{'x' * (row % 11)}" for row in rows]
+        return casi.Action("", keys, scores[rows], scores[rows])
+
+    options = casi.Options("pr_rerun", method, fusion, top_k=3, max_evaluations=64)
+    rollouts = [casi.Rollout([action() for _ in range(20)], 0.0) for _ in range(2)]
+    group = casi.Group(rollouts, query=f"{fusion} {method}", options=options)
+    with casi.Client(server.address) as client:
+        got = client.assign(as_sent(group, name))
+        expected = client.assign(as_sent(as_built_in(group, name), "builtin"))
+    for one, other in zip(got.rollouts, expected.rollouts, strict=True):
+        assert one.credits == pytest.approx(other.credits, abs=1e-4)
