@@ -1,7 +1,7 @@
 """A cache in this process, bounded in bytes.
 
 A page is a few runs of entries sorted by id, so that an entry takes no more than its own bytes.
-Runs of like size are merged, which keeps them few.
+Runs of like size and width are merged, which keeps them few.
 """
 
 from __future__ import annotations
@@ -83,7 +83,7 @@ class MemoryCache:
         """There is no other replica to tell."""
 
     def _add(self, run: _Run) -> None:
-        while (runs := self._pages.get(run.page)) and self._can_merge(last := runs[-1], run):
+        while (last := self._last_as_wide(run)) and self._can_merge(last, run):
             self._drop(last)
             ids = np.hstack([last.halves, run.halves]).T
             run = _Run.of(run.page, ids, stacked([last.numbers, run.numbers]), last.expires)
@@ -93,13 +93,17 @@ class MemoryCache:
         while self._free_bytes < 0:
             self._drop(next(iter(self._by_last_use)))
 
+    def _last_as_wide(self, run: _Run) -> _Run | None:
+        """Within a factor of two, since a merged run has its widest row's width."""
+        bits = run.numbers.shape[1].bit_length()
+        runs = reversed(self._pages.get(run.page, ()))
+        return next((each for each in runs if each.numbers.shape[1].bit_length() == bits), None)
+
     def _can_merge(self, older: _Run, newer: _Run) -> bool:
-        """A merged run has its widest row's width, and its oldest entry's life."""
-        entries = len(older.numbers) + len(newer.numbers)
-        size = 8 * entries * (2 + max(older.numbers.shape[1], newer.numbers.shape[1]))
+        """A merged run has its oldest entry's life."""
         return (
             len(older.numbers) <= 2 * len(newer.numbers)
-            and size <= min(self._max_bytes // 8, _MAX_RUN_BYTES, 2 * (older.size + newer.size))
+            and older.size + newer.size <= min(self._max_bytes // 8, _MAX_RUN_BYTES)
             and older.expires > time.monotonic() + self._ttl / 2
         )
 

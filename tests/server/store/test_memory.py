@@ -54,3 +54,12 @@ async def test_real_memory_stays_within_the_bound_for_tiny_pages():
     finally:
         tracemalloc.stop()
     assert bound / 2 < used <= bound
+
+
+async def test_rows_of_two_widths_by_turns_still_make_few_runs():
+    cache, ids = MemoryCache(ttl=60, max_bytes=2**26), some_ids(300 * 264)
+    for part in np.split(ids, 300):
+        await cache.put(keys(part[:8]), np.ones((8, 255)))
+        await cache.put(keys(part[8:]), np.ones((256, 1)))
+    assert len(cache) < 20
+    assert (await cache.get(keys(ids))).found.all()
