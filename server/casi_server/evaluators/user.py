@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -51,40 +52,35 @@ class DistinctPools:
         self.work = 4 * max((plan.table.values.shape[1] for plan in plans), default=0)
         self._plans = plans
         self._fused = batch.rules.options.fusion != "none"
-        # The tables' columns are numbered through, plan after plan and rollout after rollout.
-        self._first_columns = np.cumsum([0] + [plan.table.values.size for plan in plans])
-        columns = self._first_columns[-1]
+        # Columns are numbered through, plan after plan and rollout after rollout. So are subsets.
+        self._first_columns = np.cumsum([0, *(plan.table.values.size for plan in plans)])
+        self._first_subsets = np.cumsum([0, *(len(p.table.widths) * len(p.pooled) for p in plans)])
+        columns, subsets = self._first_columns[-1], self._first_subsets[-1]
         self._entries, self._scores = np.zeros(columns, np.intp), np.zeros(columns)
         self._hashes = np.zeros((2, columns), np.uint64)
 
-        # So are their subsets, with a row for each: (plan, rollout's row, position, place of mask).
-        subsets, ids, sizes = (
-            [np.empty((4, 0), np.intp)],
-            [self._hashes[:, :0]],
-            [self._entries[:0]],
-        )
-        for number, plan in enumerate(plans):
-            plan_ids, plan_sizes = self._hash_pools(number)
-            rows, places = np.divmod(np.arange(plan_sizes.size), len(plan.pooled))
-            subsets.append(np.array([0 * rows + number, rows, plan.table.positions[rows], places]))
-            ids.append(plan_ids.reshape(2, -1))
-            sizes.append(plan_sizes.ravel())
-        all_sizes = np.concatenate(sizes)
-        filled = np.flatnonzero(all_sizes)
-        all_subsets, all_ids = np.hstack(subsets)[:, filled], np.hstack(ids).T[filled]
-        firsts, numbers = distinct(all_ids, batch.groups[all_subsets[2]])
-        self.ids, self.sizes = all_ids[firsts], all_sizes[filled[firsts]]
-        self._plan_numbers, self._rows, self.rollouts, self._places = all_subsets[:, firsts]
-        self._calls = np.full(len(all_sizes), -1)
+        ids, (sizes, rollouts) = np.empty((2, subsets), np.uint64), np.empty((2, subsets), np.intp)
+        spans = zip(plans, _spans(self._first_columns), _spans(self._first_subsets), strict=True)
+        for plan, its_columns, its_subsets in spans:
+            ids[:, its_subsets], sizes[its_subsets] = self._hash_pools(plan, its_columns)
+            rollouts[its_subsets] = plan.table.positions.repeat(len(plan.pooled))
+
+        filled = np.flatnonzero(sizes)
+        firsts, numbers = distinct(ids.T[filled], batch.groups[rollouts[filled]])
+        self._subsets = asked = filled[firsts]
+        """For each call, a subset that has its pool."""
+        self._calls = np.full(subsets, -1)
         """For each subset, its call, or -1 if its pool is empty."""
         self._calls[filled] = numbers
+        self.ids, self.sizes, self.rollouts = ids.T[asked], sizes[asked], rollouts[asked]
 
     def build(self, calls: Indexes) -> PoolCalls:
         columns, scores = [], []
-        for alike in runs(calls, self._plan_numbers.take(calls)):
-            plan = self._plans[number := self._plan_numbers[alike[0]]]
-            masks = plan.pooled.take(self._places.take(alike))
-            cells, fused = list_pools(plan.table, self._rows.take(alike), masks)
+        subsets = self._subsets.take(calls)
+        for alike in runs(subsets, self._plan_numbers(subsets)):
+            plan = self._plans[number := self._plan_numbers(alike[:1])[0]]
+            rows, places = np.divmod(alike - self._first_subsets[number], len(plan.pooled))
+            cells, fused = list_pools(plan.table, rows, plan.pooled.take(places))
             columns.append(cells + self._first_columns[number] if number else cells)
             scores.append(fused)
         listed = np.concatenate(columns) if len(columns) > 1 else columns[0]
@@ -118,17 +114,16 @@ class DistinctPools:
             np.put_along_axis(gains, columns, in_order * pools.present[:, 0], axis=1)
             yield gains
 
-    def _calls_by_plan(self) -> Iterator[Indexes]:
-        start = 0
-        for plan in self._plans:
-            stop = start + len(plan.table.positions) * len(plan.pooled)
-            yield self._calls[start:stop].reshape(-1, len(plan.pooled))
-            start = stop
+    def _plan_numbers(self, subsets: Indexes) -> Indexes:
+        return self._first_subsets[1:].searchsorted(subsets, side="right")
 
-    def _hash_pools(self, number: int) -> tuple[Hashes, Indexes]:
-        """A plan's ids, (2, rollouts, subsets), and sizes. Also notes its columns' candidates."""
-        plan = self._plans[number]
-        table, span = plan.table, slice(*self._first_columns[number : number + 2])
+    def _calls_by_plan(self) -> Iterator[Indexes]:
+        for plan, span in zip(self._plans, _spans(self._first_subsets), strict=True):
+            yield self._calls[span].reshape(-1, len(plan.pooled))
+
+    def _hash_pools(self, plan: Plan, span: slice) -> tuple[Hashes, Indexes]:
+        """The ids and sizes of a plan's pools. Also notes the candidates of its span of columns."""
+        table = plan.table
         is_column = np.arange(table.values.shape[1]) < table.widths[:, None]
         real = span.start + np.flatnonzero(is_column)
         self._entries[real] = self.candidates.entries_of(table)[is_column]
@@ -138,4 +133,9 @@ class DistinctPools:
             hashes = with_numbers(hashes, self._scores[real])
         self._hashes[:, real] = hashes
         by_column = self._hashes[:, span].reshape(2, *is_column.shape)
-        return sum_pools(table, plan.pooled, by_column, with_numbers if self._fused else None)
+        ids, sizes = sum_pools(table, plan.pooled, by_column, with_numbers if self._fused else None)
+        return ids.reshape(2, -1), sizes.ravel()
+
+
+def _spans(firsts: Indexes) -> Iterator[slice]:
+    return itertools.starmap(slice, itertools.pairwise(firsts.tolist()))
