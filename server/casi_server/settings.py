@@ -147,9 +147,9 @@ class Settings(BaseSettings, EvaluatorFlags):
     """Flags for one NAME alone, as JSON: {"big": {"batch_size": 32, "scorer_settings": {...}}}."""
 
     max_groups_in_flight: PositiveInt = 4096
-    """Stop reading requests at this many; one stream gets a quarter."""
+    """Stop reading an evaluator's requests at this many; one stream gets a quarter."""
     max_bytes_in_flight: Size = ByteSize(128 * 2**20)
-    """Stop reading requests at this size; one stream gets a quarter."""
+    """Stop reading an evaluator's requests at this size; one stream gets a quarter."""
     max_connection_age: PositiveInt = Field(30, le=2_000_000)
     """Seconds after which a connection takes no new calls, so that callers find new replicas."""
     grace: PositiveFloat = 25.0

@@ -1,13 +1,15 @@
-"""How many groups, and how many bytes of them, may be in flight: in all, and for one sender."""
+"""How many groups, and bytes of them, may be in flight: for an evaluator, and for a sender."""
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 
 from casi_server.allowance import Allowance
+from casi_server.evaluators import builtin
 
 _SENDER_SHARE = 0.25
-# The rest of the server is kept for senders with nothing in flight, so that none is starved.
+# The rest of an evaluator's room is kept for senders with nothing in flight, so that none starves.
 _BUSY_SENDERS_SHARE = 0.75
 
 
@@ -29,46 +31,51 @@ class Capacity:
 
 
 class Sender:
-    """A request holds room in the server until it is answered, and in its sender's share until the
+    """A request holds its evaluator's room until it is answered, and its sender's share until the
     answer is written. So a caller that stops reading holds up only itself."""
 
-    def __init__(self, server: Capacity) -> None:
-        self._server = server
-        groups, size = (max(int(_SENDER_SHARE * a.limit), 1) for a in (server.groups, server.size))
+    def __init__(self, groups: int, size: int) -> None:
         self.share = Capacity(groups, size)
         self._unanswered = 0
 
-    def has_room(self) -> bool:
-        return self._full() is None
+    def has_room(self, capacity: Capacity) -> bool:
+        return self._full(capacity) is None
 
-    async def room(self) -> None:
-        while full := self._full():
+    async def room(self, capacity: Capacity) -> None:
+        while full := self._full(capacity):
             await full.groups.freed()
 
-    def admit(self, size: int) -> None:
+    def admit(self, capacity: Capacity, size: int) -> None:
         self._unanswered += 1
-        for capacity in (self.share, self._server):
-            capacity.take(1, size)
+        for each in (self.share, capacity):
+            each.take(1, size)
 
-    def release(self, groups: int, size: int) -> None:
+    def release(self, capacity: Capacity, groups: int, size: int) -> None:
         self._unanswered -= groups
-        for capacity in (self.share, self._server):
-            capacity.give_back(groups, size)
+        for each in (self.share, capacity):
+            each.give_back(groups, size)
 
-    def _full(self) -> Capacity | None:
+    def _full(self, capacity: Capacity) -> Capacity | None:
         if not self.share.has_room():
             return self.share
         share = _BUSY_SENDERS_SHARE if self._unanswered else 1.0
-        return None if self._server.has_room(share) else self._server
+        return None if capacity.has_room(share) else capacity
 
 
 class Admission:
-    def __init__(self, groups: int, size: int) -> None:
-        self.capacity = Capacity(groups, size)
+    """Each evaluator has a capacity of its own, so that one that is stuck holds up no other."""
+
+    def __init__(self, evaluators: Sequence[str], groups: int, size: int) -> None:
+        self.capacities = {name: Capacity(groups, size) for name in evaluators}
+        self._default = evaluators[0]
+        self._share = [max(int(_SENDER_SHARE * limit), 1) for limit in (groups, size)]
         self._senders = weakref.WeakValueDictionary[str | bytes, Sender]()
+
+    def capacity(self, evaluator: str) -> Capacity:
+        """An unknown name is soon refused, so it goes with the evaluator that is never stuck."""
+        return self.capacities.get(evaluator or self._default, self.capacities[builtin.NAME])
 
     def sender(self, name: str | bytes | None) -> Sender:
         """Calls that give the same name share one. A call that gives none has its own."""
-        if not name:
-            return Sender(self.capacity)
-        return self._senders.get(name) or self._senders.setdefault(name, Sender(self.capacity))
+        new = Sender(*self._share)
+        return self._senders.setdefault(name, new) if name else new

@@ -43,6 +43,7 @@ _MODES = {
 }
 _SMALL_BYTES = 2**18
 _ENVELOPE_BYTES = 4096  # a token, a run and a mode
+_HEAD_FIELDS = 64
 _BY_ACTION = (
     pb.Rollout.CANDIDATE_COUNTS_FIELD_NUMBER,
     pb.Rollout.UNSCORED_ACTIONS_FIELD_NUMBER,
@@ -124,6 +125,14 @@ def labels_of(serialised: memoryview) -> tuple[str, str, str]:
     return token, run, _text(group, pb.Group.ID_FIELD_NUMBER)
 
 
+def route_of(serialised: memoryview) -> tuple[str, str]:
+    """The token and the evaluator's name, without parsing the request."""
+    group = _first(serialised, pb.AssignRequest.GROUP_FIELD_NUMBER)
+    options = _first(group, pb.Group.OPTIONS_FIELD_NUMBER)
+    token = _text(serialised, pb.AssignRequest.TOKEN_FIELD_NUMBER)
+    return token, _text(options, pb.Options.EVALUATOR_FIELD_NUMBER)
+
+
 def _check_entries(serialised: memoryview) -> None:
     """Before parsing, because a short entry takes up to a hundred times its size once parsed."""
     fields, rollouts = itertools.count(1), itertools.count(1)
@@ -151,9 +160,9 @@ def _check_entries(serialised: memoryview) -> None:
 
 
 def _first(message: memoryview, field_number: int) -> memoryview:
-    """Looks only at the first fields, where every encoder puts the labels."""
+    """Looks only at the first fields, where every encoder puts the labels and the options."""
     with contextlib.suppress(DecodeError):
-        for number, content in itertools.islice(frames(message), 8):
+        for number, content in itertools.islice(frames(message), _HEAD_FIELDS):
             if number == field_number:
                 return content
     return message[:0]

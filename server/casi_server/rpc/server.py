@@ -36,9 +36,12 @@ _OPTIONS = [
 @asynccontextmanager
 async def listen(service: Service, settings: Settings) -> AsyncIterator[int]:
     """Serves on the port that it yields. Leaving finishes what was accepted, within the grace."""
-    admission = Admission(settings.max_groups_in_flight, settings.max_bytes_in_flight)
-    metrics.groups_in_flight.set_function(lambda: admission.capacity.groups.used)
-    metrics.bytes_in_flight.set_function(lambda: admission.capacity.size.used)
+    admission = Admission(
+        list(service.evaluators), settings.max_groups_in_flight, settings.max_bytes_in_flight
+    )
+    capacities = admission.capacities.values()
+    metrics.groups_in_flight.set_function(lambda: sum(each.groups.used for each in capacities))
+    metrics.bytes_in_flight.set_function(lambda: sum(each.size.used for each in capacities))
     servicer = Servicer(service, admission)
     status = health.aio.HealthServicer()
     await status.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)

@@ -79,7 +79,5 @@ class Servicer:
     def _replies(
         self, messages: AsyncIterable[bytes], context: _Context
     ) -> AsyncGenerator[list[bytes], None]:
-        sender = self._admission.sender(
-            dict(context.invocation_metadata() or ()).get("casi-sender")
-        )
-        return Stream(self._service, sender).replies(messages, self._stopping)
+        sender = dict(context.invocation_metadata() or ()).get("casi-sender")
+        return Stream(self._service, self._admission, sender).replies(messages, self._stopping)

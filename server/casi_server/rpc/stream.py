@@ -6,35 +6,42 @@ import asyncio
 import functools
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable
+from typing import NamedTuple
 
 from casi.v1 import credit_pb2 as pb
 from casi.wire.framing import frames
 from casi_server import metrics, offload
 from casi_server.requests import Request
-from casi_server.rpc.admission import Sender
-from casi_server.rpc.decode import decode_request, labels_of
+from casi_server.rpc.admission import Admission, Capacity
+from casi_server.rpc.decode import decode_request, labels_of, route_of
 from casi_server.rpc.encode import encode_replies
 from casi_server.service import Answer, Refusal, Service, refuse
 
 _READ_AT_ONCE = 64
-_WAITING_BYTES = 2**22
+_WAITING_BYTES = 2**18  # past this, the requests of the next message are left in it
 _REPLY_BYTES = 2**21  # within the default limit of other languages' clients
 _RECEIPT_SECONDS = 0.005
 
 _Answering = asyncio.Task[list[bytes]]
 
 
+class _Waiting(NamedTuple):
+    token: str
+    capacity: Capacity
+    serialised: memoryview
+
+
 class Stream:
     """Reads a little ahead of what it has room for, so that cancellations are not stuck behind."""
 
-    def __init__(self, service: Service, sender: Sender) -> None:
+    def __init__(self, service: Service, admission: Admission, sender: str | bytes | None) -> None:
         self._service = service
-        self._sender = sender
-        self._waiting: deque[memoryview] = deque()
+        self._admission = admission
+        self._sender = admission.sender(sender)
+        self._waiting: deque[_Waiting] = deque()
         self._admitting: asyncio.Task[None] | None = None
         self._decoding = asyncio.Lock()
         self._answering: dict[_Answering, set[str]] = {}  # with the tokens that are still wanted
-        self._by_token: dict[str, _Answering] = {}
         self._unwritten: deque[bytes] = deque()
         self._receipt_due = False
         self._changed = asyncio.Event()
@@ -77,39 +84,42 @@ class Stream:
     async def _read(self, messages: AsyncIterable[bytes]) -> None:
         try:
             async for message in messages:
+                is_backed_up = sum(len(each.serialised) for each in self._waiting) > _WAITING_BYTES
                 for index, (number, content) in enumerate(frames(memoryview(message)), 1):
                     if number == pb.AssignStreamRequest.REQUESTS_FIELD_NUMBER:
-                        await self._queue(content)
+                        if is_backed_up or len(self._waiting) >= _READ_AT_ONCE:
+                            await self._all_admitted()
+                            is_backed_up = False
+                        self._queue(content)
                     elif number == pb.AssignStreamRequest.CANCELLED_TOKENS_FIELD_NUMBER:
                         await self._cancel(str(content, errors="replace"))
                     if index % _READ_AT_ONCE == 0:
                         await asyncio.sleep(0)
-            if self._admitting:
-                await self._admitting
+            await self._all_admitted()
         finally:
             if self._admitting:
                 self._admitting.cancel()
 
-    async def _queue(self, request: memoryview) -> None:
-        is_full = len(self._waiting) >= _READ_AT_ONCE or self._waiting_bytes() >= _WAITING_BYTES
-        if self._admitting and (is_full or self._admitting.done()):
-            await self._admitting
-            self._admitting = None
-        self._waiting.append(request)
+    def _queue(self, serialised: memoryview) -> None:
+        token, evaluator = route_of(serialised)
+        self._waiting.append(_Waiting(token, self._admission.capacity(evaluator), serialised))
         self._admitting = self._admitting or asyncio.create_task(self._admit())
 
-    def _waiting_bytes(self) -> int:
-        return sum(map(len, self._waiting))
+    async def _all_admitted(self) -> None:
+        if self._admitting:
+            await self._admitting
 
     async def _admit(self) -> None:
-        while self._waiting:
-            await self._sender.room()
+        waiting, sender = self._waiting, self._sender
+        while waiting:
+            await sender.room(capacity := waiting[0].capacity)
             async with self._decoding:
                 admitted = []
-                while self._waiting and self._sender.has_room():
-                    admitted.append(self._waiting.popleft())
-                    self._sender.admit(len(admitted[-1]))
-                await self._start(admitted)
+                while waiting and waiting[0].capacity is capacity and sender.has_room(capacity):
+                    admitted.append(waiting.popleft().serialised)
+                    sender.admit(capacity, len(admitted[-1]))
+                await self._start(capacity, admitted)
+        self._admitting = None
         if not self._receipt_due:
             asyncio.get_running_loop().call_later(_RECEIPT_SECONDS, self._ask_for_receipt)
 
@@ -117,7 +127,7 @@ class Stream:
         self._receipt_due = True
         self._changed.set()
 
-    async def _start(self, admitted: list[memoryview]) -> None:
+    async def _start(self, capacity: Capacity, admitted: list[memoryview]) -> None:
         """Hands the room that the requests hold to the tasks that answer them."""
         groups, size = len(admitted), sum(map(len, admitted))
         try:
@@ -126,12 +136,11 @@ class Stream:
             self._write(encode_replies(refusals, self._service.defaults))
             for together in self._service.gather(requests):
                 task = asyncio.create_task(self._answer(together))
-                task.add_done_callback(functools.partial(self._answered, together))
+                task.add_done_callback(functools.partial(self._answered, capacity, together))
                 self._answering[task] = {request.token for request in together}
-                self._by_token |= dict.fromkeys(self._answering[task], task)
                 groups, size = groups - len(together), size - sum(each.size for each in together)
         finally:
-            self._sender.release(groups, size)
+            self._sender.release(capacity, groups, size)
 
     def _decode(self, admitted: list[memoryview]) -> tuple[list[Request], list[Refusal]]:
         requests, refusals = [], []
@@ -150,24 +159,22 @@ class Stream:
 
     async def _cancel(self, token: str) -> None:
         async with self._decoding:
-            for request in [each for each in self._waiting if labels_of(each)[0] == token]:
+            for request in [each for each in self._waiting if each.token == token]:
                 self._waiting.remove(request)
                 metrics.groups.labels("cancelled").inc()
-            if (task := self._by_token.get(token)) in self._answering:
-                self._answering[task].discard(token)
-                if not self._answering[task]:  # a batch of several is over in milliseconds
+            for task, wanted in self._answering.items():
+                if wanted == {token}:  # a batch of several is over in milliseconds
                     task.cancel()
+                wanted.discard(token)
 
-    def _answered(self, requests: list[Request], task: _Answering) -> None:
+    def _answered(self, capacity: Capacity, requests: list[Request], task: _Answering) -> None:
+        self._sender.release(capacity, len(requests), sum(each.size for each in requests))
+        self._changed.set()
         is_open = self._answering.pop(task, None) is not None
-        for request in requests:
-            self._by_token.pop(request.token, None)
         if task.cancelled():
             metrics.groups.labels("cancelled").inc(len(requests))
         elif is_open:
             self._write(task.result())
-        self._sender.release(len(requests), sum(request.size for request in requests))
-        self._changed.set()
 
     def _write(self, responses: list[bytes]) -> None:
         self._unwritten += responses
