@@ -154,7 +154,7 @@ def pushback(error: Any) -> float | None:
     milliseconds = str(
         dict(tuple(error.trailing_metadata() or ())).get("grpc-retry-pushback-ms", "")
     )
-    return int(milliseconds) / 1000 if milliseconds.isdecimal() else None
+    return TryLater(int(milliseconds) / 1000).retry_after if milliseconds.isdecimal() else None
 
 
 def _sizes(batch: Sequence[PoolCalls]) -> list[int]:

@@ -15,6 +15,8 @@ ScoreAnswer = float | tuple[float, float] | Mapping[str, float] | Exception
 
 DEFAULT_TOLERANCE = 1e-6
 
+_LONGEST_WAIT_SECONDS = 600.0  # asking is free, and a quota may have been raised meanwhile
+
 
 class TryLater(Exception):
     """Turns calls away, as a rate limit does. Raise it for a batch, or return it for one item.
@@ -25,7 +27,8 @@ class TryLater(Exception):
     def __init__(self, retry_after: float | None = None) -> None:
         super().__init__(retry_after)
         seconds = math.nan if retry_after is None else float(retry_after)
-        self.retry_after = max(seconds, 0.0) if math.isfinite(seconds) else None
+        is_stated = math.isfinite(seconds)
+        self.retry_after = min(max(seconds, 0.0), _LONGEST_WAIT_SECONDS) if is_stated else None
 
 
 class Evaluator(Protocol):

@@ -29,6 +29,8 @@ _QUICK_CALL_SECONDS, _OVERHEAD_CALLS = 20e-6, 64  # a batch costs as much as thi
 _TRIES_ALONE = 2  # one crash of a remote may be a deploy
 _BACKOFF_SECONDS = 0.025, 30.0  # the first wait and the longest, when none is stated
 _BACKOFF_GROWTH = 1.4  # doubling would sleep through much of a rate limit's next window
+_LONGEST_PAUSE_SECONDS = 60.0  # groups are sent back to their clients for longer ones
+_MOST_PAID_AHEAD_SECONDS = 1.0  # of the evaluator's work, which is lost if the replica dies
 
 _Part = tuple[Job, Indexes]
 
@@ -53,7 +55,7 @@ class Batcher:
         self._retries: collections.deque[_Batch] = collections.deque()
         self._in_flight: dict[_Batch, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
-        self._resume_at = self._backoff = 0.0
+        self._resume_at = self._backoff = self._calls_per_second = 0.0
         for reason in get_args(Reason):  # so that rate() sees the first failure
             metrics.evaluator_failures.labels(name, reason)
         self._deferrals = metrics.evaluator_deferrals.labels(name)
@@ -73,10 +75,7 @@ class Batcher:
                 await self._changed.wait()
                 self._changed.clear()
                 while self._can_send():
-                    if (pause := self._resume_at - time.monotonic()) > 0:
-                        await asyncio.sleep(pause)
-                    else:
-                        await self._send_next()
+                    await self._send_next()
         finally:
             for task in self._in_flight.values():
                 task.cancel()
@@ -90,8 +89,8 @@ class Batcher:
 
     async def _send_next(self) -> None:
         try:
-            await self._runner.ready()
-        except Exception as error:  # nothing has been charged for what was waiting
+            await self._ready()
+        except Exception as error:
             parts = [part for batch in self._retries for part in batch.parts]
             self._retries.clear()
             while job := self._queue.first():
@@ -103,6 +102,13 @@ class Batcher:
         if self._can_send():
             batch = self._retries.popleft() if self._retries else self._fill()
             self._in_flight[batch] = asyncio.create_task(self._send(batch))
+
+    async def _ready(self) -> None:
+        while (pause := self._resume_at - time.monotonic()) > 0:
+            if pause > _LONGEST_PAUSE_SECONDS:
+                raise UnavailableError(f"{self._name} has asked to wait for {pause:,.0f} s more")
+            await asyncio.sleep(pause)
+        await self._runner.ready()
 
     def _fill(self) -> _Batch:
         parts: list[_Part] = []
@@ -125,7 +131,7 @@ class Batcher:
             for job, places in parts:
                 if job.calls.info != info:
                     job.fail(places, UnavailableError(f"{job.calls.info.label} has been replaced"))
-            paid = await asyncio.gather(*itertools.starmap(_pay, parts))
+            paid = await asyncio.gather(*itertools.starmap(self._pay, parts))
             if parts := list(itertools.compress(parts, paid)):
                 await self._deliver(parts, await self._exchange(parts))
         except Exception as error:
@@ -138,6 +144,22 @@ class Batcher:
             del self._in_flight[batch]
             self._changed.set()
 
+    async def _pay(self, job: Job, places: Indexes) -> bool:
+        """Charges for calls that are about to be made. If it cannot, their owner fails.
+
+        A distant budget is charged for several batches at once, so that the evaluator waits for
+        it only a tenth of the time.
+        """
+        ahead = int(self._calls_per_second * min(10 * job.charge_seconds, _MOST_PAID_AHEAD_SECONDS))
+        try:
+            if job.wants(places):
+                await job.pay(places, ahead - ahead % self.batch_size)
+                return True
+        except Exception as error:
+            job.fail(places, error)
+        job.finish(places)
+        return False
+
     async def _exchange(self, parts: list[_Part]) -> Answers:
         work = sum(job.calls.work * len(places) for job, places in parts)
         calls = await offload.at_once(
@@ -147,6 +169,8 @@ class Batcher:
         self._seconds.observe(answers.seconds)
         size = min(len(answers.numbers) + _OVERHEAD_CALLS, self.batch_size)
         self.is_quick = answers.seconds < size * _QUICK_CALL_SECONDS and not answers.deferred
+        pace = len(answers.numbers) / max(answers.seconds, 1e-6)
+        self._calls_per_second = 0.0 if answers.deferred else pace
         return answers
 
     async def _deliver(self, parts: list[_Part], answers: Answers) -> None:
@@ -216,18 +240,6 @@ class Batcher:
             kind = "scorer" if self._runner.info.provides else "evaluator"
             return EvaluatorError(f"the {kind} {self._name} {error}")
         return type(error)(str(error)) if isinstance(error, CasiError) else error
-
-
-async def _pay(job: Job, places: Indexes) -> bool:
-    """Charges for calls that are about to be made. If it cannot, their owner fails."""
-    try:
-        if job.wants(places):
-            await job.reservation.charge(len(places))
-            return True
-    except Exception as error:
-        job.fail(places, error)
-    job.finish(places)
-    return False
 
 
 def _failures(answers: Answers) -> dict[int, BatchFailure]:

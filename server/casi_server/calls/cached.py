@@ -63,18 +63,15 @@ class CachedCalls:
 
     async def ask(self, calls: CallSet) -> Floats:
         """A row of `Answers.numbers` for each call. Raises `GroupErrors` if any call fails."""
-        job, ids = Job(calls), calls.keys.ids
+        job = Job(calls)
         async with self._lookahead(job):
             begun = time.monotonic()
             while len(missing := job.rows.missing):
                 await self._shielded_round(job, missing)
                 if len(missing := job.rows.missing):
-                    if self._flights.free(ids[missing]).all():  # another replica has them
-                        pause = np.clip((time.monotonic() - begun) / 4, *_POLL_SECONDS)
-                        await asyncio.sleep(pause * random.uniform(0.5, 1.5))
-                    await self._flights.wait(ids[missing])
+                    await self._wait_for_others(job, missing, time.monotonic() - begun)
         tier = "candidate" if calls.info.provides else "pool"
-        metrics.count_lookups(tier, len(ids), misses=job.claimed)
+        metrics.count_lookups(tier, len(calls.keys), misses=job.claimed)
         return job.rows.numbers
 
     async def drain(self) -> None:
@@ -101,6 +98,15 @@ class CachedCalls:
             job.cancel()
             raise
 
+    async def _wait_for_others(self, job: Job, missing: Indexes, waited: float) -> None:
+        keys = job.calls.keys[missing]
+        if self._flights.free(keys.ids).all():  # another replica has them, or the budget is held
+            await asyncio.sleep(np.clip(waited / 4, *_POLL_SECONDS) * random.uniform(0.5, 1.5))
+        else:
+            await self._flights.wait(keys.ids)
+            # All that waited read at once. In their rounds they would take turns.
+            job.rows.merge(missing, await self._storage.cache_for(job.calls.info).get(keys))
+
     async def _round(self, job: Job, missing: Indexes) -> None:
         """Takes what is cached, and evaluates what nobody else is evaluating."""
         keys, rows, cache = job.calls.keys, job.rows, self._storage.cache_for(job.calls.info)
@@ -123,6 +129,7 @@ class CachedCalls:
         calls, missing = job.calls, len(job.rows.missing)
         calls.requests[0].mode.check_may_call(missing * self._repeats)
         async with self._storage.budgets.reservation(calls.requests[0].run) as job.reservation:
+            begun = time.monotonic()
             try:
                 if not await job.reservation.hold(missing * self._repeats):
                     return
@@ -130,6 +137,7 @@ class CachedCalls:
                 if len(mine) == missing or len(mine) * self._repeats > refusal.calls_left:
                     raise
                 return
+            job.charge_seconds = time.monotonic() - begun
             job.claimed += len(mine)
             job.queue(mine.repeat(self._repeats))
             self.batcher.submit(job)
@@ -137,5 +145,6 @@ class CachedCalls:
             while answers := await job.next_answers():
                 places, numbers = samples.add(answers)
                 job.rows.fill(places, await cache.put(calls.keys[places], numbers))
+            await job.refund_unmade()
         if job.errors:
             raise GroupErrors(job.errors)

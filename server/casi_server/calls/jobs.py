@@ -56,11 +56,14 @@ class Job:
         self.stream = calls.requests[0].stream
         self.rows = Rows(len(calls.keys), calls.keep)
         self.claimed = 0
+        self.charge_seconds = 0.0
+        """How long the run's budget takes to answer."""
         self.queued = np.empty(0, np.intp)
         self.answers: list[tuple[Indexes, Floats]] = []
         self.errors: dict[Request, Exception] = {}
         self._cancelled = False
-        self._sent = 0
+        self._sent = self._paid_ahead = 0
+        self._paying = asyncio.Lock()
         self._answered, self._ended = asyncio.Event(), asyncio.Event()
 
     def wants(self, part: Indexes) -> bool:
@@ -80,6 +83,21 @@ class Job:
         """Starts on calls from `peek`, which must be handed back to `finish`."""
         self.queued = self.queued[len(part) :]
         self._sent += len(part)
+
+    async def pay(self, part: Indexes, ahead: int) -> None:
+        """If it must ask the budget, it pays for up to `ahead` of the queued calls too."""
+        async with self._paying:
+            if len(part) > self._paid_ahead:
+                due = len(part) - self._paid_ahead + min(ahead, len(self.queued))
+                await self.reservation.charge(due)
+                self._paid_ahead += due
+            self._paid_ahead -= len(part)
+
+    async def refund_unmade(self) -> None:
+        """For when no more answers can come."""
+        if unmade := self._paid_ahead:
+            self._paid_ahead = 0
+            await self.reservation.refund(unmade)
 
     def finish(self, part: Indexes) -> None:
         self._sent -= len(part)

@@ -44,7 +44,7 @@ class SnapshotCache:
     async def _fill_in_turn(
         self, evaluator: Evaluator, batch: Batch, lookups: list[_Lookup]
     ) -> None:
-        ids = np.concatenate([lookup.keys.ids for lookup in lookups])
+        ids = np.concatenate([lookup.keys.ids[lookup.rows.missing] for lookup in lookups])
         await self._flights.wait(ids)
         with self._flights.holding(ids):
             await self._fill(evaluator, batch, lookups)

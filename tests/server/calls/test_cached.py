@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from casi import BudgetError, UnavailableError
+from casi import BudgetError, EvaluatorError, UnavailableError
 from casi_server.calls.repeats import Samples
 from casi_server.store.redis import pages
-from tests.server.calls.asking import Asking
+from tests.server.calls.asking import Asking, Tally
 from tests.server.runners.harness import until
 from tests.server.store.harness import replica
 
@@ -156,3 +156,49 @@ async def test_calls_that_are_turned_away_cost_nothing(bench, redis_server):
         assert await bench.totals("later", 6) == ([3, 5, 7, 9, 11, 13], 6)
         assert (await bench.storage.budgets.budget("test")).spent == 6
     assert [len(batch) for batch in bench.queries_by_batch] == [6, 3, 3]
+
+
+class DistantTally(Tally):
+    charges = 0
+
+    async def hold(self, calls):
+        await asyncio.sleep(0.1)
+        return True
+
+    async def charge(self, calls):
+        self.charges += 1
+        await super().charge(calls)
+
+
+async def test_a_distant_budget_is_charged_ahead_and_refunded_what_is_not_made(bench):
+    tally = DistantTally()
+    bench.storage = replace(bench.storage, budgets=tally)
+    async with bench.open(batch_size=2):
+        await bench.ask("q", 200)
+        assert (tally.charged, len(bench.asked)) == (200, 200)
+        assert tally.charges < 30
+
+        with pytest.raises(EvaluatorError):
+            await bench.ask("error", 200)
+        assert tally.charged == len(bench.asked) < 220
+
+        cancelled = bench.ask("wait gate", 200)
+        await until(lambda: "wait gate" in bench.queries)
+        cancelled.cancel()
+        await bench.open_gate()
+    assert tally.charged == len(bench.asked) < 230
+
+
+async def test_groups_that_waited_for_the_same_pool_read_it_together(bench, monkeypatch):
+    cache, claims = bench.storage.cache, []
+
+    async def slow_claim(keys, claim=cache.claim):
+        claims.append(len(keys))
+        await asyncio.sleep(0)
+        return await claim(keys)
+
+    monkeypatch.setattr(cache, "claim", slow_claim)
+    async with bench.open():
+        results = await asyncio.gather(*(bench.totals("q") for _ in range(30)))
+    assert results == [([3], 1)] + [([3], 0)] * 29
+    assert (sum(claims), len(claims)) == (1, 30)

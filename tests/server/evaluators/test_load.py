@@ -1,6 +1,8 @@
 """Whole training steps, large groups, and several evaluators on one server."""
 
+import asyncio
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -10,6 +12,7 @@ import pytest
 
 import casi
 from tests.server.evaluators.bench import PLUGINS
+from tests.server.store.harness import Relay
 from tests.servers import CasiServer, wait_until
 
 
@@ -144,3 +147,48 @@ def flat():
     settings = '{"provides": ["rank_score", "value"]}'
     with CasiServer("--scorer", f"{PLUGINS}:Flat", "--scorer-settings", settings) as server:
         yield server
+
+
+def test_streams_that_fill_one_evaluator_take_no_room_from_another(bench):
+    flags = ["--max-groups-in-flight", 8, "--evaluator", "builtin"]
+    with (
+        ThreadPoolExecutor(10) as threads,
+        bench.server("Scripted", *flags) as server,
+        casi.Client(server.address, timeout=20) as client,
+    ):
+        stuck = [
+            threads.submit(list, client.stream([scored("wait gate", k)])) for k in "abcdefghij"
+        ]
+        wait_until(lambda: server.metric("casi_groups_in_flight") == 8)
+        other = replace(scored("q", "a"), options=casi.Options(evaluator="builtin"))
+        try:
+            assert len(list(client.stream([other] * 20))) == 20
+        finally:
+            (bench.folder / "gate").touch()
+        assert [each.result()[0].rollouts[0].value for each in stuck] == [2] * 10
+
+
+def test_a_wait_of_a_day_is_reported_and_holds_nothing(bench):
+    with bench.server("Scripted") as server, casi.Client(server.address, timeout=2) as client:
+        with pytest.raises(casi.UnavailableError, match=r"Scripted has asked to wait.* s more"):
+            client.assign(scored("later 86400", "aa"))
+        assert server.metric("casi_evaluator_calls_total") == 0
+    assert len(bench.asked) == 1
+
+
+async def test_groups_do_not_take_turns_for_sharing_an_empty_rollout(redis_server):
+    """In turn, each would wait for its own read and its own write."""
+    groups = [scored("", str(number)) for number in range(24)]
+    for group in groups:
+        group.rollouts.append(casi.Rollout([], 0.0))
+    async with Relay(redis_server) as relay:
+        server = CasiServer("--redis-url", relay.url, "--redis-timeout", 10)
+        await asyncio.to_thread(server.__enter__)
+        try:
+            async with casi.AsyncClient(server.address) as client:
+                relay.delay = 0.25
+                begun = time.monotonic()
+                await asyncio.gather(*(anext(client.stream([group])) for group in groups))
+                assert time.monotonic() - begun < len(groups) * 2 * relay.delay
+        finally:
+            server.__exit__()
