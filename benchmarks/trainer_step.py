@@ -95,7 +95,10 @@ class Agent:
                 self.queries.append(queries)
 
     def read(self, reader, timed):
-        search = casi.search_tool(lambda query: self.index[query])
+        @casi.search_tool
+        def search(query):
+            return self.index[query]
+
         with timed("tools"):
             rollouts = [casi.ToolCalls() for _ in self.ids]
             for calls, queries in zip(rollouts, self.queries, strict=True):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from casi.errors import InvalidInputError
 from casi.tokens.advantages import checked_mask
 
 _TAIL_TOKENS = 48  # enough for the longest mark that opens reasoning, a byte at a time
+_PARTIAL_TOKENS = re.compile(b"\0+")  # among a byte for each token, which is 1 if it has a text
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +87,12 @@ class Decoder:
         self._new_stream = DecodeStream
         self._is_byte_level = isinstance(self._tokenizer.decoder, ByteLevel)
         self._piece = functools.cache(self._whole_characters)
+        self._run = functools.lru_cache(2**14)(self._streamed)
         self._stop_ids = {*stop_ids, getattr(tokenizer, "eos_token_id", None)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy for another process starts with empty caches."""
+        return Decoder, (self._tokenizer, self._stop_ids)
 
     def decode(self, ids: list[int]) -> Decoded:
         length = len(ids)
@@ -102,7 +109,7 @@ class Decoder:
         """How a prompt or a tool's output ends."""
         return self._text([int(token) for token in ids[-_TAIL_TOKENS:] if 0 <= token < 2**32])
 
-    def _streamed(self, ids: list[int]) -> list[str]:
+    def _streamed(self, ids: Sequence[int]) -> list[str]:
         """The text that each token completes."""
         step, tokenizer = self._new_stream(skip_special_tokens=False).step, self._tokenizer
         return [step(tokenizer, token) or "" for token in ids]
@@ -110,11 +117,9 @@ class Decoder:
     def _looked_up(self, ids: list[int]) -> list[str]:
         """The same, faster: a byte-level token of whole characters reads the same anywhere."""
         chunks = list(map(self._piece, ids))
-        end = 0
-        for whole, run in itertools.groupby(chunks.copy(), bool) if "" in chunks else ():
-            start, end = end, end + len(list(run))
-            if not whole:
-                chunks[start:end] = self._streamed(ids[start:end])
+        for run in _PARTIAL_TOKENS.finditer(bytes(map(bool, chunks))):
+            start, end = run.span()
+            chunks[start:end] = self._run(tuple(ids[start:end]))
         return chunks
 
     def _whole_characters(self, token: int) -> str:

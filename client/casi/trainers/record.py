@@ -111,10 +111,10 @@ def read_record(path: str | os.PathLike[str]) -> Iterator[RecordedGroup]:
         for number, line in enumerate(credits, 1):
             try:
                 credit = msgspec.json.decode(line, type=_Credit)
-            except msgspec.ValidationError as error:
+            except msgspec.DecodeError as error:
+                if _is_unfinished(line):
+                    continue
                 raise InvalidInputError(f"{beside}, line {number}: {error}") from None
-            except msgspec.DecodeError:  # a job is writing this line, or was killed while it did
-                continue
             groups.seek(credit.offset)
             group = group_from_json(groups.readline().decode(errors="replace"))
             if not isinstance(group, Group) or group.id != credit.id:
@@ -127,6 +127,12 @@ def read_record(path: str | os.PathLike[str]) -> Iterator[RecordedGroup]:
                 yield RecordedGroup(group, credit.rollouts, split, int(place[2]))
             else:
                 yield RecordedGroup(group, credit.rollouts, None, None)
+
+
+def _is_unfinished(credit: bytes) -> bool:
+    """Whether a job is still writing this line, or was killed while it did."""
+    credit = credit.strip()
+    return b'{"id":'.startswith(credit[:6]) and not credit.endswith(b"]]}")
 
 
 def _beside(path: Path, name: str) -> Path:

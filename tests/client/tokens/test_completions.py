@@ -1,4 +1,5 @@
 import itertools
+import pickle
 import re
 
 import pytest
@@ -158,3 +159,9 @@ def test_owners_follow_a_snapshots_keys():
     completion = read_pieces([f"<search>{action}</search>" for action in "abaca"])
     snapshot = [casi.Action(key) for key in ("b", "a", "unwritten", " a")]
     assert completion.owners_in(snapshot).tolist() == [1, 0, 3, -1, -1]
+
+
+def test_a_reader_can_be_sent_to_a_worker():
+    reader = CompletionReader(BYTE_LEVEL, numbered_lines, stop_ids=[BYTE_LEVEL.token_to_id(END)])
+    ids = BYTE_LEVEL.encode(f"1. 跑👟{END}").ids
+    assert pickle.loads(pickle.dumps(reader)).read(ids).actions == ["跑👟"]

@@ -74,3 +74,11 @@ def test_credit_is_never_paired_with_another_group(client, path):
         list(read_record(path))
     job(client, path, "train-5/0")
     assert ids(path) == ["train-5/0"]
+
+
+def test_a_line_that_was_changed_is_not_taken_for_an_unfinished_one(client, path):
+    job(client, path, "train-0/0")
+    credit = path.with_name("groups.credit.jsonl")
+    credit.write_text(credit.read_text(encoding="utf-8"), encoding="utf-8-sig")
+    with pytest.raises(casi.InvalidInputError, match=r"credit\.jsonl, line 1: JSON is malformed"):
+        list(read_record(path))
