@@ -12,11 +12,13 @@ import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 import casi
 from benchmarks.training import plot, records, report, tuning
 from benchmarks.training.collection import read_collection
 from benchmarks.training.experiment import FIRST_TUNING_SEED, Experiment
-from benchmarks.training.rules import with_controls
+from benchmarks.training.rules import GRPO, Rule, with_controls
 from benchmarks.training.tasks import TASKS
 from benchmarks.training.training import checkpoints
 
@@ -28,11 +30,17 @@ class Grid:
     tasks: list[str]
     rules: list[str]
     seeds: range
+    faster: int
+    """Multiplies the learning rate of every rule but GRPO."""
+
+    def curves(self, experiment: Experiment, name: str, rule: Rule) -> np.ndarray:
+        rate = TASKS[name].rate * (1 if rule == GRPO else self.faster)
+        return experiment.curves(name, rule, self.seeds, rate)
 
     def results(self, experiment: Experiment) -> report.Results:
         return {
             name: {
-                title: experiment.curves(name, rule, self.seeds)
+                title: self.curves(experiment, name, rule)
                 for title, rule in with_controls(TASKS[name].in_turns).items()
                 if title in ("grpo", *self.rules)
             }
@@ -52,7 +60,8 @@ def compare(experiment: Experiment, grid: Grid) -> None:
         print(report.comparison({name: results[name] for name in names}, steps))
     caption = (
         f"A small policy on {experiment.out.name.title()}. Each curve is the mean of "
-        f"{len(grid.seeds)} seeds, at the learning rate that suits GRPO best."
+        f"{len(grid.seeds)} seeds. GRPO has its best learning rate, and casi has "
+        + ("the same." if grid.faster == 1 else f"{grid.faster} times that.")
     )
     plot.learning_curves(results, steps, caption, experiment.out / "learning-curves.png")
 
@@ -61,7 +70,7 @@ def audit(experiment: Experiment, grid: Grid) -> None:
     rows = [["Task", "The audit's options", "Less GRPO", "Best rule", "Less the best"]]
     for name, results in grid.results(experiment).items():
         advised = records.advised_rule(experiment, name)
-        curves, best = experiment.curves(name, advised, grid.seeds), report.best(results)
+        curves, best = grid.curves(experiment, name, advised), report.best(results)
         less_grpo, less_best = (report.difference(curves, results[each]) for each in ("grpo", best))
         rows.append([name, advised.label, less_grpo, best, less_best])
     print(report.table(rows))
@@ -87,6 +96,7 @@ def main() -> None:
     add("--rules", nargs="+", choices=RULES, default=RULES, help="default: all; tune has its own")
     add("--seeds", type=int, default=5, help="default: %(default)s; tune has its own")
     add("--steps", type=int, default=300, help="default: %(default)s")
+    add("--faster", type=int, choices=(1, 2, 4), default=1, help="times GRPO's rate; default: 1")
     add("--out", type=Path, default=Path("build/training"), help="default: %(default)s")
     arguments = parser.parse_args()
     if arguments.steps < 3 or not 2 <= arguments.seeds <= FIRST_TUNING_SEED:
@@ -95,7 +105,7 @@ def main() -> None:
         collection = read_collection(arguments.folder)
     except (OSError, ValueError) as error:
         parser.error(f"cannot use {arguments.folder}: {error}")
-    grid = Grid(arguments.tasks, arguments.rules, range(arguments.seeds))
+    grid = Grid(arguments.tasks, arguments.rules, range(arguments.seeds), arguments.faster)
     out = arguments.out / arguments.folder.resolve().name
     with casi.Client.local() as client:
         commands[arguments.command](Experiment(client, collection, arguments.steps, out), grid)

@@ -16,7 +16,6 @@ FOR_PARALLEL_SEARCHES = [
     ),
     *(Rule(rerun("loo", beta, kappa, baseline="group")) for beta, kappa in [(2, 3), (4, 10)]),
     *(Rule(rerun("shapley", 2), lean=lean) for lean in (4, 16)),
-    *(Rule(rerun("shapley", beta, kappa)) for beta, kappa in [(0.5, 1), (1, 3)]),
 ]
 FOR_TURNS = [
     *(
@@ -36,6 +35,8 @@ def rates(experiment: Experiment, names: list[str]) -> str:
     """GRPO's final reward at the task's rate, and at half and twice that."""
     rows = [["Task", "Rate", "At half", "At the rate", "At twice"]]
     for name in names:
+        if TASKS[name].answer_only:  # GRPO reads no labels, so to it this is the same task as hops
+            continue
         rate = TASKS[name].rate
         runs = [experiment.curves(name, GRPO, seeds(3), rate * each) for each in (0.5, 1, 2)]
         rows.append([name, f"{rate:g}", *(f"{report.final(each).mean():.3f}" for each in runs)])
