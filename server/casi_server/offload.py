@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from casi_server import metrics
 
@@ -33,6 +33,13 @@ class Offload:
 async def at_once(work: int, compute: Callable[[], Output]) -> Output:
     """For what an idle evaluator may be waiting on: it does not queue behind other groups."""
     return await asyncio.to_thread(compute) if work > LIGHT_WORK else compute()
+
+
+def detached(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A task to be shielded. An error that comes after its caller has left is dropped."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    return task
 
 
 def _timed(stage: str, compute: Callable[[], Output]) -> Output:

@@ -41,7 +41,7 @@ class Mode(enum.Enum):
             )
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)  # so that no log can quote its texts
 class Request:
     token: str
     size: int

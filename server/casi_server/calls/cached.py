@@ -19,6 +19,7 @@ from casi_server.calls.jobs import CallSet, Job
 from casi_server.calls.repeats import Samples
 from casi_server.calls.single_flight import SingleFlight
 from casi_server.credit.subsets import Floats, Indexes
+from casi_server.offload import detached
 from casi_server.requests import GroupErrors
 from casi_server.runners.base import Runner
 from casi_server.store.cache import Cache
@@ -89,7 +90,7 @@ class CachedCalls:
 
     async def _shielded_round(self, job: Job, missing: Indexes) -> None:
         """A round outlives a cancelled group, to store what was paid for and free the rest."""
-        task = asyncio.create_task(self._round(job, missing))
+        task = detached(self._round(job, missing))
         self._rounds.add(task)
         task.add_done_callback(self._rounds.discard)
         try:

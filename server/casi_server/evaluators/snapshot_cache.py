@@ -16,6 +16,7 @@ from casi_server.credit.plans import Plan
 from casi_server.credit.snapshot import digest
 from casi_server.credit.subsets import Floats, Indexes
 from casi_server.evaluators.base import Evaluator
+from casi_server.offload import detached
 from casi_server.store.cache import Cache, Keys, Page, Rows, stacked, widened
 from casi_server.store.storage import Storage
 
@@ -35,7 +36,7 @@ class SnapshotCache:
         if evaluator.kind == "builtin":
             # Its calls are cached nowhere else. So batches that share a snapshot take turns, and
             # none stops between paying and storing, or the same values would be paid for twice.
-            await asyncio.shield(self._fill_in_turn(evaluator, batch, lookups))
+            await asyncio.shield(detached(self._fill_in_turn(evaluator, batch, lookups)))
         else:
             await self._fill(evaluator, batch, lookups)
         values = {id(plan): rows for lookup in lookups for plan, rows in lookup.values()}

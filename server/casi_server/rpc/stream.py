@@ -77,7 +77,7 @@ class Stream:
         finally:
             stopping.remove_done_callback(stop_reading)
             self._sender.share.give_back(len(self._unwritten), sum(map(len, self._unwritten)))
-            for task in (reading, *self._answering):
+            for task in filter(None, (reading, self._admitting, *self._answering)):
                 task.cancel()
             self._answering.clear()
 

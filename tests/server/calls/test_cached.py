@@ -1,6 +1,7 @@
 """Sharing, cancellation, repeats and budgets, on real worker processes."""
 
 import asyncio
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -202,3 +203,16 @@ async def test_groups_that_waited_for_the_same_pool_read_it_together(bench, monk
         results = await asyncio.gather(*(bench.totals("q") for _ in range(30)))
     assert results == [([3], 1)] + [([3], 0)] * 29
     assert (sum(claims), len(claims)) == (1, 30)
+
+
+async def test_a_failure_after_a_cancellation_is_not_logged(bench, caplog):
+    """The event loop would quote the error, and with it the group's query and texts."""
+    async with bench.open():
+        cancelled = bench.ask("wait-crash gate")
+        await until(lambda: bench.asked)
+        cancelled.cancel()
+        await bench.open_gate()
+        await until(lambda: not bench.calls._rounds)
+    del cancelled
+    gc.collect()
+    assert not [record for record in caplog.records if record.name == "asyncio"]
