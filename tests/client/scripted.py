@@ -25,12 +25,13 @@ def ids(count):
     return [str(index) for index in range(count)]
 
 
-def result(request, *, evaluator="scripted@1", beta=0.2):
+def result(request, *, evaluator="scripted@1", name="scripted", beta=0.2):
     answer = pb.Result(
         id=request.group.id,
         rollouts=[pb.RolloutResult(value=7)],
         evaluator_calls=3,
         evaluator=evaluator,
+        evaluator_name=name,
         defaults=pb.Options(beta=beta),
     )
     return pb.AssignResponse(token=request.token, result=answer)

@@ -179,6 +179,18 @@ def test_a_stream_that_is_getting_answers_does_not_time_out(scripted, order):
         assert [each.id for each in results.result()] == ids(15)
 
 
+def test_calls_that_hang_on_the_built_in_evaluator_block_no_later_ones_and_no_close(scripted):
+    scripted.answer = lambda request: result(request, name="builtin")
+    scripted.has_room = lambda request: request.group.id != "stuck"
+    with casi.Client(scripted.address, timeout=1) as client:
+        client.assign(group(0))
+        for _ in range(WAITING_CALLS):
+            with pytest.raises(casi.UnavailableError):
+                client.assign(group("stuck"))
+        assert client.assign(group(1)).id == "1"
+    wait_until(lambda: len(scripted.cancelled) == WAITING_CALLS)
+
+
 def test_a_silent_server_costs_a_window_one_timeout(scripted):
     scripted.answer = hold
     with casi.Client(scripted.address, timeout=0.5) as client:

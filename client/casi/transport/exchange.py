@@ -136,6 +136,7 @@ class Exchange:
                     call.cancelled_tokens.put(cancelled)
                 else:
                     call.abandoned.set_result(None)
+                    call.lane.waiting_calls.discard(call)  # a quick one is left to end by itself
             self._changed.notify()
 
     def refuse(self, error: CasiError | None) -> None:
