@@ -184,6 +184,8 @@ def refuse(token: str, run: str, group: str, error: Exception) -> Refusal:
     where = {"run": run[:256], "group": group[:256], "status": status}
     if isinstance(error, CasiError):
         log.warning("group refused", **where)
+        # Its frames hold the request, in a cycle that would last until the next collection.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
         return Refusal(token, error)
     log.error("group failed", **where, exc_info=error)
     return Refusal(token, CasiError(f"a fault in the server: {type(error).__name__}"))
