@@ -42,16 +42,16 @@ class EvaluatorFlags(BaseModel):
 
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, frozen=True)
 
-    evaluator_settings: dict[str, Any] = Field(default_factory=dict)
+    evaluator_settings: dict[str, Any] = Field(default={})
     """Keyword arguments for the evaluator, as a JSON object."""
-    scorer_settings: dict[str, Any] = Field(default_factory=dict)
+    scorer_settings: dict[str, Any] = Field(default={})
     """Keyword arguments for the scorer, as a JSON object."""
     repeats: PositiveInt = 1
     """Ask a noisy evaluator or scorer this many times, and take the median."""
     batch_size: PositiveInt = 256
     """The most pools, or candidates to score, in one batch."""
     evaluator_concurrency: PositiveInt | None = None
-    """Batches that the evaluator or scorer works on at once."""
+    """Batches at once. Left unset, it is 1 for a plug-in, 2 for a remote and 8 for an endpoint."""
     evaluator_timeout: PositiveFloat = 300.0
     """Seconds that one batch may take."""
     evaluator_token: SecretStr | None = None
@@ -143,7 +143,7 @@ class Settings(BaseSettings, EvaluatorFlags):
     scorer: str | None = None
     """A scorer that feeds the built-in evaluator: named in the same ways, or cross-encoder:MODEL or
     rerank:URL. The first evaluator or scorer serves the groups that name none."""
-    per_evaluator: dict[str, EvaluatorFlags] = Field(default_factory=dict)
+    per_evaluator: dict[str, EvaluatorFlags] = Field(default={})
     """Flags for one NAME alone, as JSON: {"big": {"batch_size": 32, "scorer_settings": {...}}}."""
 
     max_groups_in_flight: PositiveInt = 4096

@@ -36,8 +36,9 @@ def assign(inputs: Inputs, as_json: bool, options: Options, **connection: Any) -
     one row for each candidate. With --qrels, each file is a run. Any may be gzipped, and - is
     standard input.
 
-    Flags override the files' options. A refused group's error is printed in its place, the rest go
-    on, and the exit status is 1.
+    Flags override the files' options, which override the server's and the defaults below. With
+    --qrels, the defaults are rrf and dcg. A refused group's error is printed in its place, the rest
+    go on, and the exit status is 1.
     """
     show = _print_json if as_json else _print_table
     count = refused = 0

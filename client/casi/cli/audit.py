@@ -72,9 +72,21 @@ def _in_a_writable_folder(_: click.Context, __: click.Parameter, path: Path | No
     callback=_in_a_writable_folder,
     help="Also write the report as one self-contained page.",
 )
-@click.option("--explain", metavar="ID", help="The group whose rollout the page explains.")
-@click.option("--explain-rollout", type=click.IntRange(0), help="That rollout's index.")
-@option_flags(*SET_BY_THE_AUDIT)
+@click.option(
+    "--explain",
+    metavar="ID",
+    show_default="where singleton is furthest from Shapley",
+    help="The group whose rollout the page explains.",
+)
+@click.option(
+    "--explain-rollout",
+    type=click.IntRange(0),
+    show_default="chosen in the same way",
+    help="That rollout's index.",
+)
+@option_flags(
+    *SET_BY_THE_AUDIT, backend="pr_rerun", beta="0.2, 0.5, 1 and 2", kappa="the recommended one"
+)
 @server_options
 @local_options
 @plain_errors()
@@ -94,8 +106,9 @@ def audit(
     """Says which options to train with on the groups in FILES, and what they cost.
 
     FILES are group files or tables, as for `casi assign`, or with --qrels, a run for each action.
-    The backend is pr_rerun unless --backend is given. Refused groups are listed and left out, and
-    the exit status is then 1.
+    Except for the backend, beta and kappa, an option that no flag gives comes from the files, then
+    the server, then the defaults below. With --qrels, the defaults are rrf and dcg. Refused groups
+    are listed and left out, and the exit status is then 1.
     """
     threadpoolctl.threadpool_limits(1)  # the products are small, and the server needs a core
     gc.set_threshold(100_000)  # groups are many small lists, and none is in a cycle

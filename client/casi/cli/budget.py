@@ -40,7 +40,7 @@ def budget() -> None:
 @click.argument("run")
 @click.argument("total", type=read_calls)
 @_json_option
-@address_options
+@address_options(_DEFAULT_SERVER)
 @_budget_token_option
 def set_total(run: str, total: int, as_json: bool, **flags: Any) -> None:
     """Allow RUN a TOTAL of calls, such as 1e6, counting those already spent."""
@@ -52,7 +52,7 @@ def set_total(run: str, total: int, as_json: bool, **flags: Any) -> None:
 @click.argument("run")
 @click.argument("calls", type=read_calls)
 @_json_option
-@address_options
+@address_options(_DEFAULT_SERVER)
 @_budget_token_option
 def add(run: str, calls: int, as_json: bool, **flags: Any) -> None:
     """Raise the total of RUN by a number of CALLS."""
@@ -63,7 +63,7 @@ def add(run: str, calls: int, as_json: bool, **flags: Any) -> None:
 @budget.command()
 @click.argument("run")
 @_json_option
-@address_options
+@address_options(_DEFAULT_SERVER)
 @_budget_token_option
 def delete(run: str, as_json: bool, **flags: Any) -> None:
     """Forget the total of RUN and what it has spent."""
@@ -76,7 +76,7 @@ def delete(run: str, as_json: bool, **flags: Any) -> None:
 @budget.command()
 @click.argument("run")
 @_json_option
-@address_options
+@address_options(_DEFAULT_SERVER)
 @_budget_token_option
 def show(run: str, as_json: bool, **flags: Any) -> None:
     """Show what RUN has spent and has left."""
@@ -86,7 +86,7 @@ def show(run: str, as_json: bool, **flags: Any) -> None:
 
 @budget.command("list")
 @_json_option
-@address_options
+@address_options(_DEFAULT_SERVER)
 @_budget_token_option
 def list_budgets(as_json: bool, **flags: Any) -> None:
     """Show every run that has its own total, or has spent from the server's default."""

@@ -32,34 +32,45 @@ tls_options = _together(
     click.option("--insecure", is_flag=True, help="Send the token even without TLS."),
 )
 
-address_options = _together(
-    click.option(
-        "--server",
-        multiple=True,
-        envvar="CASI_SERVER",
-        metavar="HOST:PORT",
-        help="A running server. Repeat it for replicas.",
-    ),
-    click.option(
-        "--timeout",
-        type=float,
-        default=TIMEOUT,
-        show_default=True,
-        help="Seconds to wait for an answer.",
-    ),
-    click.option("--token", envvar="CASI_TOKEN", show_envvar=True, help="The server's token."),
-    tls_options,
-)
+
+def address_options(default_server: str) -> Callable[[Command], Command]:
+    return _together(
+        click.option(
+            "--server",
+            multiple=True,
+            envvar="CASI_SERVER",
+            show_envvar=True,
+            show_default=default_server,
+            metavar="HOST:PORT",
+            help="A running server. Repeat it for replicas.",
+        ),
+        click.option(
+            "--timeout",
+            type=float,
+            default=TIMEOUT,
+            show_default=True,
+            help="Seconds to wait for an answer.",
+        ),
+        click.option("--token", envvar="CASI_TOKEN", show_envvar=True, help="The server's token."),
+        tls_options,
+    )
+
 
 server_options = _together(
-    address_options,
-    click.option("--run", default="default", help="The run that pays for the evaluator calls."),
+    address_options("a private one"),
+    click.option(
+        "--run",
+        default="default",
+        show_default=True,
+        help="The run that pays for the evaluator calls.",
+    ),
 )
 
 local_options = _together(
     click.option(
         "--evaluator",
         metavar="SPEC",
+        show_default="the built-in one, or the server's first",
         help="The private server's evaluator or, with --server, the name of one of its own.",
     ),
     click.option("--evaluator-settings", metavar="JSON", help="Settings for that evaluator."),

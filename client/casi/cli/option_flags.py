@@ -14,8 +14,11 @@ from casi.options import DECLARATIONS, Options
 Command = Callable[..., None]
 
 
-def option_flags(*left_out: str) -> Callable[[Command], Command]:
-    """Adds the flags to a command, which gets those that were given as `options: Options`."""
+def option_flags(*left_out: str, **defaults: str) -> Callable[[Command], Command]:
+    """Adds the flags to a command, which gets those that were given as `options: Options`.
+
+    `defaults` are for the help, where the command does not leave an option to the file and server.
+    """
     names = [name for name in DECLARATIONS if name not in (*left_out, "evaluator")]
 
     def decorate(command: Command) -> Command:
@@ -31,14 +34,18 @@ def option_flags(*left_out: str) -> Callable[[Command], Command]:
             command(options=options, **arguments)
 
         flagged: Command = with_options
-        return functools.reduce(_add_flag, reversed(names), flagged)
+        for name in reversed(names):
+            flagged = _flag(name, defaults.get(name, str(DECLARATIONS[name].default)))(flagged)
+        return flagged
 
     return decorate
 
 
-def _add_flag(command: Command, name: str) -> Command:
+def _flag(name: str, default: str) -> Callable[[Command], Command]:
+    """The default is only shown, because a flag that is not given must not override the file."""
     declared, flag = DECLARATIONS[name], name.replace("_", "-")
+    text = f"{declared.help}  [default: {default}]"
     if declared.type is bool:
-        return click.option(f"--{flag}/--no-{flag}", default=None, help=declared.help)(command)
+        return click.option(f"--{flag}/--no-{flag}", default=None, help=text)
     kind = click.Choice(declared.choices) if declared.choices else declared.type
-    return click.option(f"--{flag}", type=kind, help=declared.help)(command)
+    return click.option(f"--{flag}", type=kind, help=text)

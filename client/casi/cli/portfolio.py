@@ -57,7 +57,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option(
     "--prompt",
     default=DEFAULT_TEMPLATE,
-    show_default=False,
+    show_default="asks for one short sentence",
     help="The user's message, with $passages and $question.",
 )
 @click.option("--embedder", default=DEFAULT_EMBEDDER, help="A sentence-transformers model.")
