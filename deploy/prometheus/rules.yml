@@ -1,4 +1,4 @@
-# docs/operations.md says what to do about each alert. rules_test.yml tests them.
+# docs/monitoring.md says what to do about each alert. rules_test.yml tests them.
 groups:
   - name: casi-budgets
     rules:

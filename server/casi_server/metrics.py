@@ -1,4 +1,4 @@
-"""Every metric that the server exports. docs/metrics.md says how to read them."""
+"""Every metric that the server exports. docs/monitoring.md says how to read them."""
 
 from __future__ import annotations
 

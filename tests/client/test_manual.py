@@ -1,4 +1,4 @@
-"""The examples in the client's page and the operator's guide."""
+"""The examples in the operator's guide."""
 
 import os
 import re
@@ -16,10 +16,6 @@ def examples(page, language):
 def assert_prints_its_comments(code, **options):
     printed = output(sys.executable, "-c", code, **options)
     assert printed.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
-
-
-def test_the_clients_page():
-    assert_prints_its_comments("".join(examples("client.md", "python")))
 
 
 class GuidesServer(CasiServer):

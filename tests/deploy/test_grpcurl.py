@@ -1,9 +1,11 @@
 """The server as other languages see it: through reflection, with no stubs and no casi client."""
 
 import json
+import shlex
 
 import pytest
 
+from tests import manual
 from tests.programs import attempt, output
 from tests.servers import CasiServer
 
@@ -55,6 +57,12 @@ def test_health(address, service):
 def test_assign(address):
     (response,) = call(address, "casi.v1.CreditService/Assign", {"group": {"rollouts": [ROLLOUT]}})
     assert_is_the_answer(response)
+
+
+def test_the_manuals_command(server):
+    command = manual.example("api.md", "grpcurl", "sh").replace("localhost:50051", server.address)
+    response = json.loads(output(*shlex.split(command)))
+    assert response["result"]["rollouts"][0]["credits"] == [5, 3]
 
 
 def test_a_bad_group_does_not_end_a_stream(address):

@@ -228,7 +228,7 @@ def test_every_alert_has_a_test_and_a_remedy():
     cases = [case for test in tests for case in test["alert_rule_test"]]
     assert {case["alertname"] for case in cases if "exp_alerts" in case} == alerts
     assert {case["alertname"] for case in cases if "exp_alerts" not in case} == alerts
-    assert set(re.findall(r"`(Casi\w+)`", (ROOT / "docs/operations.md").read_text())) == alerts
+    assert set(re.findall(r"`(Casi\w+)`", (ROOT / "docs/monitoring.md").read_text())) == alerts
 
 
 def test_the_dashboard_is_what_its_script_prints():

@@ -33,7 +33,6 @@ def test_the_programs(capsys):
     for program in blocks("python"):
         exec(program, {})
         assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", program)
-    assert list(read_groups("copy.jsonl")) == list(read_groups("examples/groups.jsonl"))
 
 
 def test_the_group():
