@@ -132,7 +132,7 @@ def read_record(path: str | os.PathLike[str]) -> Iterator[RecordedGroup]:
 def _is_unfinished(credit: bytes) -> bool:
     """Whether a job is still writing this line, or was killed while it did."""
     credit = credit.strip()
-    return b'{"id":'.startswith(credit[:6]) and not credit.endswith(b"]]}")
+    return b'{"id":'.startswith(credit[:6]) and b"]]}" not in credit[-8:]
 
 
 def _beside(path: Path, name: str) -> Path:
