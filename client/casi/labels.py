@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import numbers
 import uuid
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from casi.answers import Answers, answer_labels
+from casi.answers import Answers, answer_labels, list_answers
 from casi.errors import InvalidInputError
 from casi.groups import Action
 from casi.wire.columns import epsilon
@@ -25,9 +26,13 @@ class HoldsAnswer:
     """The label for jobs that have only gold answers: a passage that holds one is worth 1."""
 
     answers: Answers
+    """One or several, which may be numbers, or lists of aliases."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "answers", tuple(list_answers(_cells(self.answers))))
 
 
-Labels = Mapping[Any, float | None] | Collection[Any] | HoldsAnswer
+Labels = Mapping[Any, float | None] | Collection[Any] | HoldsAnswer | None
 """Values by key, the keys that are worth 1, or `HoldsAnswer`. Other candidates are worth 0."""
 
 
@@ -65,6 +70,19 @@ def float_type(values: Any) -> type:
     return np.float16 if rounding == np.finfo(np.float16).eps else np.float32 if rounding else float
 
 
+def is_missing(cell: Any) -> bool:
+    """Whether this is how a dataset or a table gives an empty cell."""
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def _cells(given: Any) -> Iterator[Any]:
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
+        for each in given:
+            yield from _cells(each)
+    elif not is_missing(given):
+        yield given
+
+
 def _by_text(labels: HoldsAnswer) -> Callable[[Action], NDArray[Any]]:
     def values(action: Action) -> NDArray[Any]:
         if action.texts is None and len(action.keys):
@@ -82,7 +100,9 @@ def _by_key(labels: Any) -> Callable[[Action], NDArray[Any]]:
     if hasattr(labels, "items"):  # in a table, a row has None for the keys of all other rows
         given = {key: label for key, label in labels.items() if label is not None}
     elif isinstance(labels, Collection) and not isinstance(labels, str | bytes):
-        given = dict.fromkeys(map(plain_key, labels), 1.0)
+        given = {plain_key(key): 1.0 for key in labels if not is_missing(key)}
+    elif labels is None:
+        given = {}
     else:
         raise InvalidInputError(
             "labels are values by key, a set of relevant keys, or casi.HoldsAnswer(answers), not "

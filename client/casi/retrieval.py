@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from casi.errors import CasiError, InvalidInputError
 from casi.groups import Action
-from casi.labels import Labels, float_type, labelled, plain_key
+from casi.labels import Labels, float_type, is_missing, labelled, plain_key
 
 _FAISS_PADDING = -1
 _LOOP_LOCK = threading.Lock()
@@ -120,7 +120,7 @@ def frozen(found: object) -> Action:
         keys=tuple(keys[real]),
         rank_scores=column("rank_scores", float),
         values=None if found.values is None else column("values", float_type(found.values)),
-        texts=column("texts", object),
+        texts=_plain_texts(column("texts", object)),
         payloads=column("payloads", object),
     )
 
@@ -138,6 +138,16 @@ def _column(given: Any, name: str, dtype: type) -> NDArray[Any]:
     if array.ndim != 1:
         raise ValueError(f"{name} must have one dimension, not shape {array.shape}")
     return array
+
+
+def _plain_texts(texts: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
+    if texts is None or set(map(type, texts)) <= {str}:
+        return texts
+    for text in texts:
+        if not (isinstance(text, str | bytes) or is_missing(text)):
+            raise TypeError(f"a text is a string, not a {type(text).__name__}")
+    decoded = (text.decode(errors="replace") if isinstance(text, bytes) else text for text in texts)
+    return tuple(None if is_missing(text) else text for text in decoded)
 
 
 def _best_highest(given: Any, distances: bool) -> NDArray[np.float64] | None:

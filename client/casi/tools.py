@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ from typing import Any
 from casi.errors import InvalidInputError
 from casi.groups import Action
 from casi.retrieval import frozen
+
+_logger = logging.getLogger(__name__)
 
 _MARK = "__casi_search_tool__"
 
@@ -50,8 +53,11 @@ class ToolCalls:
     @contextlib.contextmanager
     def after(self, completion_ids: Sized) -> Iterator[None]:
         """Keeps the searches made in this block, as written at the end of the completion so far."""
-        with _recording_to((self._calls, len(completion_ids))):
+        token = _DESTINATION.set((self._calls, len(completion_ids)))
+        try:
             yield
+        finally:
+            _DESTINATION.reset(token)
 
     def __iter__(self) -> Iterator[Call]:
         return iter(self._calls)
@@ -61,8 +67,9 @@ class ToolCalls:
         return f"<{len(self._calls)} tool calls>"
 
 
-_Destination = tuple[list[Call], int] | None
-_DESTINATION = contextvars.ContextVar[_Destination]("casi_tool_calls", default=None)
+_DESTINATION = contextvars.ContextVar[tuple[list[Call], int] | None](
+    "casi_tool_calls", default=None
+)
 
 
 def search_tool(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,34 +80,52 @@ def search_tool(function: Callable[..., Any]) -> Callable[..., Any]:
     a list of actions instead, each with its query as its `key`.
     """
     parameters = list(inspect.signature(function).parameters)
+    reported: set[type] = set()
 
-    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        named = dict(zip(parameters, args, strict=False), **kwargs)
-        named.pop("self", None)
+    @contextlib.contextmanager
+    def running(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Call]:
+        positional = zip(parameters, args, strict=False)
+        named = {name: value for name, value in positional if name not in ("self", "cls")} | kwargs
         calls, position = _DESTINATION.get() or ([], 0)
         call = Call(function.__name__, named, position, found=[Action()], failed=True)
         calls.append(call)  # as failed, until it returns
-        return call
+        token = _DESTINATION.set(None)  # a search that this one makes is part of it
+        try:
+            yield call
+        except Exception as error:
+            if position and type(error) not in reported:  # trainers show it only to the policy
+                reported.add(type(error))
+                message = "%.200s raised %.200r, and found nothing; casi/failed_calls counts others"
+                _logger.warning(message, call, error)
+            raise
+        finally:
+            _DESTINATION.reset(token)
 
     def plain(*args: Any, **kwargs: Any) -> Any:
-        call = begin(args, kwargs)
-        with _recording_to(None):  # a search that this one makes is part of it
+        with running(args, kwargs) as call:
             return _finish(call, function(*args, **kwargs))
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
-        call = begin(args, kwargs)
-        with _recording_to(None):
+        with running(args, kwargs) as call:
             return _finish(call, await function(*args, **kwargs))
 
     tool = functools.wraps(function)(awaited if inspect.iscoroutinefunction(function) else plain)
     if "return" in tool.__annotations__:  # it reaches the prompt, in the tool's schema
         tool.__annotations__ = {**tool.__annotations__, "return": str}
-    setattr(tool, _MARK, True)
+    setattr(tool, _MARK, tool)
     return tool
 
 
-def is_search_tool(tool: object) -> bool:
-    return hasattr(tool, _MARK)
+def has_search_tool(tools: Iterable[Callable[..., Any]]) -> bool:
+    """Refuses a decorator outside the mark: a cache, retry or thread would hide or repeat calls."""
+    marked = [getattr(tool, "__func__", tool) for tool in tools if hasattr(tool, _MARK)]
+    for tool in marked:
+        if getattr(tool, _MARK) is not tool:  # `functools.wraps` copied it
+            raise InvalidInputError(
+                f"put @casi.search_tool above the other decorators of {tool.__name__}, so that it "
+                "sees each call once, as the policy made it"
+            )
+    return bool(marked)
 
 
 def as_written(name: str, arguments: Any, position: int, ran: Call | None = None) -> Call:
@@ -112,15 +137,6 @@ def as_written(name: str, arguments: Any, position: int, ran: Call | None = None
     if ran is None:
         return Call(name, arguments, position)
     return dataclasses.replace(ran, name=name, arguments=arguments, position=position, output=None)
-
-
-@contextlib.contextmanager
-def _recording_to(destination: _Destination) -> Iterator[None]:
-    token = _DESTINATION.set(destination)
-    try:
-        yield
-    finally:
-        _DESTINATION.reset(token)
 
 
 def _finish(call: Call, result: Any) -> Any:

@@ -27,6 +27,7 @@ def values(keys, labels):
         (["a", "b"], ["a", "c"]),
         ([7, 8], np.array([7])),
         ([7, 8], [np.array(7)]),
+        ([7, 8], [7, None, float("nan")]),
     ],
 )
 def test_keys_match_whatever_their_type(keys, labels):
@@ -42,7 +43,6 @@ def test_keys_match_whatever_their_type(keys, labels):
         ({2.0**60: 1}, "a key is a string"),
         ([{"id": "a"}], "a key is a string"),
         ("a", "labels are values by key"),
-        (None, "labels are values by key"),
         (casi.HoldsAnswer("a"), "has no texts"),
     ],
 )
@@ -65,3 +65,24 @@ def test_a_copy_keeps_the_precision_that_sets_the_services_tolerance(dtype):
     found = casi.Action(keys=["a"], values=np.array([0.1], dtype))
     [[action]] = casi.Retriever(lambda _: found).capture([["q"]])
     assert action.values.dtype == labelled([found], {"a": dtype(0.1)})[0].values.dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("answers", "expected"),
+    [
+        (1999, [1, 0]),
+        (["Oslo", None], [0, 1]),
+        ([["Kristiania", "Oslo"], [1999.0, float("nan")]], [1, 1]),
+        (np.array(["Oslo"]), [0, 1]),
+        (iter(["Oslo"]), [0, 1]),
+        (None, [0, 0]),
+    ],
+)
+def test_answers_are_taken_as_a_datasets_row_gives_them(answers, expected):
+    found = casi.Action(keys=["a", "b"], texts=["In 1999.", "In Oslo."])
+    both = labelled([found, found], casi.HoldsAnswer(answers))
+    assert [action.values.tolist() for action in both] == [expected] * 2
+
+
+def test_a_row_with_no_labels_has_nothing_of_value():
+    assert values(["a", "b"], None) == [0, 0]

@@ -1,10 +1,12 @@
 import asyncio
+import functools
 import inspect
 
 import numpy as np
 import pytest
 
 import casi
+from casi.tools import has_search_tool
 
 
 @casi.search_tool
@@ -61,8 +63,46 @@ async def test_concurrent_rollouts_keep_their_own_calls_and_an_inner_search_is_n
 
 @pytest.mark.parametrize(
     ("result", "cause"),
-    [("text", "not str"), (["text"], "not str"), (casi.Action("", "a", texts=[]), "one dimension")],
+    [
+        ("text", "not str"),
+        (["text"], "not str"),
+        (casi.Action("", "a", texts=[]), "one dimension"),
+        (casi.Action(keys=["a"], texts=[{"title": "Tents"}]), "a text is a string, not a dict"),
+    ],
 )
 def test_a_tool_that_returns_something_else_is_told_so(result, cause):
     with pytest.raises(casi.InvalidInputError, match=f"must return a casi.Action.*{cause}"):
         casi.search_tool(lambda: result)()
+
+
+def test_texts_may_be_bytes_or_missing_as_stores_and_tables_give_them():
+    found = casi.Action(keys=[1, 2, 3], texts=["café".encode(), float("nan"), "tea"])
+    assert casi.search_tool(lambda: found)() == "[1] café\n[2]\n[3] tea"
+
+
+def test_each_kind_of_failure_in_a_rollout_is_logged_once(caplog):
+    divide = casi.search_tool(lambda by: 1 / by)
+    with casi.ToolCalls().after([1]):
+        for by in 0, 0, "two":
+            with pytest.raises((ZeroDivisionError, TypeError)):
+                divide(by)
+    assert len(caplog.messages) == 2
+    assert "(by=0) raised ZeroDivisionError('division by zero')" in caplog.messages[0]
+
+
+def test_a_cache_belongs_under_the_mark_where_it_hides_no_call():
+    class Library:
+        @classmethod
+        @casi.search_tool
+        @functools.cache
+        def look_up(cls, query):
+            return casi.Action(keys=[query])
+
+    calls = casi.ToolCalls()
+    with calls.after([1]):
+        Library.look_up("tents"), Library.look_up("tents")
+    assert list(map(str, calls)) == ["look_up(query='tents')"] * 2
+    assert has_search_tool([len, Library.look_up])
+    assert not has_search_tool([len])
+    with pytest.raises(casi.InvalidInputError, match="above the other decorators of search"):
+        has_search_tool([Library.look_up, functools.cache(search)])

@@ -19,7 +19,10 @@ Range = tuple[int, int]
 
 _CALL_BLOCK = re.compile(r"<((?:\w+:)?tool_call)>([^<]*(?:<(?!/?\1>)[^<]*)*)</\1>")
 # From a name to its value, or from one value to the next: `": "`, `" type="x">`, `</key><value>`.
-_GAP = re.compile(r"""(?:["'] [^<>]*>)?(?:<[^<>]*>|\\[nt]|[^\w<]){0,100}""")
+_GAP = re.compile(r"""(?:["'] [^<>]*>)?(?:<!\[CDATA\[|<[^<>]*>|\\[nt]|[^\w<]){0,100}""")
+_TAG_LENGTH = 64
+_OPENING_TAG = re.compile(r"[<\[](?!arg_key)[\w|]+[>\]]\s*\Z")  # GLM's holds an argument's name
+_CLOSING_TAG = re.compile(r"\s*(?:[<\[][/|]|\Z)")  # a loop may stop generating before it
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
 _WORD_CHARACTER = re.compile(r"\w", re.ASCII)
 
@@ -56,7 +59,13 @@ def _places(text: str, call: Call, blocks: list[Range], limit: int) -> Iterator[
     values = [leaf for _, leaves in arguments for leaf in leaves if isinstance(leaf, str)]
     for regions in _regions(text, call.name, blocks):
         regions = [(start, min(end, limit)) for start, end in reversed(regions) if start < limit]
-        yield from (_named_arguments(text, arguments, *region) for region in regions)
+        for start, end in regions:
+            named = _named_arguments(text, arguments, start, end)
+            # In `My query: tents. <search>tents</search>`, what looks named is a draft.
+            later = (
+                _occurrences(text, values[0], named[1] if named else start, end) if values else ()
+            )
+            yield next((place for place in later if _is_in_tags(text, *place)), named)
         for value in values or [call.name]:
             yield from (_last_value(text, value, *region) for region in regions)
 
@@ -131,6 +140,11 @@ def _value_in_gap(text: str, leaf: Any, start: int, gap_end: int, end: int) -> R
 
 
 def _last_value(text: str, leaf: str, start: int, end: int) -> Range | None:
+    return next(_occurrences(text, leaf, start, end), None)
+
+
+def _occurrences(text: str, leaf: str, start: int, end: int) -> Iterator[Range]:
+    """For each spelling in turn, from the last one back."""
     for spelling in _spellings(leaf):
         at = end
         while (at := text.rfind(spelling, start, at)) >= 0:
@@ -138,8 +152,12 @@ def _last_value(text: str, leaf: str, start: int, end: int) -> Range | None:
                 ">", at + len(spelling)
             )
             if not in_a_tag and _stands_alone(text, at, at + len(spelling)):
-                return at, at + len(spelling)
-    return None
+                yield at, at + len(spelling)
+
+
+def _is_in_tags(text: str, start: int, end: int) -> bool:
+    opened = _OPENING_TAG.search(text, max(start - _TAG_LENGTH, 0), start)
+    return bool(opened and _CLOSING_TAG.match(text, end))
 
 
 def _leaves(value: Any) -> Iterator[Any]:

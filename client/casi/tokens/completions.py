@@ -142,10 +142,10 @@ class CompletionReader:
                 texts = [str(action.key) for action in call.found]
                 places = locate_queries(decoded.text, texts, place or (0, len(decoded.text)))
             for text, characters, found in zip(texts, places, call.found, strict=True):
+                sendable = text.encode(errors="replace").decode()  # JSON can spell half an emoji
                 # Output that did not fit in the completion was never read.
-                yield _Written(
-                    text, turn, decoded, characters, found if turn.answered else Action()
-                )
+                read = found if turn.answered else Action()
+                yield _Written(sendable, turn, decoded, characters, read)
 
     def _found_in_calls(
         self, find: Finder, tokens: NDArray[np.int64], by_turn: dict[Turn, list[Call]]

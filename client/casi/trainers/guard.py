@@ -99,7 +99,8 @@ def _miswired(completion: Completion, snapshot: Sequence[Action], has_finder: bo
             f"an action's key, such as {snapshot[0].key!r:.80}, must be the text that `find` gives "
             "for it"
             if has_finder
-            else f"the arguments of {snapshot[0].key:.80} are not in the turn before its output"
+            else f"{snapshot[0].key!r:.80} is not in the turn before its output. A search returns "
+            "one casi.Action of all its passages, or one for each query, with that as its key"
         )
     if completion.actions:
         return (

@@ -1,9 +1,12 @@
-"""A group's query, from a row of a trainer's dataset."""
+"""A group's query and context, from a row of a trainer's dataset."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
+
+from casi.errors import InvalidInputError
 
 Row = Mapping[str, Any]
 
@@ -20,3 +23,17 @@ def last_message(prompt: Any) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(part["text"] for part in content if part["type"] == "text")
+
+
+def as_strings(context: Mapping[str, Any]) -> dict[str, str]:
+    """A dataset gives a year or a count as a number, and a missing cell as None."""
+    for name, value in context.items():
+        if not isinstance(value, str | bytes | Real | None):
+            raise InvalidInputError(
+                f"the context's {name!r} is {value!r:.80}; give one string, such as its JSON"
+            )
+    return {
+        name: value.decode() if isinstance(value, bytes) else str(value)
+        for name, value in context.items()
+        if value is not None
+    }

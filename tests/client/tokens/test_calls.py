@@ -45,6 +45,7 @@ FORMATS = {
     "deepseek": tags(
         '<invoke name="{}">', '<parameter name="{}" string="true">{}</parameter>', "</invoke>"
     ),
+    "cdata": tags('<function name="{}">', '<param name="{}"><![CDATA[{}]]></param>', "</function>"),
     "gemma": tags("<|tool_call>call:{}{{", '{}:<|"|>{}<|"|>,', "}<tool_call|>"),
 }
 QUERIES = st.sampled_from(["search", "query", "e", "tents", 'a "b" c', "跑 👟", "(a) b?", "2"])
@@ -81,6 +82,24 @@ def test_each_call_is_placed_in_its_own_text_whatever_the_format(write, written)
 def test_a_call_owns_all_of_its_arguments(text, arguments, owned):
     [(start, end)] = locate(text, [Call("next_page", arguments, 1)])
     assert (start, text[start:end]) == (text.rindex(owned), owned)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'I will use the query "tents". <search>«tents»</search>',
+        "Query: tents\nquery: tents\n[Q] «tents» [/Q]",
+        "<search>«tents»</search> That should find tents.",
+        "My query: tents. <|begin_search|>«tents»<|end_search|>",
+        "My query: tents. <search>«tents»",
+        '<search>tents</search> No, as JSON: {"query": "«tents»"}',
+        "<think><search>tents</search></think>Search: «tents»",
+    ],
+)
+def test_prose_around_a_call_in_tags_does_not_take_its_place(text):
+    place = text.index("«"), text.index("»") - 1
+    plain = text.replace("«", "").replace("»", "")
+    assert locate(plain, [Call("search", {"query": "tents"}, 1)]) == [place]
 
 
 def test_a_later_quotation_or_malformed_copy_does_not_take_the_calls_place():
@@ -133,3 +152,8 @@ def test_output_that_the_policy_never_saw_is_nothing_found():
     completion, _ = roll_out(("a", "a"), ("b", "b"), last_output="")
     assert [action.keys for action in completion.snapshot] == [("a1",), ()]
     assert completion.truncated_calls == 1
+
+
+def test_half_an_emoji_in_a_query_keeps_its_tokens_and_can_be_sent():
+    completion, owners = roll_out((r'{"query": ["\ud83d", "a"]}', [["\ud83d", "a"]]))
+    assert (completion.actions, owners) == (["?", "a"], "............000000....1......")

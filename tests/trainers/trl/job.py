@@ -10,11 +10,12 @@ from pathlib import Path
 import datasets
 import torch
 import transformers
-import trl
+import trl.chat_template_utils
 
 import casi
+from casi.trainers import Shaper
 from casi.trainers.trl import GRPOTrainer, value_reward
-from tests.trainers import world
+from tests.trainers import agent, world
 
 GROUPS = {
     "first": [["red", "blue", "junk"], ["blue", "跑👟"], ["junk"], ["red", "red", "junk", "跑👟"]],
@@ -131,8 +132,31 @@ def logged(trainer, name):
     return next(entry[name] for entry in trainer.state.log_history if name in entry)
 
 
+def agents_step(folder, address, rows=slice(None), **config):
+    """The advantages of these rollouts of the scripted agent's group, in TRL's tool loop."""
+    tokenizer = agent.tokenizer(trl.chat_template_utils.qwen3_chat_template)
+    rollouts = agent.script(agent.json_call)[rows]
+    config |= {"per_device_train_batch_size": len(rollouts), "gradient_accumulation_steps": 1}
+    with casi.Client(address) as client:
+        trainer = build(
+            folder,
+            Shaper(client),
+            config | {"max_completion_length": 2048},
+            processing_class=tokenizer,
+            train_dataset=datasets.Dataset.from_dict(
+                {"prompt": [[{"role": "user", "content": "?"}]]}
+            ),
+            tools=[agent.search, agent.sql],
+            labels=lambda _: agent.LABELS,
+            rollout_func=None,
+            retriever=None,
+        )
+        script_generation(trainer, agent.Policy(tokenizer, rollouts))
+        return one_step(trainer).tolist()
+
+
 def run_rank(address, dead_address, folder):
-    """Reports on a step that works, one whose retriever fails, and one with no service."""
+    """Reports on a rewriter's step, an agent's, one whose retriever fails, and an outage."""
     folder, searched = Path(folder), []
 
     def search(text):
@@ -148,6 +172,9 @@ def run_rank(address, dead_address, folder):
     trainer.train()
     rank = trainer.accelerator.process_index
     report = {"advantages": seen[0].tolist(), "searched": searched, "errors": []}
+    report["agent"] = agents_step(
+        folder, address, slice(2 * rank, 2 * rank + 2), ddp_backend="gloo"
+    )
     for failing in (
         job(world.shaper(address), lambda text: 1 / 0 if rank else world.search(text)),
         job(world.shaper(dead_address, timeout=0.2), world.search),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 
 import datasets
@@ -11,7 +12,7 @@ import pytest
 import trl.chat_template_utils
 
 import casi
-from casi.tokens import json_field
+from casi.tokens import json_field, list_items, tagged
 from casi.trainers import Shaper, read_record
 from casi.trainers.trl import value_reward
 from tests.trainers import agent
@@ -229,9 +230,38 @@ def test_a_retriever_is_asked_only_about_calls_that_succeeded(build, tmp_path):
             build(find=json_field("query"), **arguments | {"tools": tools})
 
 
+@pytest.mark.parametrize(
+    ("find", "text"),
+    [(tagged("q"), "<q>red</q><q>junk</q>"), (list_items, "- red\n- junk")],
+    ids=["tags", "list"],
+)
+def test_a_rewriter_may_call_other_tools_before_it_writes_its_searches(build, tmp_path, find, text):
+    def script(write):
+        return [[write("sql", {"query": "red"}), text]]
+
+    retriever = casi.Retriever(lambda text: casi.Action(keys=[text], rank_scores=[1]))
+    arguments = {"tools": [agent.sql], "retriever": retriever, "labels": lambda _: {"red"}}
+    build(find=find, script=script, **arguments).train()
+    assert credits(tmp_path) == [[1, 0]] * 4
+
+
+def test_numbers_and_empty_cells_in_a_row_reach_the_labels_and_the_context(build, tmp_path):
+    row = {"prompt": [{"role": "user", "content": "?"}], "answers": [["gold", None]], "year": 1999}
+    build(
+        train_dataset=datasets.Dataset.from_list([row | {"note": None}]),
+        context=lambda row: {"year": row["year"], "note": row["note"]},
+    ).train()
+    assert credits(tmp_path) == agent.CREDITS
+    assert recorded(tmp_path).group.context == {"year": "1999"}
+    with pytest.raises(casi.InvalidInputError, match=r"context's 'answer' is \['gold'\]"):
+        build(context=lambda row: {"answer": row["answers"]}).train()
+
+
 def test_wiring_that_would_lose_the_credit_stops_the_job(build):
     with pytest.raises(casi.InvalidInputError, match=r"mark a tool with @casi\.search_tool"):
         build(tools=[plain_search])
+    with pytest.raises(casi.InvalidInputError, match="above the other decorators of search"):
+        build(tools=[functools.wraps(agent.search)(lambda **named: agent.search(**named))])
     with pytest.raises(casi.InvalidInputError, match="leave out the finder"):
         build(find=json_field("query"))
     with pytest.raises(casi.InvalidInputError, match=r"search must return a casi\.Action.*not str"):

@@ -97,6 +97,9 @@ def test_two_processes_get_the_advantages_of_one_and_share_every_error(server, s
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     # Six rows each, so the second group has two rollouts on either rank.
     assert np.array_equal(padded(ranks[0]["advantages"] + ranks[1]["advantages"]), alone)
+    assert np.array_equal(
+        padded(ranks[0]["agent"] + ranks[1]["agent"]), job.agents_step(tmp_path, server.address)
+    )
     assert sorted(ranks[0]["searched"] + ranks[1]["searched"]) == sorted(world.INDEX)
     assert [len(group.rollouts) for group in read_groups(tmp_path / "groups.jsonl")] == [4, 4, 4]
     assert ranks[0]["errors"] == ranks[1]["errors"]

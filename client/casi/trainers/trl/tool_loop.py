@@ -47,14 +47,20 @@ def as_search(tool: Tool) -> Tool:
     )
 
 
-def check_retrievable(tools: Sequence[Tool], find: Finder) -> None:
-    """A retriever is given one text, so it can stand in only for one tool of one argument."""
-    searches = {}
+def stands_in_for_a_tool(tools: Sequence[Tool], find: Finder) -> bool:
+    """Whether the finder reads tool calls, rather than rewrites that the policy writes beside them.
+
+    A retriever is given one text, so it can stand in only for one tool of one argument.
+    """
+    searches, found = {}, []
     for tool in tools:
         arguments = dict.fromkeys(inspect.signature(tool).parameters, "sample")
         as_json = json.dumps({"name": tool.__name__, "arguments": arguments})
-        as_xml = "".join(f"<parameter={name}>\nsample\n</parameter>" for name in arguments)
-        if "sample" in find_actions(as_json + as_xml, find):
+        inside = "".join(f"<parameter={name}>sample</parameter>" for name in arguments)
+        as_xml = f"<function={tool.__name__}>{inside}</function>"
+        calls = (f"<tool_call>{call}</tool_call>" for call in (as_json, as_xml))
+        found += (texts := find_actions("".join(calls), find))
+        if "sample" in texts:
             searches[tool.__name__] = len(arguments)
     if sum(searches.values()) > 1:
         raise InvalidInputError(
@@ -62,6 +68,7 @@ def check_retrievable(tools: Sequence[Tool], find: Finder) -> None:
             "neither the tool nor its other arguments; mark the search with @casi.search_tool, and "
             "leave out the finder and retriever"
         )
+    return bool(found)
 
 
 def in_written_order(

@@ -18,8 +18,8 @@ from casi.labels import Labels, labelled
 from casi.results import RolloutResult
 from casi.retrieval import Retriever, snapshots
 from casi.tokens import Completion, CompletionReader, batch_advantages
-from casi.tools import ToolCalls, is_search_tool
-from casi.trainers.prompts import Row, last_message, query_of
+from casi.tools import ToolCalls, has_search_tool
+from casi.trainers.prompts import Row, as_strings, last_message, query_of
 from casi.trainers.record import Record, Split, actions_to_json, group_id
 from casi.trainers.shaper import Shaped, Shaper
 from casi.trainers.trl import tool_loop
@@ -91,6 +91,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._retriever = retriever
         self._labels_of, self._query_of, self._context_of = labels, query, context
         self._check_settings()
+        self._actions_are_calls = not shaper.find or bool(
+            retriever and tool_loop.stands_in_for_a_tool(self.tools, shaper.find)
+        )
         self._reader = CompletionReader(self._tokenizer, shaper.find, stop_ids=self.eos_token_ids)
         # TRL passes none of these on from generation to the rewards, or from there to advantages.
         self._prompt_ids: list[list[int]] = []
@@ -107,13 +110,13 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
                 f'importance_sampling_level="{self.importance_sampling_level}" gives all of a '
                 'completion\'s tokens one gradient, which erases per-action credit; use "token"'
             )
-        has_search_tool = any(map(is_search_tool, self.tools))
-        if has_search_tool and (self.shaper.find or self._retriever):
+        marked = has_search_tool(self.tools)
+        if marked and (self.shaper.find or self._retriever):
             raise InvalidInputError(
                 "a casi.search_tool's calls are the actions; leave out the finder and retriever"
             )
         if not self.shaper.find:
-            if self._retriever or not (has_search_tool or (self.rollout_func and not self.tools)):
+            if self._retriever or not (marked or (self.rollout_func and not self.tools)):
                 raise InvalidInputError(
                     "nothing says what the actions are; mark a tool with @casi.search_tool, or "
                     "give the Shaper a finder"
@@ -122,8 +125,6 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             raise InvalidInputError(
                 "with a finder, pass a retriever, or a rollout_func that returns each `snapshot`"
             )
-        elif self._retriever:
-            tool_loop.check_retrievable(self.tools, self.shaper.find)
 
     def _generate(self, prompts: list[Any]) -> Any:
         generated = super()._generate(prompts)
@@ -133,6 +134,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _tool_call_loop(
         self, prompts: Any, prompt_ids: Any, completion_ids: Any, *rest: Any
     ) -> Any:
+        if not self._actions_are_calls:
+            return super()._tool_call_loop(prompts, prompt_ids, completion_ids, *rest)
         searches = [ToolCalls() for _ in completion_ids]
         for row, calls in enumerate(searches):
             for tools in self._sync_tool_dicts[row], self._async_tool_dicts[row]:
@@ -141,8 +144,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
                     tools[name] = tool_loop.watched(search, calls, completion_ids, row)
         output = super()._tool_call_loop(prompts, prompt_ids, completion_ids, *rest)
         masks, messages, *_ = output
-        if self._retriever or not self.shaper.find:
-            self._tool_calls = list(map(tool_loop.in_written_order, searches, messages, masks))
+        self._tool_calls = list(map(tool_loop.in_written_order, searches, messages, masks))
         return output
 
     def _calculate_rewards(
@@ -219,7 +221,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return _Sample(
             dataclasses.replace(completion, snapshot=()),
             self._query_of(row) if self._query_of else query,
-            self._context_of(row),
+            as_strings(self._context_of(row)),
             labels if self._retriever else {},
             labelled(snapshot, labels) if self._labels_of else snapshot,
         )

@@ -9,7 +9,7 @@ from verl.experimental.agent_loop.agent_loop import register
 from verl.tools.function_tool import normalize_function_tool_return
 
 from casi.errors import InvalidInputError
-from casi.tools import Call, ToolCalls, as_written, is_search_tool
+from casi.tools import Call, ToolCalls, as_written, has_search_tool
 from casi.trainers.verl.rows import CALLS
 from casi.trainers.verl.truncation import as_shown
 
@@ -20,8 +20,9 @@ class ToolAgentLoop(tool_agent_loop.ToolAgentLoop):  # type: ignore[misc]
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
         self._calls: list[Call] = []
+        searches = has_search_tool(map(_function, self.tools.values()))
         output = await super().run(sampling_params, **row)
-        if any(is_search_tool(_function(tool)) for tool in self.tools.values()):
+        if searches:
             output.extra_fields[CALLS] = ToolCalls(self._calls)
         return output
 

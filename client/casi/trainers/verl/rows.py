@@ -107,7 +107,8 @@ def _group(job: Job, label: str, rollouts: list[list[Row]], read: list[Completio
             labels = job.labels(source)
             snapshots = [labelled(snapshot, labels) for snapshot in snapshots]
         unscored = list(map(Rollout, snapshots))
-        group = Group(unscored, query=job.query(source), context=job.context(source))
+        context = prompts.as_strings(job.context(source))
+        group = Group(unscored, query=job.query(source), context=context)
     return dataclasses.replace(
         group, rollouts=list(map(_scored, group.rollouts, rollouts)), id=label
     )
