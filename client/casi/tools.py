@@ -87,7 +87,7 @@ def search_tool(function: Callable[..., Any]) -> Callable[..., Any]:
         positional = zip(parameters, args, strict=False)
         named = {name: value for name, value in positional if name not in ("self", "cls")} | kwargs
         calls, position = _DESTINATION.get() or ([], 0)
-        call = Call(function.__name__, named, position, found=[Action()], failed=True)
+        call = Call(tool.__name__, named, position, found=[Action()], failed=True)
         calls.append(call)  # as failed, until it returns
         token = _DESTINATION.set(None)  # a search that this one makes is part of it
         try:
@@ -116,16 +116,15 @@ def search_tool(function: Callable[..., Any]) -> Callable[..., Any]:
     return tool
 
 
-def has_search_tool(tools: Iterable[Callable[..., Any]]) -> bool:
+def is_search_tool(tool: Callable[..., Any]) -> bool:
     """Refuses a decorator outside the mark: a cache, retry or thread would hide or repeat calls."""
-    marked = [getattr(tool, "__func__", tool) for tool in tools if hasattr(tool, _MARK)]
-    for tool in marked:
-        if getattr(tool, _MARK) is not tool:  # `functools.wraps` copied it
-            raise InvalidInputError(
-                f"put @casi.search_tool above the other decorators of {tool.__name__}, so that it "
-                "sees each call once, as the policy made it"
-            )
-    return bool(marked)
+    function = getattr(tool, "__func__", tool)
+    if getattr(function, _MARK, function) is not function:  # `functools.wraps` copied the mark
+        raise InvalidInputError(
+            f"put @casi.search_tool above the other decorators of {tool.__name__}, so that it sees "
+            "each call once, as the policy made it"
+        )
+    return hasattr(function, _MARK)
 
 
 def as_written(name: str, arguments: Any, position: int, ran: Call | None = None) -> Call:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import casi
-from casi.tools import has_search_tool
+from casi.tools import is_search_tool
 
 
 @casi.search_tool
@@ -102,7 +102,7 @@ def test_a_cache_belongs_under_the_mark_where_it_hides_no_call():
     with calls.after([1]):
         Library.look_up("tents"), Library.look_up("tents")
     assert list(map(str, calls)) == ["look_up(query='tents')"] * 2
-    assert has_search_tool([len, Library.look_up])
-    assert not has_search_tool([len])
+    assert is_search_tool(Library.look_up)
+    assert not is_search_tool(len)
     with pytest.raises(casi.InvalidInputError, match="above the other decorators of search"):
-        has_search_tool([Library.look_up, functools.cache(search)])
+        is_search_tool(functools.cache(search))

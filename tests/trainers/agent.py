@@ -51,6 +51,7 @@ def sql(query: str) -> str:
     Args:
         query: The statement.
     """
+    search("red")  # the policy is not shown what this finds, so it earns nothing
     return "gold"
 
 

@@ -149,6 +149,30 @@ def test_rollouts_that_were_set_different_questions_are_not_valued_under_one_que
     assert [(each.query[-1], len(each.rollouts)) for each in groups] == [("A", 2), ("B", 2)]
 
 
+def test_a_tool_may_be_renamed_after_it_is_marked(build):
+    def look_up(query: str, page: int = 1):
+        return agent.look_up(query, page)
+
+    tool = casi.search_tool(look_up)
+    tool.__name__, tool.__doc__ = "search", agent.search.__doc__
+    assert_credited_as_scripted(build(tools=[tool, agent.sql]))
+
+
+def test_calls_with_wrong_arguments_do_not_take_the_results_of_their_neighbours(build, tmp_path):
+    def script(write):
+        calls = "red", {"q": "red"}, {"query": "junk"}, {"query": "blue"}, {"query": "blue"}
+        return [["".join(write("search", each) for each in calls), "gold"]]
+
+    trainer = build(script=script)
+    trainer.train()
+    assert [(each.text, each.credit) for each in recorded(tmp_path).actions[0]] == [
+        ("search(q='red')", 0),
+        ("search(query='junk')", 0),
+        *[("search(query='blue')", 0.5)] * 2,
+    ]
+    assert logged(trainer, "casi/actions_without_tokens") == 0
+
+
 def test_a_loop_of_ones_own_returns_its_calls(build):
     def rollout(prompts, trainer):
         tokenizer, fields = trainer.processing_class, []

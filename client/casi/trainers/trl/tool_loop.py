@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import json
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from casi.errors import InvalidInputError
 from casi.groups import Action
 from casi.tokens import Finder, find_actions
 from casi.tokens.turns import turns_in
-from casi.tools import ToolCalls, as_written, search_tool
+from casi.tools import Call, ToolCalls, as_written, search_tool
 
 Tool = Callable[..., Any]
 
@@ -78,16 +79,18 @@ def in_written_order(
 
     The others are kept so that a search is not looked for in their text.
     """
-    unmatched, calls = list(searches), []
+    # A turn's calls of one tool begin in the order written, even if they are async.
+    begun: dict[tuple[int, str], deque[Call]] = defaultdict(deque)
+    for search in searches:
+        begun[search.position, search.name].append(search)
     turns = turns_in(np.zeros(len(tool_mask), np.int64), tool_mask)
     written = (message for message in messages if message["role"] == "assistant")
+    calls = []
     for turn, message in zip(turns, written, strict=False):
         for parsed in message.get("tool_calls") or ():
             function = parsed.get("function", parsed)
             name, arguments = function["name"], function["arguments"]
-            same = (n for n, c in enumerate(unmatched) if c.position == turn.end and c.name == name)
-            index = next((n for n in same if unmatched[n].arguments == arguments), None)
-            ran = None if index is None else unmatched.pop(index)
-            calls.append(as_written(name, arguments, turn.end, ran))
-    # What is left was searched by some other tool, or through a wrapper that changed its arguments.
-    return ToolCalls([*calls, *unmatched])
+            # TRL cannot call a tool with anything but a mapping.
+            same = begun[turn.end, str(name)] if isinstance(arguments, Mapping) else None
+            calls.append(as_written(name, arguments, turn.end, same.popleft() if same else None))
+    return ToolCalls(calls)

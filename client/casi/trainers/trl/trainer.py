@@ -18,7 +18,7 @@ from casi.labels import Labels, labelled
 from casi.results import RolloutResult
 from casi.retrieval import Retriever, snapshots
 from casi.tokens import Completion, CompletionReader, batch_advantages
-from casi.tools import ToolCalls, has_search_tool
+from casi.tools import ToolCalls, is_search_tool
 from casi.trainers.prompts import Row, as_strings, last_message, query_of
 from casi.trainers.record import Record, Split, actions_to_json, group_id
 from casi.trainers.shaper import Shaped, Shaper
@@ -110,7 +110,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
                 f'importance_sampling_level="{self.importance_sampling_level}" gives all of a '
                 'completion\'s tokens one gradient, which erases per-action credit; use "token"'
             )
-        marked = has_search_tool(self.tools)
+        marked = list(filter(is_search_tool, self.tools))
         if marked and (self.shaper.find or self._retriever):
             raise InvalidInputError(
                 "a casi.search_tool's calls are the actions; leave out the finder and retriever"
@@ -141,7 +141,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             for tools in self._sync_tool_dicts[row], self._async_tool_dicts[row]:
                 for name, tool in tools.items():
                     search = tool_loop.as_search(tool) if self._retriever else tool
-                    tools[name] = tool_loop.watched(search, calls, completion_ids, row)
+                    if is_search_tool(search):
+                        tools[name] = tool_loop.watched(search, calls, completion_ids, row)
         output = super()._tool_call_loop(prompts, prompt_ids, completion_ids, *rest)
         masks, messages, *_ = output
         self._tool_calls = list(map(tool_loop.in_written_order, searches, messages, masks))

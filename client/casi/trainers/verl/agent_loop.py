@@ -9,7 +9,7 @@ from verl.experimental.agent_loop.agent_loop import register
 from verl.tools.function_tool import normalize_function_tool_return
 
 from casi.errors import InvalidInputError
-from casi.tools import Call, ToolCalls, as_written, has_search_tool
+from casi.tools import Call, ToolCalls, as_written, is_search_tool
 from casi.trainers.verl.rows import CALLS
 from casi.trainers.verl.truncation import as_shown
 
@@ -20,9 +20,11 @@ class ToolAgentLoop(tool_agent_loop.ToolAgentLoop):  # type: ignore[misc]
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
         self._calls: list[Call] = []
-        searches = has_search_tool(map(_function, self.tools.values()))
+        self._marked = {
+            name for name, tool in self.tools.items() if is_search_tool(_function(tool))
+        }
         output = await super().run(sampling_params, **row)
-        if searches:
+        if self._marked:
             output.extra_fields[CALLS] = ToolCalls(self._calls)
         return output
 
@@ -37,6 +39,8 @@ class ToolAgentLoop(tool_agent_loop.ToolAgentLoop):  # type: ignore[misc]
         return state
 
     async def _call_tool(self, tool_call: Any, tools_kwargs: Any, agent_data: Any) -> Any:
+        if tool_call.name not in self._marked:
+            return await super()._call_tool(tool_call, tools_kwargs, agent_data)
         searches = ToolCalls()
         with searches.after(agent_data.response_mask):
             result = await super()._call_tool(tool_call, tools_kwargs, agent_data)
