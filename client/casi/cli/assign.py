@@ -13,7 +13,7 @@ import click
 from casi.cli.connection import connect, local_options, server_options
 from casi.cli.inputs import Inputs, input_options
 from casi.cli.option_flags import option_flags
-from casi.cli.terminal import console, plain_errors, printable, progress
+from casi.cli.terminal import console, plain_errors, print_columns, printable, progress
 from casi.client import Client
 from casi.errors import CasiError, UnavailableError
 from casi.files import Entry
@@ -124,29 +124,25 @@ def _rollout_json(rollout: RolloutResult) -> dict[str, Any]:
 
 
 def _print_table(entry: Entry, outcome: Result | CasiError) -> None:
-    from rich.table import Table
-
     out = console()
     if isinstance(outcome, CasiError):
         out.print(f"Refused: {printable(entry.locate(outcome))}\n", style="red", soft_wrap=True)
         return
     assert isinstance(entry.content, Group)
-    table = Table(box=None, pad_edge=False)
-    for header in ("rollout", "value", "base", "action", "credit", "advantage"):
-        table.add_column(header, justify="left" if header == "action" else "right", overflow="fold")
+    rows = [["rollout", "value", "base", "action", "credit", "advantage"]]
     for label, actions, result in _rollouts(entry, outcome):
         lead = [printable(label), f"{result.value:.5g}", f"{result.base_advantage:+.4f}"]
         for i, action in enumerate(actions):
             error = "" if result.exact else f" ± {result.standard_errors[i]:.2g}"
             credit, advantage = f"{result.credits[i]:.5g}{error}", f"{result.advantages[i]:+.4f}"
-            table.add_row(*lead, printable(action.key or str(i)), credit, advantage)
+            rows.append([*lead, printable(action.key or str(i)), credit, advantage])
             lead = [""] * len(lead)
         if not actions:
-            table.add_row(*lead)
+            rows.append([*lead, "", "", ""])
     out.print(printable(f"{entry.id or entry.place}  {entry.content.query}"), style="bold")
     out.print(
         f"{outcome.options.method} under {outcome.options.backend}, {printable(outcome.evaluator)},"
         f" evaluator calls {outcome.evaluator_calls:,}, group_std {outcome.group_std:.5g}",
         style="dim",
     )
-    out.print(table, "")
+    print_columns(out, rows, text_column=rows[0].index("action"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 _HARMLESS = "\u00a0\u200c\u200d\u3000"  # spaces and joiners that ordinary writing needs
+_GAP = "  "
+_NARROWEST_TEXT = 12
 
 
 def printable(text: str) -> str:
@@ -45,6 +47,38 @@ def console() -> Console:
         sys.stdout.reconfigure(errors="backslashreplace")
     width = None if sys.stdout.isatty() else 120
     return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+def print_columns(out: Console, rows: Sequence[Sequence[str]], text_column: int) -> None:
+    """A header and rows, aligned to the right but for one column, which folds to fit the screen.
+
+    rich's own table takes several times as long to draw as a group takes to read and assign.
+    """
+    from rich.cells import cell_len
+    from rich.segment import Segment, Segments
+    from rich.style import Style
+    from rich.text import Text
+
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    excess = sum(widths) + len(_GAP) * (len(widths) - 1) - out.width
+    room = min(widths[text_column], max(widths[text_column] - excess, _NARROWEST_TEXT))
+    widths[text_column] = room
+
+    def lines(row: Sequence[str]) -> Iterator[str]:
+        pieces = [row[text_column]]
+        if cell_len(pieces[0]) > room:
+            pieces = [each.plain.rstrip() for each in Text(pieces[0]).wrap(out, room)]
+        cells = [
+            " " * (width - cell_len(cell)) + cell for cell, width in zip(row, widths, strict=True)
+        ]
+        for piece in pieces:
+            cells[text_column] = piece + " " * (room - cell_len(piece))
+            yield _GAP.join(cells).rstrip() + "\n"
+            cells = [" " * width for width in widths]
+
+    header, *body = ("".join(lines(row)) for row in rows)
+    shown = [Segment(header, Style(bold=True)), Segment("".join(body) + "\n")]
+    out.print(Segments(shown), crop=False)
 
 
 @contextlib.contextmanager

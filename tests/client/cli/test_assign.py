@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from rich.cells import cell_len
 
 from casi.cli import main
 from tests.expected import assert_matches
@@ -116,6 +117,17 @@ def test_the_table_has_each_actions_credit_and_advantage(server):
     rows = [line.split() for line in outcome.stdout.splitlines()]
     credit = VALID[0]["expected"]["rollouts"][0]["credits"][1]
     assert ["shoe", "care", f"{credit:.5g}", "+0.0000"] in rows
+
+
+def test_long_and_wide_actions_fold_whole_and_the_numbers_stay_aligned(server, tmp_path):
+    keys = ["trail shoes " * 20 + "x" * 150, "靴" * 70, "short"]
+    actions = [{"key": key, "candidates": []} for key in keys]
+    group = {"rollouts": [{"advantage": 0, "actions": actions}, {"advantage": 1, "actions": []}]}
+    header, *rows = assign(server, write(tmp_path / "f", [group])).stdout.splitlines()[2:]
+    assert max(map(cell_len, rows)) == cell_len(header) == 120
+    assert [cell_len(row) for row in rows if row.endswith("+0.0000")] == [120] * 3
+    assert "".join(filter(str.isalpha, "".join(rows))) == "".join(keys).replace(" ", "")
+    assert [row.split() for row in rows[-2:]] == [["1", "0", "+1.0000"], []]
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])
