@@ -1,4 +1,4 @@
-"""Evaluators that do next to nothing, so that benchmarks/evaluators.py times casi alone."""
+"""Evaluators that do next to nothing, so that the benchmarks time casi alone."""
 
 import time
 
@@ -45,6 +45,14 @@ class Sleepy(Totals):
 
 class SleepyGains(Sleepy, Gains):
     pass
+
+
+class Hashes:
+    version = "1"
+    provides = ("rank_score", "value")
+
+    def score(self, candidates):
+        return [hash((each.query, each.key)) % 1000 / 1000 for each in candidates]
 
 
 class Scorer:
