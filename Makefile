@@ -13,9 +13,11 @@ INSTALL_REDIS := $(if $(filter Darwin,$(shell uname)),brew install redis,$(APT) 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
+# The tests start hundreds of processes, each of which would compile casi where Python may not cache.
 test: $(VENV)/.test
 	which redis-server || ($(INSTALL_REDIS))
-	$(BIN)/pytest
+	$(BIN)/python -m compileall -q client server
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: $(VENV)/.lint .tools/buf/.ready
 	$(BIN)/ruff check

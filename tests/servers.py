@@ -1,7 +1,10 @@
 """Real servers on loopback, for tests and benchmarks."""
 
+import contextlib
+import itertools
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -14,11 +17,16 @@ from pathlib import Path
 import redis
 from prometheus_client.parser import text_string_to_metric_families
 
+# Below the ports that the system hands out, which another process could be given at any moment.
+_PORTS = itertools.cycle(random.SystemRandom().sample(range(20_000, 32_000), 2000))
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(_PORTS, 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no port is free on loopback")
 
 
 def wait_until(condition, seconds=30):

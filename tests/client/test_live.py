@@ -116,7 +116,7 @@ def test_a_batch_that_hangs_times_out_and_later_ones_are_served_once_it_returns(
     def evaluate(pools):
         return [float(gate.wait())] * len(pools)
 
-    with casi.Client.local(evaluator=evaluate, evaluator_timeout=0.3) as client:
+    with casi.Client.local(evaluator=evaluate, evaluator_timeout=2) as client:
         with pytest.raises(casi.EvaluatorError, match="timed out"):
             client.values(group())
         gate.set()
