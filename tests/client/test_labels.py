@@ -24,6 +24,7 @@ def values(keys, labels):
         ([b"a", b"b"], {"a": True}),
         ([ID, uuid.UUID(int=8)], {str(ID): 1}),
         ([str(ID), "b"], {ID}),
+        (["a", "b"], {"a"}),
         (["a", "b"], ["a", "c"]),
         ([7, 8], np.array([7])),
         ([7, 8], [np.array(7)]),

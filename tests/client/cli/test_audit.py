@@ -437,6 +437,33 @@ def test_trec_runs_give_trec_evals_ndcg(audit, tmp_path):
     assert report["actions_by_position"][1]["empty"]["estimate"] == 6 / 9
 
 
+@pytest.mark.parametrize(
+    ("ranking", "qrels"),
+    [
+        ("1 Q0 a 2 1 x\n1 Q0 b 1 1 x\n", "1 0 b 1\n"),  # tied scores
+        ("1\t7\t1\n1\t8\t2\n", "1\t0\t7\t1\n"),  # MS MARCO
+        ('{"1": {"a": 2.0}}', "1 0 a 1\n"),  # ranx
+    ],
+)
+def test_a_perfect_run_has_an_ndcg_of_one(audit, write, ranking, qrels):
+    report = audit(write([ranking.encode()], "run"), "--qrels", write([qrels.encode()], "qrels"))
+    assert report["mean_normalised_value"]["estimate"] == 1
+
+
+@pytest.mark.parametrize(
+    ("rankings", "qrels", "words"),
+    [
+        ([b"1 Q0 7.0 1 2 x", b"1 Q0 8.0 1 2 y"], b"1 0 7 1", "no document in common"),
+        ([b"1 Q0 a 1 0.1 x\n1 Q0 b 2 0.5 x\n1 Q0 c 3 0.9 x"], b"1 0 a 1", "as distances do"),
+    ],
+)
+def test_runs_that_would_mislead_get_no_verdict(run, write, rankings, qrels, words):
+    runs = [write([ranking], f"r{number}") for number, ranking in enumerate(rankings)]
+    outcome = run(*runs, "--qrels", write([qrels], "qrels"))
+    assert (outcome.exit_code, outcome.stdout) == (1, "")
+    assert words in outcome.stderr
+
+
 def test_a_scorer_is_called_once_for_each_candidate(audit, write, tmp_path):
     (tmp_path / "mine.py").write_text(EVALUATORS)
     path = write([displacing(top_k=2)])

@@ -58,6 +58,14 @@ def test_ten_useless_steps_in_a_row_warn_and_then_raise(client, caplog, text, la
         step(shaper, text, labels=labels)
 
 
+def test_a_finder_for_the_wrong_tag_raises_within_ten_steps(client):
+    shaper = Shaper(client, tagged("<search>"))
+    for _ in range(9):
+        step(shaper, TENTS)
+    with pytest.raises(casi.InvalidInputError, match="no rollout had an action"):
+        step(shaper, TENTS)
+
+
 def test_steps_in_which_nothing_moves_are_reported_once(client, caplog):
     shaper = Shaper(client, SEARCH, patience=2)
     for _ in range(3):

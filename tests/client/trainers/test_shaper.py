@@ -3,9 +3,10 @@ import pytest
 
 import casi
 from casi.files import read_groups
-from casi.tokens import Completion, tagged
+from casi.tokens import Completion, CompletionReader, tagged
 from casi.trainers import Shaper
 from tests.servers import CasiServer, free_port
+from tests.small_tokenizers import bytewise
 
 GOOD = casi.Action("good", ["d1"], [2.0], [3.0])
 BAD = casi.Action("bad", ["d2"], [1.0], [-1.0])
@@ -20,6 +21,16 @@ def group(*actions, reward=None, **fields):
 
 def shaper(client, **settings):
     return Shaper(client, tagged("search"), **settings)
+
+
+def test_a_draft_in_reasoning_takes_none_of_the_real_calls_credit(client):
+    text = "<think><search>tents</search></think><search>tents</search><search>socks</search>"
+    tokenizer = bytewise()
+    completion = CompletionReader(tokenizer, tagged("search")).read(tokenizer.encode(text).ids)
+    ran = group(casi.Action("tents", ["d1"], [2], [1]), casi.Action("socks", ["d2"], [1], [0]))
+    shaped = shaper(client).shape([ran], [completion])
+    row = casi.token_advantages(shaped.rollouts[0], shaped.owners[0])
+    assert row[[text.index("tents"), text.rindex("tents")]] == pytest.approx([0.5, 0.7])
 
 
 def test_a_step_is_credited_and_counted(client):
