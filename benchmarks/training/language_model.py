@@ -51,7 +51,7 @@ class Size:
 
 SIZES = {
     "full": Size(3, 256, 3000, 256, 300, 15, 5, (3e-5, 1e-4, 3e-4), ("grpo", "default", "loo")),
-    "reduced": Size(2, 128, 1200, 32, 80, 10, 3, (1e-4, 3e-4, 1e-3), ("grpo", "loo")),
+    "reduced": Size(2, 128, 1000, 32, 60, 6, 2, (1e-4, 3e-4, 1e-3), ("grpo", "loo")),
     "trial": Size(1, 128, 100, 8, 2, 1, 2, (1e-3,), ("grpo", "loo")),  # only shows that it runs
 }
 
