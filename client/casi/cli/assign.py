@@ -42,7 +42,9 @@ def assign(inputs: Inputs, as_json: bool, options: Options, **connection: Any) -
     """
     show = _print_json if as_json else _print_table
     count = refused = 0
-    with connect(**connection) as client, progress("Assigning", inputs.total) as set_done:
+    # Tables on the screen show the progress themselves, and would leave pieces of a bar among them.
+    bar = progress("Assigning", inputs.total, hidden=sys.stdout.isatty() and not as_json)
+    with connect(**connection) as client, bar as set_done:
         for gap in inputs.collection.gaps() if inputs.collection else ():
             click.echo(printable(gap), err=True)
         for entry, outcome in _outcomes(client, inputs.entries(client, options)):

@@ -82,9 +82,11 @@ def print_columns(out: Console, rows: Sequence[Sequence[str]], text_column: int)
 
 
 @contextlib.contextmanager
-def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+def progress(
+    label: str, total: int | None, *, hidden: bool = False
+) -> Iterator[Callable[[int], None]]:
     """A bar on standard error, if that is a terminal. Gives a setter of the amount done."""
-    if not sys.stderr.isatty():
+    if hidden or not sys.stderr.isatty():
         yield lambda done: None
         return
 

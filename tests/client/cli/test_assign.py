@@ -161,6 +161,16 @@ def test_the_progress_bar_goes_to_the_terminal_and_not_into_the_output(server):
     assert b"100%" in os.read(screen, 2**16)
 
 
+def test_no_bar_is_drawn_among_tables_on_the_same_terminal(server):
+    screen, terminal = pty.openpty()
+    command = [CASI, "assign", SNAPSHOT, "--server", server.address]
+    environment = os.environ | {"TERM": "xterm"}
+    subprocess.run(command, stdout=terminal, stderr=terminal, env=environment, check=True)
+    shown = os.read(screen, 2**16)
+    assert b"shoe care" in shown
+    assert b"Assigning" not in shown
+
+
 def test_letters_that_the_output_cannot_encode_are_spelt_out(server, tmp_path):
     path = write(tmp_path / "f", [VALID[0]["group"] | {"query": "靴"}])
     arguments = ["assign", str(path), "--server", server.address]
