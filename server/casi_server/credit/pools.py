@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from casi_server.credit.keys import Words
-from casi_server.credit.subsets import Floats, Indexes, Masks, fold_subsets
+from casi_server.credit.subsets import Floats, Indexes, Masks, fold_subsets, runs
 from casi_server.credit.table import RRF_UNIT, Table
 
 _COLUMN_BITS = 20  # enough for one rollout's candidates, and leaves 43 for a fused score
@@ -75,10 +74,9 @@ def list_pools(table: Table, rows: Indexes, masks: Masks) -> tuple[Indexes, Floa
         cells += ((rows - np.arange(len(rows))) * width).repeat(sizes)
         return cells, np.empty(0)
     listed, scores = [], []
-    changes = (np.flatnonzero(np.diff(rows)) + 1).tolist()
-    for start, stop in itertools.pairwise([0, *changes, len(rows)]):
-        row = rows[start]
-        for pools in rank_pools(table.take(slice(row, row + 1)), masks[start:stop]):
+    for alike in runs(np.arange(len(rows)), rows):
+        row = rows[alike[0]]
+        for pools in rank_pools(table.take(slice(row, row + 1)), masks[alike]):
             listed.append(pools.columns[pools.present] + row * width)
             scores.append(pools.scores[pools.present])
     return np.concatenate(listed), np.concatenate(scores)

@@ -84,3 +84,9 @@ def ordered_sum(terms: Floats) -> Floats:
     """
     total: Floats = terms.cumsum(axis=-1)[..., -1] + 0.0
     return total
+
+
+def runs(items: NDArray[Any], labels: NDArray[np.integer]) -> list[NDArray[Any]]:
+    """Splits the items wherever their label changes."""
+    changes = (np.flatnonzero(labels[1:] != labels[:-1]) + 1).tolist()
+    return [items[start:stop] for start, stop in itertools.pairwise([0, *changes, len(items)])]

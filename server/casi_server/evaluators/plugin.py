@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from abc import abstractmethod
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from casi.evaluators.calls import Calls
 from casi_server.batches import Batch
@@ -15,7 +13,7 @@ from casi_server.calls.cached import CachedCalls
 from casi_server.calls.jobs import CallSet
 from casi_server.credit.plans import Plan
 from casi_server.credit.snapshot import digest
-from casi_server.credit.subsets import Floats, Indexes
+from casi_server.credit.subsets import Floats, Indexes, runs
 from casi_server.evaluators.base import Evaluator
 from casi_server.evaluators.candidates import Candidates
 from casi_server.offload import Offload
@@ -91,9 +89,3 @@ def _call_set(batch: Batch, needs: Needs) -> CallSet:
         work=needs.work,
         keep=needs.keep,
     )
-
-
-def runs(items: Indexes, labels: NDArray[np.integer]) -> list[Indexes]:
-    """Splits the items wherever their label changes."""
-    changes = (np.flatnonzero(labels[1:] != labels[:-1]) + 1).tolist()
-    return [items[start:stop] for start, stop in itertools.pairwise([0, *changes, len(items)])]

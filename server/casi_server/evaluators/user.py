@@ -11,10 +11,10 @@ from casi.evaluators.calls import PoolCalls
 from casi_server.batches import Batch, work_of
 from casi_server.credit.plans import Plan
 from casi_server.credit.pools import list_pools, rank_pools, sum_pools
-from casi_server.credit.subsets import Floats, Indexes
+from casi_server.credit.subsets import Floats, Indexes, runs
 from casi_server.evaluators.base import NoGainsError
 from casi_server.evaluators.candidates import Candidates, Hashes, distinct, with_numbers
-from casi_server.evaluators.plugin import PlugInEvaluator, runs
+from casi_server.evaluators.plugin import PlugInEvaluator
 from casi_server.requests import GroupErrors
 from casi_server.store.cache import widened
 
