@@ -18,7 +18,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.context_models import add_model_arguments, load_model
 from casi import Pool
-from casi.bootstrap import mean_interval
+from casi.audit.bootstrap import mean_interval
 from casi.context.decoding import write_answer
 from casi.context.embeddings import load_embedder
 from casi.context.probe import LogProbEvaluator

@@ -27,10 +27,10 @@ from pathlib import Path
 
 import numpy as np
 
-from casi_server.credit.estimation.regression import PairRegression
-from casi_server.credit.estimation.sample_plan import Overlap
-from casi_server.credit.estimation.sampling import draw_pairs
-from casi_server.credit.estimation.shapley import plan_shapley
+from casi.credit.estimation.regression import PairRegression
+from casi.credit.estimation.sample_plan import Overlap
+from casi.credit.estimation.sampling import draw_pairs
+from casi.credit.estimation.shapley import plan_shapley
 
 TUNING_TOPICS = 10
 REFERENCE_PAIRS = 2**16

@@ -10,10 +10,10 @@ from typing import Literal, TypeVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from casi.base_client import BaseClient
 from casi.errors import CasiError
 from casi.groups import Group
 from casi.results import Budget, RankedPool, Result, ServerInfo
+from casi.transport.base_client import BaseClient
 from casi.transport.window import ASSIGN, CACHED, COST, PLAN, POOLS, VALUES, Question, Window
 
 T = TypeVar("T")

@@ -1,5 +1,10 @@
 """The most that the service accepts. Input past a limit is refused before any call is spent."""
 
+from contextlib import suppress
+from decimal import Decimal
+
+from casi.errors import InvalidInputError
+
 MAX_GROUP_BYTES = 128 * 2**20
 MAX_MESSAGE_BYTES = MAX_GROUP_BYTES + 2**20  # a full group and its envelope
 MAX_ROLLOUTS = 1024
@@ -14,3 +19,15 @@ MAX_RETURNED_SUBSETS = 2**22  # in one result
 MAX_WORK = 2**33  # about subsets times candidates, over a group: docs/api.md has the formula
 MAX_POOL_ENTRIES = 2**30  # subsets times candidates, over a group, for a user's evaluator
 MAX_TABLE_CELLS = 2**24  # actions times the candidates that can count, over a group
+MAX_CALLS = 2**53  # Redis's scripts and Prometheus count in doubles
+
+
+def read_calls(calls: float | str) -> int:
+    """A whole number in any notation, such as 1000000, 1e6 or "2.5e5"."""
+    with suppress(ArithmeticError):
+        number = Decimal(str(calls))
+        if 0 <= number <= MAX_CALLS and number == number.to_integral_value():
+            return int(number)
+    raise InvalidInputError(
+        f"a budget is a whole number of calls from 0 to 2**53, such as 1e6, not {calls!r:.80}"
+    )

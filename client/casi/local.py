@@ -19,7 +19,7 @@ from concurrent.futures import Future
 from typing import Any, Final
 
 from casi.errors import CasiError, InvalidInputError
-from casi.processes import start_module
+from casi.plugins.processes import start_module
 
 _FLAGS = ["--host=127.0.0.1", "--port=0", "--no-metrics", "--stop-on-stdin-close"]
 # Passed as variables, because other users can read a command line. The rest are passed as flags,
@@ -85,7 +85,7 @@ def _start_live_plugins(
             if not (isinstance(name, str) and re.fullmatch(r"[\w.@+-]*", name)):
                 raise InvalidInputError(f"a name has only letters, digits and _.@+-, not {name!r}")
             if not isinstance(target, str):
-                from casi.evaluators import live  # here, to keep `import casi` quick
+                from casi.plugins import live  # here, to keep `import casi` quick
 
                 own = per_evaluator.get(name, {})
                 shared = flags.pop(f"{kind}_settings", {}) if len(targets) == 1 else {}

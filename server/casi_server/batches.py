@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from casi import limits
+from casi.credit.cost import Workload, candidates_that_count, work
+from casi.credit.plans import Plan, plan_table
+from casi.credit.rules import Rules
+from casi.credit.snapshot import Snapshot, digest
+from casi.credit.subsets import Floats, Indexes
+from casi.credit.table import Table, tabulate
 from casi.errors import InvalidInputError
-from casi_server.credit.cost import Workload, candidates_that_count, work
-from casi_server.credit.plans import Plan, plan_table
-from casi_server.credit.rules import Rules
-from casi_server.credit.snapshot import Snapshot, digest
-from casi_server.credit.subsets import Floats, Indexes
-from casi_server.credit.table import Table, tabulate
+from casi.plugins.runners.base import EvaluatorInfo
 from casi_server.requests import Mode, Request, check_range
-from casi_server.runners.base import EvaluatorInfo
 
 
 @dataclass(frozen=True)

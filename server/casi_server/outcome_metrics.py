@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from casi.credit.cost import rollout_cost
+from casi.credit.methods import METHODS
+from casi.credit.outcomes import Outcome
+from casi.credit.subsets import Floats
 from casi_server import metrics
 from casi_server.batches import Batch
-from casi_server.credit.cost import rollout_cost
-from casi_server.credit.methods import METHODS
-from casi_server.credit.outcomes import Outcome
-from casi_server.credit.subsets import Floats
 
 _REWARD_TOLERANCE = 1e-6  # trainers keep rewards in float32
 _TINY = np.finfo(float).tiny

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from casi import limits
+from casi.credit.snapshot import Snapshot
 from casi.errors import BudgetError, InvalidInputError
 from casi.options import Options
-from casi_server.credit.snapshot import Snapshot
 
 DEFAULT_RUN = "default"
 

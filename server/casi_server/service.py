@@ -10,19 +10,19 @@ from dataclasses import dataclass, replace
 
 import structlog
 
+from casi.credit.outcomes import Outcome, credit, shape
+from casi.credit.rules import BUILT_IN_OPTIONS, BUILT_IN_TOLERANCE, OptionsInForce, Rules
 from casi.errors import BudgetError, CasiError, EvaluatorError, InvalidInputError, UnavailableError
 from casi.options import Options
+from casi.plugins.runners.base import EvaluatorInfo
 from casi.results import RankedPool
 from casi_server import metrics, outcome_metrics
 from casi_server.batches import Batch, expected_work, work_of
-from casi_server.credit.outcomes import Outcome, credit, shape
-from casi_server.credit.rules import BUILT_IN_OPTIONS, BUILT_IN_TOLERANCE, OptionsInForce, Rules
 from casi_server.evaluators.base import Evaluator
 from casi_server.evaluators.ranked_pools import ranked_pools
 from casi_server.evaluators.snapshot_cache import SnapshotCache
 from casi_server.offload import LIGHT_WORK, Offload
 from casi_server.requests import GroupErrors, Mode, Request
-from casi_server.runners.base import EvaluatorInfo
 from casi_server.store.storage import Storage
 
 log = structlog.get_logger()

@@ -22,12 +22,12 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
-from casi.budgets import read_calls
-from casi.credentials import Credentials, check_token, is_exposed
+from casi.credit.rules import BUILT_IN_OPTIONS, OptionsInForce
 from casi.errors import InvalidInputError
-from casi.evaluators.loading import Kind
+from casi.limits import read_calls
 from casi.options import DECLARATIONS
-from casi_server.credit.rules import BUILT_IN_OPTIONS, OptionsInForce
+from casi.plugins.loading import Kind
+from casi.transport.credentials import Credentials, check_token, is_exposed
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[ByteSize, Field(ge=2**20)]

@@ -163,7 +163,7 @@ def test_what_is_no_plugin_is_refused():
 FORKING = """
 import casi
 from tests.client.test_live import group
-from tests.server.runners.plugins import Forking
+from tests.client.plugins.runners.plugins import Forking
 
 with casi.Client.local(evaluator=Forking(), batch_size=1) as client:
     print({each.rollouts[0].value for each in client.stream(group(f"{n}") for n in range(5))})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import redis
 
-from casi.credentials import server_credentials
+from casi.transport.credentials import server_credentials
 from tests.programs import CASI, DEPLOY, attempt, output
 from tests.servers import RedisServer
 

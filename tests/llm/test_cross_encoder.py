@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import casi
-from casi.evaluators.loading import load
+from casi.plugins.loading import load
 
 MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "at what temperature does water boil"

@@ -7,7 +7,7 @@ import torch
 
 import casi
 from casi.context import LanguageModel, LogProbEvaluator
-from casi.evaluators.loading import load
+from casi.plugins.loading import load
 from tests.llm import tiny
 from tests.llm.tiny import ANSWER, PASSAGES, QUESTION
 from tests.servers import CasiServer

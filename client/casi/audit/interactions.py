@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from casi import limits
+from casi.audit.bootstrap import Interval
 from casi.audit.games import Floats, Indexes, interaction_indices, interaction_share
 from casi.audit.rollouts import Rollouts
 from casi.audit.samples import Samples
-from casi.bootstrap import Interval
 
 _SHOWN = 3
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from casi.audit.bootstrap import Interval
 from casi.audit.games import Floats
 from casi.audit.passes import SHAPED_METHODS
 from casi.audit.rollouts import Rollouts, Row, cosine
 from casi.audit.samples import Samples
-from casi.bootstrap import Interval
 
 AGREEING_COSINE = 0.9
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import jinja2
 
 from casi.audit import tables
+from casi.audit.bootstrap import Interval
 from casi.audit.explanation import READABLE_ACTIONS, Explanation
 from casi.audit.report import Report
-from casi.bootstrap import Interval
 
 
 @dataclass(frozen=True)

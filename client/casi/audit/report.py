@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from casi.audit import measures
+from casi.audit.bootstrap import Interval
 from casi.audit.explanation import Explainer, Explanation
 from casi.audit.interactions import Interactions, InteractionSurvey
 from casi.audit.measures import ActionKinds, Agreement, Shaping, Signal
@@ -21,7 +22,6 @@ from casi.audit.recommendation import BEST, PAPER, Recommendation, Run, recommen
 from casi.audit.reference import Reference
 from casi.audit.rollouts import Rollouts
 from casi.audit.samples import Samples
-from casi.bootstrap import Interval
 from casi.check.noise import check_noise, most_noise_calls
 from casi.client import Client
 from casi.errors import InvalidInputError

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from casi.audit.bootstrap import Interval, median_interval, ratio_interval
 from casi.audit.games import Floats, Indexes
-from casi.bootstrap import Interval, median_interval, ratio_interval
 
 _BINS = 20
 

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from casi.audit.bootstrap import Interval
 from casi.audit.interactions import Pair
 from casi.audit.measures import AGREEING_COSINE
 from casi.audit.recommendation import Recommendation, calls
 from casi.audit.report import Report
-from casi.bootstrap import Interval
 
 _ERRORS_SHOWN = 10
 _BACKENDS = {

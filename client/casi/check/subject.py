@@ -19,11 +19,10 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from casi import limits
-from casi.credentials import Credentials
 from casi.errors import CasiError, EvaluatorError, InvalidInputError
-from casi.evaluators import messages
-from casi.evaluators.answering import answer
-from casi.evaluators.calls import (
+from casi.plugins import messages
+from casi.plugins.answering import answer
+from casi.plugins.calls import (
     SCORE_COLUMNS,
     Answers,
     Calls,
@@ -32,8 +31,9 @@ from casi.evaluators.calls import (
     join_answers,
     turned_away,
 )
-from casi.evaluators.loading import Plugin, load
+from casi.plugins.loading import Plugin, load
 from casi.pools import Pool
+from casi.transport.credentials import Credentials
 from casi.v1 import evaluator_pb2 as pb
 
 _REMOTE_PREFIX = "grpc://"

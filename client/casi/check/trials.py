@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from casi.check.subject import Subject
 from casi.errors import EvaluatorError
-from casi.evaluators.calls import Answers, join_answers
-from casi.evaluators.protocols import DEFAULT_TOLERANCE
+from casi.plugins.calls import Answers, join_answers
+from casi.plugins.protocols import DEFAULT_TOLERANCE
 from casi.pools import Pool
 
 Numbers = NDArray[np.float64]

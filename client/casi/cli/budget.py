@@ -10,10 +10,10 @@ from typing import Any
 
 import click
 
-from casi.budgets import read_calls
 from casi.cli.connection import address_options, connect
 from casi.cli.terminal import plain_errors, printable
 from casi.client import Client
+from casi.limits import read_calls
 from casi.results import Budget
 
 _DEFAULT_SERVER = "localhost:50051"

@@ -20,9 +20,9 @@ from casi.cli.inputs import Inputs, input_options
 from casi.cli.option_flags import option_flags
 from casi.cli.terminal import console, plain_errors, printable
 from casi.client import Client
-from casi.credentials import Credentials
 from casi.files import Entry
 from casi.options import DECLARATIONS, Options
+from casi.transport.credentials import Credentials
 
 _STYLES = {"ok": "green", "broken": "bold red", "untested": "yellow"}
 

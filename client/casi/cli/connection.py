@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import click
 
-from casi.base_client import TIMEOUT
 from casi.client import Client
+from casi.transport.base_client import TIMEOUT
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from casi.bootstrap import Interval
+from casi.audit.bootstrap import Interval
 from casi.context.comparison import MEASURES, Summary
 from casi.context.rounds import Plan
 from casi.errors import InvalidInputError

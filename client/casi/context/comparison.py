@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from casi.bootstrap import Interval, mean_interval
+from casi.audit.bootstrap import Interval, mean_interval
 from casi.context import measures
 from casi.context.questions import Question
 from casi.context.rounds import Plan, Round

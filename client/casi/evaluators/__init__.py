@@ -1,6 +1,6 @@
 """Write an evaluator or a scorer, and serve it from a process of its own."""
 
-from casi.evaluators.protocols import (
+from casi.plugins.protocols import (
     Evaluator,
     PoolAnswer,
     ScoreAnswer,
@@ -8,7 +8,7 @@ from casi.evaluators.protocols import (
     TableEvaluator,
     TryLater,
 )
-from casi.evaluators.serving import serve
+from casi.plugins.serving import serve
 
 __all__ = [
     "Evaluator",

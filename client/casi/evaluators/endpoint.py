@@ -18,11 +18,11 @@ from requests.adapters import HTTPAdapter
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
-from casi.credentials import check_token, is_loopback
 from casi.errors import CasiError
-from casi.evaluators.protocols import TryLater
-from casi.evaluators.redaction import redact
 from casi.evaluators.throttle import Throttle
+from casi.plugins.protocols import TryLater
+from casi.plugins.redaction import redact
+from casi.transport.credentials import check_token, is_loopback
 
 Reply = TypeVar("Reply")
 

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from casi.evaluators.protocols import TryLater
+from casi.plugins.protocols import TryLater
 
 _LONGEST_HOLD_SECONDS = 10.0  # a longer wait is left to the server, or the batch could time out
 

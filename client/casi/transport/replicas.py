@@ -17,10 +17,10 @@ from dataclasses import dataclass
 import grpc
 import grpc.experimental
 
-from casi.credentials import Credentials
 from casi.errors import CasiError, UnavailableError
 from casi.transport.addresses import Address
 from casi.transport.backoff import backoff
+from casi.transport.credentials import Credentials
 from casi.transport.exchange import Exchange
 from casi.transport.statuses import explain, explain_greeting
 from casi.v1 import credit_pb2 as pb

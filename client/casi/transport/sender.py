@@ -17,10 +17,10 @@ from typing import Any
 
 import grpc
 
-from casi.credentials import Credentials
 from casi.errors import CasiError, UnavailableError
 from casi.transport.addresses import Address
 from casi.transport.backoff import backoff
+from casi.transport.credentials import Credentials
 from casi.transport.exchange import Call, Exchange
 from casi.transport.replicas import Replicas, start_thread
 from casi.transport.statuses import is_too_large_for_proxy

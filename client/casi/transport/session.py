@@ -10,11 +10,11 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from casi.credentials import Credentials
 from casi.errors import CasiError, ServerChangedError
-from casi.processes import start_grpc
+from casi.plugins.processes import start_grpc
 from casi.results import ServerInfo
 from casi.transport.addresses import Address
+from casi.transport.credentials import Credentials
 from casi.transport.sender import CLOSED, Sender
 
 _lock = threading.Lock()

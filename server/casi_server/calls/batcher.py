@@ -15,13 +15,13 @@ import numpy as np
 import structlog
 
 from casi import limits
+from casi.credit.subsets import Indexes
 from casi.errors import CasiError, EvaluatorError, UnavailableError
-from casi.evaluators.calls import Answers
+from casi.plugins.calls import Answers
+from casi.plugins.runners.base import BatchFailure, Reason, Runner
 from casi_server import metrics, offload
 from casi_server.calls.fair_queue import FairQueue
 from casi_server.calls.jobs import CallSet, Job
-from casi_server.credit.subsets import Indexes
-from casi_server.runners.base import BatchFailure, Reason, Runner
 
 _FULL_ENOUGH = 0.75  # past this, a batch leaves rather than split a group that the next would hold
 _MAX_BATCH_CANDIDATES = 2**21

@@ -11,17 +11,17 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 import numpy as np
 
+from casi.credit.subsets import Floats, Indexes
 from casi.errors import BudgetError
+from casi.plugins.runners.base import Runner
 from casi_server import metrics
 from casi_server.allowance import Allowance
 from casi_server.calls.batcher import Batcher
 from casi_server.calls.jobs import CallSet, Job
 from casi_server.calls.repeats import Samples
 from casi_server.calls.single_flight import SingleFlight
-from casi_server.credit.subsets import Floats, Indexes
 from casi_server.offload import detached
 from casi_server.requests import GroupErrors
-from casi_server.runners.base import Runner
 from casi_server.store.cache import Cache
 from casi_server.store.storage import Storage
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from casi.evaluators.calls import Calls
-from casi_server.credit.subsets import Floats, Indexes
+from casi.credit.subsets import Floats, Indexes
+from casi.plugins.calls import Calls
+from casi.plugins.runners.base import EvaluatorInfo
 from casi_server.requests import Request
-from casi_server.runners.base import EvaluatorInfo
 from casi_server.store.budgets import Reservation
 from casi_server.store.cache import Keys, Rows
 

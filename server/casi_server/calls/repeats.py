@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from casi_server.credit.subsets import Floats, Indexes
+from casi.credit.subsets import Floats, Indexes
 from casi_server.store.cache import stacked
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from casi.credit.plans import Plan
+from casi.credit.subsets import Floats
 from casi.errors import EvaluatorError
+from casi.plugins.runners.base import EvaluatorInfo
 from casi.results import EvaluatorKind
 from casi_server.batches import Batch, plan_snapshots
-from casi_server.credit.plans import Plan
-from casi_server.credit.subsets import Floats
-from casi_server.runners.base import EvaluatorInfo
 
 
 class NoGainsError(EvaluatorError):

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from casi.credit import top_k
+from casi.credit.plans import Plan
+from casi.credit.rules import BUILT_IN_TOLERANCE
+from casi.credit.subsets import Floats, masks_of
+from casi.plugins.runners.base import EvaluatorInfo
 from casi_server import metrics
 from casi_server.batches import Batch, work_of
-from casi_server.credit import top_k
-from casi_server.credit.plans import Plan
-from casi_server.credit.rules import BUILT_IN_TOLERANCE
-from casi_server.credit.subsets import Floats, masks_of
 from casi_server.evaluators.base import Evaluator
 from casi_server.offload import Offload
-from casi_server.runners.base import EvaluatorInfo
 from casi_server.store.budgets import Budgets
 
 NAME = "builtin"

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from casi.evaluators.calls import CandidateTable
+from casi.credit.keys import key_spans, representatives
+from casi.credit.snapshot import Attachments, Snapshot, digest
+from casi.credit.subsets import Floats, Indexes
+from casi.credit.table import Table
+from casi.plugins.calls import CandidateTable
 from casi_server.batches import Batch
-from casi_server.credit.keys import key_spans, representatives
-from casi_server.credit.snapshot import Attachments, Snapshot, digest
-from casi_server.credit.subsets import Floats, Indexes
-from casi_server.credit.table import Table
 from casi_server.store.cache import Ids
 
 _WORD_MASKS = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)

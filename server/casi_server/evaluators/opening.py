@@ -5,13 +5,13 @@ from __future__ import annotations
 from contextlib import AsyncExitStack
 
 from casi.errors import InvalidInputError
+from casi.plugins.runners import open_runner
 from casi_server.calls.cached import open_calls
 from casi_server.evaluators import builtin
 from casi_server.evaluators.base import Evaluator
 from casi_server.evaluators.scorer import ScorerEvaluator
 from casi_server.evaluators.user import UserEvaluator
 from casi_server.offload import Offload
-from casi_server.runners import open_runner
 from casi_server.settings import Settings
 from casi_server.store.storage import Storage
 

@@ -7,18 +7,18 @@ from typing import Protocol
 
 import numpy as np
 
-from casi.evaluators.calls import Calls
+from casi.credit.plans import Plan
+from casi.credit.snapshot import digest
+from casi.credit.subsets import Floats, Indexes, runs
+from casi.plugins.calls import Calls
+from casi.plugins.runners.base import EvaluatorInfo
 from casi_server.batches import Batch
 from casi_server.calls.cached import CachedCalls
 from casi_server.calls.jobs import CallSet
-from casi_server.credit.plans import Plan
-from casi_server.credit.snapshot import digest
-from casi_server.credit.subsets import Floats, Indexes, runs
 from casi_server.evaluators.base import Evaluator
 from casi_server.evaluators.candidates import Candidates
 from casi_server.offload import Offload
 from casi_server.requests import Mode
-from casi_server.runners.base import EvaluatorInfo
 from casi_server.store.cache import Ids, Keys, Page, Tier, widened
 
 

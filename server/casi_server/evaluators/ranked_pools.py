@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from casi.credit.cost import Workload
+from casi.credit.plans import Plan
+from casi.credit.pools import rank_pools
+from casi.credit.subsets import Floats, Indexes, all_actions
+from casi.credit.table import Table, tabulate
 from casi.results import RankedPool
 from casi_server.batches import Batch, expected_work
-from casi_server.credit.cost import Workload
-from casi_server.credit.plans import Plan
-from casi_server.credit.pools import rank_pools
-from casi_server.credit.subsets import Floats, Indexes, all_actions
-from casi_server.credit.table import Table, tabulate
 from casi_server.evaluators.base import Evaluator, NoGainsError
 from casi_server.evaluators.builtin import top_k_values
 from casi_server.offload import Offload

@@ -9,15 +9,15 @@ from dataclasses import replace
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from casi.evaluators.calls import CandidateTable
+from casi.credit.cost import Workload, candidates_that_count
+from casi.credit.keys import key_spans, key_words
+from casi.credit.plans import Plan
+from casi.credit.pools import rank_pools
+from casi.credit.snapshot import Snapshot
+from casi.credit.subsets import Floats, Indexes
+from casi.credit.validation import read_entries
+from casi.plugins.calls import CandidateTable
 from casi_server.batches import Batch, plan_snapshots
-from casi_server.credit.cost import Workload, candidates_that_count
-from casi_server.credit.keys import key_spans, key_words
-from casi_server.credit.plans import Plan
-from casi_server.credit.pools import rank_pools
-from casi_server.credit.snapshot import Snapshot
-from casi_server.credit.subsets import Floats, Indexes
-from casi_server.credit.validation import read_entries
 from casi_server.evaluators.builtin import top_k_values
 from casi_server.evaluators.candidates import Candidates, distinct
 from casi_server.evaluators.plugin import PlugInEvaluator

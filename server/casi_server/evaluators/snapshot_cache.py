@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from casi.credit.plans import Plan
+from casi.credit.snapshot import digest
+from casi.credit.subsets import Floats, Indexes
 from casi_server import metrics
 from casi_server.batches import Batch
 from casi_server.calls.single_flight import SingleFlight
-from casi_server.credit.plans import Plan
-from casi_server.credit.snapshot import digest
-from casi_server.credit.subsets import Floats, Indexes
 from casi_server.evaluators.base import Evaluator
 from casi_server.offload import detached
 from casi_server.store.cache import Cache, Keys, Page, Rows, stacked, widened

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from casi.evaluators.calls import PoolCalls
+from casi.credit.plans import Plan
+from casi.credit.pools import list_pools, rank_pools, sum_pools
+from casi.credit.subsets import Floats, Indexes, runs
+from casi.plugins.calls import PoolCalls
 from casi_server.batches import Batch, work_of
-from casi_server.credit.plans import Plan
-from casi_server.credit.pools import list_pools, rank_pools, sum_pools
-from casi_server.credit.subsets import Floats, Indexes, runs
 from casi_server.evaluators.base import NoGainsError
 from casi_server.evaluators.candidates import Candidates, Hashes, distinct, with_numbers
 from casi_server.evaluators.plugin import PlugInEvaluator

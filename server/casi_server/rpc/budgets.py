@@ -9,8 +9,8 @@ from typing import Any
 
 import grpc
 
-from casi.budgets import read_calls
 from casi.errors import CasiError, InvalidInputError, UnavailableError
+from casi.limits import read_calls
 from casi.results import Budget
 from casi.v1 import credit_pb2 as pb
 from casi_server.requests import read_run

@@ -18,11 +18,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from casi import limits
-from casi.errors import InvalidInputError
-from casi.v1 import credit_pb2 as pb
-from casi.wire.framing import frames
-from casi.wire.responses import decode_options
-from casi_server.credit.snapshot import (
+from casi.credit.snapshot import (
     DIGEST_BYTES,
     Attachments,
     Item,
@@ -30,7 +26,11 @@ from casi_server.credit.snapshot import (
     digest,
     fingerprint,
 )
-from casi_server.credit.subsets import Floats, Indexes
+from casi.credit.subsets import Floats, Indexes
+from casi.errors import InvalidInputError
+from casi.v1 import credit_pb2 as pb
+from casi.wire.framing import frames
+from casi.wire.responses import decode_options
 from casi_server.requests import Mode, Request, check_range, read_run
 
 _MODES = {

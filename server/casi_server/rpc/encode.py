@@ -7,12 +7,12 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 
+from casi.credit.outcomes import Outcome
+from casi.credit.rules import BUILT_IN_OPTIONS
 from casi.options import Options
 from casi.v1 import credit_pb2 as pb
 from casi.wire.responses import encode_error, encode_stated_options
 from casi_server.batches import Batch
-from casi_server.credit.outcomes import Outcome
-from casi_server.credit.rules import BUILT_IN_OPTIONS
 from casi_server.service import Answer, Refusal, Service
 
 

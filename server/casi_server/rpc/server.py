@@ -11,8 +11,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from casi import limits
-from casi.credentials import server_credentials
 from casi.errors import CasiError
+from casi.transport.credentials import server_credentials
 from casi_server import metrics
 from casi_server.rpc.admission import Admission
 from casi_server.rpc.servicer import SERVICE_NAME, Servicer

@@ -9,7 +9,7 @@ import grpc
 from grpc_health.v1 import health
 from pydantic import SecretStr
 
-from casi.credentials import carries_token
+from casi.transport.credentials import carries_token
 from casi_server.rpc.budgets import CHANGING_METHODS
 
 

@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from casi_server.credit.subsets import Floats, Indexes
+from casi.credit.subsets import Floats, Indexes
 
 Tier = Literal["snapshot", "pool", "candidate"]
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from casi_server.credit.subsets import Floats, Indexes
+from casi.credit.subsets import Floats, Indexes
 from casi_server.store.cache import Ids, Keys, Page, Rows, stacked
 
 RUN_OVERHEAD_BYTES = 1200  # what Python spends on a run and its page, besides the numbers

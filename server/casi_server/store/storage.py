@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from casi.errors import InvalidInputError
-from casi_server.runners.base import EvaluatorInfo
+from casi.plugins.runners.base import EvaluatorInfo
 from casi_server.store.budgets import Budgets
 from casi_server.store.cache import Cache
 from casi_server.store.memory import MemoryCache

@@ -4,7 +4,7 @@ from casi import InvalidInputError
 from casi.check.samples import made_up_groups, sample_calls
 from casi.check.subject import open_subject
 from casi.check.trials import run_trials
-from casi.credentials import Credentials
+from casi.transport.credentials import Credentials
 from tests.client.check import plugins
 
 

@@ -8,8 +8,8 @@ from click.testing import CliRunner
 
 from casi.cli import main
 from tests.client.check import plugins
+from tests.client.plugins.runners.harness import Served
 from tests.endpoints import MockEndpoint, RateLimit, judge, reranker
-from tests.server.runners.harness import Served
 
 
 def check(*arguments, **more):

@@ -8,7 +8,7 @@ import trustme
 from casi import CasiError
 from casi.evaluators import TryLater, endpoint
 from casi.evaluators.endpoint import Endpoint
-from casi.evaluators.loading import load
+from casi.plugins.loading import load
 from tests.endpoints import MockEndpoint
 
 KEY = "sk-made-up-0123456789"

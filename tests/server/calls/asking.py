@@ -6,18 +6,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from casi.credentials import Credentials
-from casi.evaluators.calls import CandidateTable, PoolCalls
+from casi.credit.snapshot import digest
+from casi.plugins.calls import CandidateTable, PoolCalls
+from casi.plugins.runners import open_runner
+from casi.transport.credentials import Credentials
 from casi_server.calls.cached import open_calls
 from casi_server.calls.jobs import CallSet
-from casi_server.credit.snapshot import digest
 from casi_server.requests import GroupErrors, Mode, Request
-from casi_server.runners import open_runner
 from casi_server.store.cache import Keys, Page
 from casi_server.store.memory import MemoryCache
 from casi_server.store.storage import Storage
+from tests.client.plugins.runners.harness import until
 from tests.server.evaluators.bench import PLUGINS, Bench
-from tests.server.runners.harness import until
 from tests.server.store.harness import some_ids
 
 KEYS = ["a", "b", "c", *(f"k{row}" for row in range(3, 500))]

@@ -10,8 +10,8 @@ import pytest
 from casi import BudgetError, EvaluatorError, UnavailableError
 from casi_server.calls.repeats import Samples
 from casi_server.store.redis import pages
+from tests.client.plugins.runners.harness import until
 from tests.server.calls.asking import Asking, Tally
-from tests.server.runners.harness import until
 from tests.server.store.harness import replica
 
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import casi
 from tests import definition, strategies
+from tests.client.plugins.runners.harness import Served
 from tests.server.evaluators import plugins
 from tests.server.evaluators.bench import PLUGINS
-from tests.server.runners.harness import Served
 from tests.servers import CasiServer, RedisServer
 
 TOTALS = {"totals": "WorthTotals", "table_totals": "WorthTableTotals"}

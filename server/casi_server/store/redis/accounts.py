@@ -15,8 +15,8 @@ from dataclasses import dataclass
 
 import structlog
 
-from casi.budgets import MAX_CALLS
 from casi.errors import CasiError
+from casi.limits import MAX_CALLS
 from casi.results import Budget
 from casi_server import metrics
 from casi_server.store.redis.gauges import BudgetGauges

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from casi_server.credit.subsets import Floats
+from casi.credit.subsets import Floats
 from casi_server.store.cache import Keys, Rows
 from casi_server.store.memory import MemoryCache
 from casi_server.store.redis.link import RedisFault

@@ -16,8 +16,8 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
+from casi.credit.subsets import Floats, Indexes
 from casi_server import metrics
-from casi_server.credit.subsets import Floats, Indexes
 from casi_server.store.cache import Ids, Keys, Rows
 from casi_server.store.redis.keys import SHARDS, heartbeat_name, shard_names
 from casi_server.store.redis.link import Argument, Link, RedisFault

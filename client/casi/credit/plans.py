@@ -1,0 +1,85 @@
+"""Which subsets of a block of rollouts to value: fixed before any value is read."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from casi.credit.methods import METHODS, TurnPlan
+from casi.credit.rules import Rules
+from casi.credit.snapshot import Snapshot
+from casi.credit.subsets import Masks, Turn, every_subset
+from casi.credit.table import Table
+from casi.credit.turns import TurnTable
+
+
+@dataclass(frozen=True)
+class Plan:
+    table: Table
+    rules: Rules
+    masks: Masks
+    """The subsets that the credit comes from, ascending. The last is all actions."""
+    turns: tuple[TurnPlan, ...]
+    """One for each of the table's turns."""
+
+    @property
+    def valued(self) -> Masks:
+        """The subsets whose values are read: those, or all if the caller wants them."""
+        wanted = self.rules.options.return_subset_values
+        return every_subset(self.table.actions) if wanted else self.masks
+
+    @property
+    def pooled(self) -> Masks:
+        """The subsets whose pools the evaluator is given."""
+        return self.rules.backend.pooled(self.valued)
+
+    def take(self, rows: Sequence[int]) -> Plan:
+        return replace(self, table=self.table.take(rows))
+
+
+def plan_table(table: Table, snapshots: Sequence[Snapshot], rules: Rules) -> Iterator[Plan]:
+    """One plan for the whole table, unless each rollout's subsets depend on its pools."""
+    method = METHODS[rules.options.method if table.actions else "broadcast"]
+    by_turn = [method.plan(TurnTable(table, turn, snapshots, rules)) for turn in table.turns]
+    alike: dict[tuple[TurnPlan, ...], list[int]] = defaultdict(list)
+    for row, turns in enumerate(zip(*by_turn, strict=True)):
+        alike[turns].append(row)
+    for turns, rows in alike.items():
+        part = table if len(alike) == 1 else table.take(rows)
+        plan = Plan(part, rules, _joined(table.turns, turns), turns)
+        _check_pools(plan, snapshots)
+        yield plan
+
+
+def _joined(turns: Sequence[Turn], plans: Sequence[TurnPlan]) -> Masks:
+    """A later turn's empty subset is the last subset of the turn before it."""
+    first, *later = (plan.masks for plan in plans)
+    lifted = [turn.lift(masks[masks != 0]) for turn, masks in zip(turns[1:], later, strict=True)]
+    return np.concatenate([first, *lifted]) if later else first
+
+
+def _check_pools(plan: Plan, snapshots: Sequence[Snapshot]) -> None:
+    """Refuses a plan that lists more distinct pools than the rules allow for a turn."""
+    table, rules, options = plan.table, plan.rules, plan.rules.options
+    if len(plan.pooled) <= rules.max_listed_pools:
+        return
+    cause: str = options.method
+    limit = rules.max_listed_pools
+    listed = [(turn, each.masks) for turn, each in zip(table.turns, plan.turns, strict=True)]
+    if options.return_subset_values:
+        cause, limit = "return_subset_values", limit * len(table.turns)
+        listed = [(Turn(0, table.actions), plan.valued)]
+    for turn, masks in listed:
+        if np.count_nonzero(masks) <= limit:
+            continue
+        turn_table = TurnTable(table, turn, snapshots, rules)
+        for row in range(len(turn_table)):
+            if (pools := len(set(turn_table.name_pools(row, masks)) - {b""})) > limit:
+                raise turn_table.refusal(
+                    row,
+                    f"{cause} needs {pools:,} distinct pools, and max_evaluations is "
+                    f"{options.max_evaluations:,}; raise it",
+                )

@@ -1,0 +1,153 @@
+"""Turns calls into what a plug-in is given.
+
+A batch has tens of thousands of rows, and most plug-ins read few columns, so a column of a pool or
+of a table is built when it is first read.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from casi.plugins.calls import CandidateTable, PoolCalls
+from casi.pools import Candidate, Pool, PoolTable
+
+
+class _Lazy:
+    """`functools.cached_property` without the lock that it has before Python 3.12."""
+
+    def __init__(self, build: Callable[[Any], Any]) -> None:
+        self._build = build
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, _: type | None = None) -> Any:
+        if instance is None:
+            return self
+        value = instance.__dict__[self._name] = self._build(instance)
+        return value
+
+
+def _lazy(build: Callable[[Any], Any]) -> Any:
+    return _Lazy(build)
+
+
+def _objects(column: Sequence[Any] | None) -> NDArray[np.object_] | None:
+    return None if column is None else np.fromiter(column, object, len(column))
+
+
+def _listed(column: NDArray[np.object_] | None, rows: NDArray[np.intp]) -> list[Any] | None:
+    return None if column is None else column.take(rows).tolist()
+
+
+def _fields(instance: Any) -> tuple[Any, ...]:
+    return tuple(getattr(instance, field.name) for field in dataclasses.fields(instance))
+
+
+class _Columns:
+    """What the pools of one table share."""
+
+    def __init__(self, calls: PoolCalls) -> None:
+        self.calls = calls
+        self.table = calls.candidates
+
+    keys = _lazy(lambda self: _objects(self.table.keys()))
+    texts = _lazy(lambda self: _objects(self.table.texts))
+    payloads = _lazy(lambda self: _objects(self.table.payloads))
+
+
+class LazyPool(Pool):
+    _columns: _Columns
+    _rows: NDArray[np.intp]
+    _start: int
+
+    query = _lazy(lambda self: self._columns.table.query)
+    context = _lazy(lambda self: dict(self._columns.table.context))
+    keys = _lazy(lambda self: _listed(self._columns.keys, self._rows))
+    texts = _lazy(lambda self: _listed(self._columns.texts, self._rows))
+    payloads = _lazy(lambda self: _listed(self._columns.payloads, self._rows))
+
+    @_lazy
+    def rank_scores(self) -> Any:
+        calls = self._columns.calls
+        if calls.fused:
+            return calls.rank_scores[self._start : self._start + len(self._rows)].copy()
+        return calls.rank_scores.take(self._rows)
+
+    @_lazy
+    def values(self) -> Any:
+        values = self._columns.table.values
+        return None if values is None else values.take(self._rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pool that is sent to another process does not take the whole table along."""
+        return Pool, _fields(self)
+
+
+class LazyTable(PoolTable):
+    _calls: PoolCalls
+
+    query = _lazy(lambda self: self._calls.candidates.query)
+    context = _lazy(lambda self: dict(self._calls.candidates.context))
+    keys = _lazy(lambda self: self._calls.candidates.keys())
+    texts = _lazy(lambda self: self._calls.candidates.texts)
+    payloads = _lazy(lambda self: self._calls.candidates.payloads)
+    rows = _lazy(lambda self: _padded(self._calls, self._calls.rows, -1, np.intp))
+    rank_scores = _lazy(lambda self: _padded(self._calls, self._calls.row_scores(), -np.inf, float))
+
+    @_lazy
+    def values(self) -> Any:
+        values = self._calls.candidates.values
+        return None if values is None else values.copy()
+
+    def __len__(self) -> int:
+        return len(self._calls) if "_calls" in vars(self) else len(self.rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PoolTable, _fields(self)
+
+
+def pools_of(calls: PoolCalls) -> list[LazyPool]:
+    columns, rows = _Columns(calls), calls.rows.astype(np.intp)
+    pools = []
+    for start, end in itertools.pairwise(itertools.accumulate(calls.sizes.tolist(), initial=0)):
+        pool = LazyPool.__new__(LazyPool)
+        pool.__dict__.update(_columns=columns, _rows=rows[start:end], _start=start)
+        pools.append(pool)
+    return pools
+
+
+def leading_keys(pool: LazyPool, count: int | None) -> list[str]:
+    """In pool order, whatever a plug-in has done to the list that it was given."""
+    keys: list[str] = pool._columns.keys.take(pool._rows[:count]).tolist()
+    return keys
+
+
+def table_of(calls: PoolCalls) -> PoolTable:
+    table = LazyTable.__new__(LazyTable)
+    table.__dict__["_calls"] = calls
+    return table
+
+
+def candidates_of(table: CandidateTable) -> list[Candidate]:
+    query, context = table.query, dict(table.context)
+    rows = itertools.zip_longest(table.keys(), table.texts or (), table.payloads or ())
+    return [Candidate(query, context.copy(), key, text, payload) for key, text, payload in rows]
+
+
+def occupied(calls: PoolCalls) -> NDArray[np.bool_]:
+    """Which cells of a table of these pools are not padding."""
+    return np.arange(calls.sizes.max(), dtype=calls.sizes.dtype) < calls.sizes[:, None]
+
+
+def _padded(calls: PoolCalls, cells: NDArray[Any], padding: float, dtype: type) -> NDArray[Any]:
+    mask = occupied(calls)
+    table: NDArray[Any] = np.full(mask.shape, padding, dtype)
+    table[mask] = cells
+    return table
