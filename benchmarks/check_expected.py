@@ -12,8 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.expected import assert_matches
-from tests.servers import CasiServer, RedisServer
+from harness.expected import assert_matches
+from harness.servers import CasiServer, RedisServer
 
 MOST_CALLS = {"pr_filter": lambda actions: 1, "pr_rerun": lambda actions: 2**actions - 1}
 

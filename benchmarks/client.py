@@ -21,7 +21,7 @@ import psutil
 import casi
 from benchmarks import peer
 from benchmarks.workloads import as_group
-from tests.servers import CasiServer
+from harness.servers import CasiServer
 
 ROOT = Path(__file__).parents[1]
 

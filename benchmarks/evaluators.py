@@ -24,9 +24,9 @@ import casi
 from benchmarks import peer
 from benchmarks.workloads import as_group
 from casi.files import read_groups
+from harness.servers import RedisServer
 from tests.server.evaluators.accounting import distinct_pools, for_a_users_evaluator, logged, race
 from tests.server.evaluators.bench import Bench
-from tests.servers import RedisServer
 
 PLUGINS = Path(__file__).with_name("timed_plugins.py")
 

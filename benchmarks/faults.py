@@ -8,8 +8,8 @@ results must equal, bit for bit, those of an undisturbed server.
 
 import argparse
 
-from tests.faults import workload
-from tests.faults.sabotage import FAULTS, disturbed_run, undisturbed_run
+from harness import workload
+from harness.sabotage import FAULTS, disturbed_run, undisturbed_run
 
 
 def main():

@@ -28,10 +28,10 @@ from casi.tokens import CompletionReader
 from casi.v1 import credit_pb2 as pb
 from casi.v1.credit_pb2_grpc import CreditServiceStub
 from casi.wire.requests import encode_request, encode_stream_request
-from tests import endpoints
-from tests.programs import CASI, output
-from tests.servers import CasiServer, RedisServer
-from tests.small_tokenizers import byte_level
+from harness import endpoints
+from harness.programs import CASI, output
+from harness.servers import CasiServer, RedisServer
+from harness.small_tokenizers import byte_level
 
 ROLLOUTS, ACTIONS, CANDIDATES, CORPUS = 8, 5, 20, 200
 GROUPS_A_MESSAGE = 16

@@ -7,9 +7,9 @@ The senders are raw gRPC streams that never wait for an answer, so only the serv
 
 import argparse
 
-from tests.faults import workload
-from tests.faults.overload import offer
-from tests.servers import CasiServer
+from harness import workload
+from harness.overload import offer
+from harness.servers import CasiServer
 
 
 def main():

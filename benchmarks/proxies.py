@@ -8,9 +8,9 @@ bit for bit, those of an undisturbed server.
 
 import argparse
 
-from tests.deploy.proxies import PROXIES, disturbed_run
-from tests.faults import workload
-from tests.faults.sabotage import undisturbed_run
+from harness import workload
+from harness.proxies import PROXIES, disturbed_run
+from harness.sabotage import undisturbed_run
 
 
 def main():

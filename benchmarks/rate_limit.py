@@ -10,7 +10,7 @@ import argparse
 import time
 
 import casi
-from tests.endpoints import Bucket, MockEndpoint, RateLimit, reranker
+from harness.endpoints import Bucket, MockEndpoint, RateLimit, reranker
 
 RATE = 20
 LATENCY = 0.05

@@ -17,8 +17,8 @@ import psutil
 import casi
 from benchmarks.peer import workload
 from benchmarks.workloads import as_group
-from tests.programs import DEPLOY, ROOT
-from tests.servers import CasiServer, RedisServer
+from harness.programs import DEPLOY, ROOT
+from harness.servers import CasiServer, RedisServer
 
 EVALUATORS = {
     "built-in": [],

@@ -5,9 +5,9 @@ python -m benchmarks.soak [--seconds 900] [--rate 64] [--plug-in]
 
 import argparse
 
-from tests.faults import workload
-from tests.faults.soak import soak
-from tests.servers import CasiServer, RedisServer
+from harness import workload
+from harness.servers import CasiServer, RedisServer
+from harness.soak import soak
 
 
 def main():

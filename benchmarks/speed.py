@@ -27,7 +27,7 @@ import casi
 from benchmarks import echo, peer, rrf_peer
 from benchmarks.workloads import as_arrays, as_group, ragged, read_workloads, with_integer_keys
 from casi.files import group_to_json
-from tests.servers import CasiServer, RedisServer, free_port
+from harness.servers import CasiServer, RedisServer, free_port
 
 STANDARD = peer.SHAPES["standard"]
 PLUG_INS = Path(__file__).with_name("timed_plugins.py")

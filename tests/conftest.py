@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import settings
 
-from tests.servers import CasiServer, RedisServer
+from harness.servers import CasiServer, RedisServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -15,13 +15,13 @@ from casi.cli import main
 from casi.options import DECLARATIONS
 from casi_server import metrics
 from casi_server.settings import read_settings
+from harness.programs import output
+from harness.servers import CasiServer
 from tests import manual
 from tests.manual import ROOT
-from tests.programs import output
-from tests.servers import CasiServer
 
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
-SOURCES = ["benchmarks", "client", "deploy", "examples", "proto", "server", "tests"]
+SOURCES = ["benchmarks", "client", "deploy", "examples", "harness", "proto", "server", "tests"]
 
 
 def option_rows():

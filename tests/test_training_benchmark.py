@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from harness.programs import ROOT, attempt
 from tests.beir import write_collection
-from tests.programs import ROOT, attempt
 
 RULES = ["by-turn", "bonus", "shuffled"]
 

@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 import casi
+from harness.servers import wait_until
 from tests.client.scripted import ScriptedServer, group, groups, hold, ids, result
-from tests.servers import wait_until
 
 
 @pytest.fixture

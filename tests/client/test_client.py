@@ -13,8 +13,8 @@ import casi
 from casi.transport.exchange import CALL_BYTES, CALL_GROUPS, WAITING_CALLS
 from casi.transport.window import WINDOW_BYTES
 from casi.v1 import credit_pb2 as pb
+from harness.servers import wait_until
 from tests.client.scripted import ScriptedServer, error, group, groups, hold, ids, result
-from tests.servers import wait_until
 
 
 @pytest.fixture

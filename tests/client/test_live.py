@@ -14,7 +14,7 @@ import pytest
 
 import casi
 from casi.evaluators import TryLater
-from tests.servers import wait_until
+from harness.servers import wait_until
 
 ROOT = Path(__file__).parents[2]
 

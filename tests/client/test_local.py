@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 import casi
-from tests.faults import workload
-from tests.servers import wait_until
+from harness import workload
+from harness.servers import wait_until
 
 CHATTY = """
 import sys

@@ -5,8 +5,8 @@ import re
 import subprocess
 import sys
 
-from tests.programs import CASI, ROOT, output
-from tests.servers import CasiServer
+from harness.programs import CASI, ROOT, output
+from harness.servers import CasiServer
 
 
 def examples(page, language):

@@ -9,8 +9,8 @@ import urllib.request
 
 import yaml
 
-from tests.programs import DEPLOY
-from tests.servers import Process, free_port, wait_until
+from harness.programs import DEPLOY
+from harness.servers import Process, free_port, wait_until
 
 
 class Prometheus(Process):

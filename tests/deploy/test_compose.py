@@ -8,8 +8,8 @@ from pathlib import Path
 import redis
 
 from casi.transport.credentials import server_credentials
-from tests.programs import CASI, DEPLOY, attempt, output
-from tests.servers import RedisServer
+from harness.programs import CASI, DEPLOY, attempt, output
+from harness.servers import RedisServer
 
 LOCAL = ["docker-compose", "--file", DEPLOY / "compose.yaml"]
 NETWORK = [*LOCAL, "--file", DEPLOY / "compose.network.yaml"]

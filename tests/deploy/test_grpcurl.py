@@ -5,9 +5,9 @@ import shlex
 
 import pytest
 
+from harness.programs import attempt, output
+from harness.servers import CasiServer
 from tests import manual
-from tests.programs import attempt, output
-from tests.servers import CasiServer
 
 TOKEN = "only-for-this-test"
 GRPCURL = ["grpcurl", "-plaintext", "-max-time", "30"]

@@ -11,8 +11,8 @@ import pytest
 import trustme
 
 import casi
-from tests.programs import ROOT, attempt, output
-from tests.servers import CasiServer, free_port
+from harness.programs import ROOT, attempt, output
+from harness.servers import CasiServer, free_port
 
 DEBIAN_TREE = ROOT / ".tools/debian"
 

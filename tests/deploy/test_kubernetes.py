@@ -10,8 +10,8 @@ import pytest
 import trustme
 import yaml
 
-from tests.programs import CASI, DEPLOY, ROOT, attempt, output
-from tests.servers import Process, free_port, wait_until
+from harness.programs import CASI, DEPLOY, ROOT, attempt, output
+from harness.servers import Process, free_port, wait_until
 
 
 class Program(Process):

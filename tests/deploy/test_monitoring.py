@@ -17,9 +17,9 @@ import pytest
 import yaml
 
 import casi
+from harness.programs import CASI, DEPLOY, ROOT, output
+from harness.servers import CasiServer, RedisServer, wait_until
 from tests.deploy.prometheus import Prometheus
-from tests.programs import CASI, DEPLOY, ROOT, output
-from tests.servers import CasiServer, RedisServer, wait_until
 
 DASHBOARD = json.loads((DEPLOY / "grafana/casi.json").read_text())
 PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}

@@ -5,11 +5,11 @@ import signal
 import pytest
 
 import casi
+from harness import workload
+from harness.proxies import PROXIES, HAProxy, Nginx, disturbed_run
+from harness.sabotage import served, undisturbed_run
+from harness.servers import CasiServer
 from tests.client.scripted import group
-from tests.deploy.proxies import PROXIES, HAProxy, Nginx, disturbed_run
-from tests.faults import workload
-from tests.faults.sabotage import served, undisturbed_run
-from tests.servers import CasiServer
 
 BARE = {
     Nginx: """

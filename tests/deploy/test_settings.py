@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from casi_server.settings import read_settings
-from tests.programs import DEPLOY, ROOT, output
+from harness.programs import DEPLOY, ROOT, output
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 

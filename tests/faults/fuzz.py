@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError
 from casi.options import DECLARATIONS
 from casi.v1 import credit_pb2 as pb
 from casi.wire.requests import encode_stream_request
-from tests.faults import workload
-from tests.servers import CasiServer
+from harness import workload
+from harness.servers import CasiServer
 
 ACCEPTABLE = {"result", "invalid", "not protobuf"}
 

@@ -13,8 +13,8 @@ import psutil
 from casi import limits
 from casi.v1 import credit_pb2 as pb
 from casi.wire.framing import frame
-from tests.faults import workload
-from tests.servers import CasiServer
+from harness import workload
+from harness.servers import CasiServer
 
 HEADROOM_BYTES = 2**30
 FULL = limits.MAX_GROUP_BYTES - 2**10

@@ -6,8 +6,8 @@ import pytest
 import trustme
 
 import casi
-from tests.faults import workload
-from tests.servers import CasiServer
+from harness import workload
+from harness.servers import CasiServer
 
 TOKEN = "right-token-4f1c"
 

@@ -9,8 +9,8 @@ import grpc
 import pytest
 
 import casi
-from tests.faults import workload
-from tests.servers import CasiServer, wait_until
+from harness import workload
+from harness.servers import CasiServer, wait_until
 
 GATED = workload.evaluator_flags(workload.Gated)
 

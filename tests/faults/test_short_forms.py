@@ -5,8 +5,9 @@ import sys
 import pytest
 
 import casi
-from tests.faults import fuzz, limits, overload, sabotage, soak, workload
-from tests.servers import CasiServer
+from harness import overload, sabotage, soak, workload
+from harness.servers import CasiServer
+from tests.faults import fuzz, limits
 
 
 def test_no_group_is_lost_repeated_or_changed_by_faults():

@@ -3,8 +3,8 @@
 import pytest
 
 import casi
-from tests.faults import workload
-from tests.servers import CasiServer
+from harness import workload
+from harness.servers import CasiServer
 
 PACED, GATED = (workload.evaluator_flags(each)[1] for each in (workload.Paced, workload.Gated))
 

@@ -4,9 +4,9 @@ import pytest
 
 from casi import InvalidInputError
 from casi.context import LanguageModel
+from harness.small_tokenizers import END
 from tests.llm import tiny
 from tests.llm.tiny import PASSAGES, QUESTION
-from tests.small_tokenizers import END
 
 
 def test_the_prompt_is_the_chat_template_with_fixed_labels(model):

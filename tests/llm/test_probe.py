@@ -8,9 +8,9 @@ import torch
 import casi
 from casi.context import LanguageModel, LogProbEvaluator
 from casi.plugins.loading import load
+from harness.servers import CasiServer
 from tests.llm import tiny
 from tests.llm.tiny import ANSWER, PASSAGES, QUESTION
-from tests.servers import CasiServer
 
 
 def close(expected):

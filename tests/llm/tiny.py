@@ -7,8 +7,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from casi import Pool
-from tests import small_tokenizers
-from tests.small_tokenizers import END
+from harness import small_tokenizers
+from harness.small_tokenizers import END
 
 QUESTION = "Which shoes?"
 ANSWER = "Trail shoes, in red."

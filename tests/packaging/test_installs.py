@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.programs import ROOT, attempt, output
-from tests.servers import CasiServer
+from harness.programs import ROOT, attempt, output
+from harness.servers import CasiServer
 
 CASES = [json.loads(line) for line in (ROOT / "tests/cases/valid.jsonl").read_text().splitlines()]
 

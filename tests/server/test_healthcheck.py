@@ -7,7 +7,7 @@ import grpc
 import trustme
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from tests.servers import CasiServer, free_port
+from harness.servers import CasiServer, free_port
 
 
 def check(**variables):

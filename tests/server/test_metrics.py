@@ -2,7 +2,7 @@ import pytest
 
 import casi
 from casi_server import metrics
-from tests.servers import CasiServer
+from harness.servers import CasiServer
 
 
 def rollout(*values, reward=None):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import casi
+from harness.servers import CasiServer
 from tests import definition
-from tests.servers import CasiServer
 
 PLUGINS = """
 import math

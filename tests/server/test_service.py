@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import casi
+from harness import workload
+from harness.servers import CasiServer
 from tests import definition, strategies
-from tests.faults import workload
-from tests.servers import CasiServer
 
 shapley_options = strategies.options.map(lambda o: replace(o, method="shapley", baseline=None))
 shapley_groups = strategies.groups(shapley_options, least_actions=1, turns=False)

@@ -11,7 +11,7 @@ import numpy as np
 import transformers
 
 import casi
-from tests.small_tokenizers import bytewise
+from harness.small_tokenizers import bytewise
 
 END = "<|im_end|>"
 PAGES = {

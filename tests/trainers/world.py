@@ -6,7 +6,7 @@ import transformers
 import casi
 from casi.tokens import tagged
 from casi.trainers import Shaper
-from tests.small_tokenizers import END, byte_level
+from harness.small_tokenizers import END, byte_level
 
 INDEX = {"red": ["d1", "d2"], "blue": ["d2", "d3"], "跑👟": ["d4"], "junk": ["d5"]}
 LABELS = {"d1": 4.0, "d2": 2.0, "d3": 1.0, "d4": 2.5}

@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from rich.cells import cell_len
 
 from casi.cli import main
-from tests.expected import assert_matches
-from tests.servers import CasiServer, RedisServer, free_port
+from harness.expected import assert_matches
+from harness.servers import CasiServer, RedisServer, free_port
 
 CASES = Path(__file__).parents[2] / "cases"
 SNAPSHOT = CASES / "casi-snapshot.json"

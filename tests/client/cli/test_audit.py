@@ -17,7 +17,7 @@ import casi
 from casi.audit import games, passes, recommendation
 from casi.cli import main
 from casi.files import group_to_json, read_groups
-from tests.servers import CasiServer
+from harness.servers import CasiServer
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "groups.jsonl"
 EVALUATORS = """

@@ -6,9 +6,9 @@ from click.testing import CliRunner
 
 import casi
 from casi.cli import main
-from tests.faults import workload
+from harness import workload
+from harness.servers import CasiServer
 from tests.server.store.harness import Relay
-from tests.servers import CasiServer
 
 
 def budget(server, *arguments):

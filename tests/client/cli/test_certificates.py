@@ -5,8 +5,8 @@ from click.testing import CliRunner
 
 import casi
 from casi.cli import main
+from harness.servers import CasiServer
 from tests.client.scripted import group
-from tests.servers import CasiServer
 
 
 def make(folder, *hosts):

@@ -7,9 +7,9 @@ import pytest
 from click.testing import CliRunner
 
 from casi.cli import main
+from harness.endpoints import MockEndpoint, RateLimit, judge, reranker
 from tests.client.check import plugins
 from tests.client.plugins.runners.harness import Served
-from tests.endpoints import MockEndpoint, RateLimit, judge, reranker
 
 
 def check(*arguments, **more):

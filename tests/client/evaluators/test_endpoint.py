@@ -9,7 +9,7 @@ from casi import CasiError
 from casi.evaluators import TryLater, endpoint
 from casi.evaluators.endpoint import Endpoint
 from casi.plugins.loading import load
-from tests.endpoints import MockEndpoint
+from harness.endpoints import MockEndpoint
 
 KEY = "sk-made-up-0123456789"
 OK = 200, {}

@@ -5,7 +5,7 @@ import pytest
 
 import casi
 from casi.evaluators.judge import JudgeEvaluator
-from tests.endpoints import MockEndpoint, chat, judge
+from harness.endpoints import MockEndpoint, chat, judge
 
 
 def pool(texts=("a guest",), query="Who came?", **context):

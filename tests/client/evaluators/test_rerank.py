@@ -5,7 +5,7 @@ import pytest
 import casi
 from casi.evaluators.rerank import RerankScorer
 from casi.pools import Candidate
-from tests.endpoints import MockEndpoint, RateLimit, relevance, reranker
+from harness.endpoints import MockEndpoint, RateLimit, relevance, reranker
 
 
 def candidates(*pairs):

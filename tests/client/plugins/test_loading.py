@@ -8,7 +8,7 @@ import pytest
 
 from casi import CasiError
 from casi.plugins.loading import load
-from tests.programs import output
+from harness.programs import output
 
 SOURCE = """
 import rates

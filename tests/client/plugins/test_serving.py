@@ -9,7 +9,7 @@ import pytest
 
 from casi import CasiError
 from casi.evaluators import serve
-from tests.servers import wait_until
+from harness.servers import wait_until
 
 
 class Constant:

@@ -8,7 +8,7 @@ import casi
 from casi.tokens import CompletionReader
 from casi.tokens.calls import locate
 from casi.tools import Call
-from tests.small_tokenizers import bytewise, transcript
+from harness.small_tokenizers import bytewise, transcript
 
 
 def hermes(name, arguments, **style):

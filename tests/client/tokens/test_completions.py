@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import casi
 from casi.tokens import CompletionReader, Span, find_actions, numbered_lines, tagged
-from tests.small_tokenizers import END, byte_fallback, byte_level
+from harness.small_tokenizers import END, byte_fallback, byte_level
 
 BYTE_LEVEL, BYTE_FALLBACK = byte_level(), byte_fallback()
 SEARCH = tagged("search")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from casi.tokens import CompletionReader, find_actions, json_field, json_list, tagged
-from tests.small_tokenizers import END, bytewise, transcript
+from harness.small_tokenizers import END, bytewise, transcript
 
 SEARCH, QUERY = tagged("search"), json_field("query")
 TOKENIZER = bytewise(END)

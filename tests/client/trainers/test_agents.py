@@ -5,8 +5,8 @@ import casi
 from casi.labels import labelled
 from casi.tokens import CompletionReader, tagged
 from casi.trainers import Shaper
-from tests.servers import CasiServer, free_port
-from tests.small_tokenizers import bytewise, transcript
+from harness.servers import CasiServer, free_port
+from harness.small_tokenizers import bytewise, transcript
 
 TOKENIZER, BRACKETS = bytewise(), tagged("[", "]")
 INDEX = {

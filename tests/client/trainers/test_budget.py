@@ -6,7 +6,7 @@ import pytest
 import casi
 from casi.tokens import Completion, tagged
 from casi.trainers import Shaper
-from tests.servers import CasiServer, RedisServer
+from harness.servers import CasiServer, RedisServer
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ import pytest
 import casi
 from casi.tokens import CompletionReader, find_actions, json_field, tagged
 from casi.trainers import Shaper
-from tests.small_tokenizers import bytewise, transcript
+from harness.small_tokenizers import bytewise, transcript
 
 SEARCH = tagged("search")
 TOKENIZER = bytewise("<search>", "</search>")

@@ -3,8 +3,8 @@
 import re
 from types import SimpleNamespace
 
+from harness.small_tokenizers import byte_level
 from tests import manual
-from tests.small_tokenizers import byte_level
 
 REWRITER = "guides/query-rewriter.md"
 

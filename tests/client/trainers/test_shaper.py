@@ -5,8 +5,8 @@ import casi
 from casi.files import read_groups
 from casi.tokens import Completion, CompletionReader, tagged
 from casi.trainers import Shaper
-from tests.servers import CasiServer, free_port
-from tests.small_tokenizers import bytewise
+from harness.servers import CasiServer, free_port
+from harness.small_tokenizers import bytewise
 
 GOOD = casi.Action("good", ["d1"], [2.0], [3.0])
 BAD = casi.Action("bad", ["d2"], [1.0], [-1.0])

@@ -11,7 +11,7 @@ from casi.trainers import Shaper
 from casi.trainers.verl import reward, value_reward
 from casi.trainers.verl.rewards import carried_group
 from casi.trainers.verl.rows import Job, Row, shape_rows
-from tests.small_tokenizers import byte_fallback
+from harness.small_tokenizers import byte_fallback
 
 TOKENIZER, FIND = byte_fallback(), tagged("[", "]")
 SNAPSHOT = [casi.Action("a", ["d1"], [2.0], [3.0]), casi.Action("b", ["d2"], [1.0], [1.0])]

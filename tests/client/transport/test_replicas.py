@@ -9,8 +9,8 @@ import casi
 from casi.transport import replicas
 from casi.transport.addresses import Address
 from casi.v1 import credit_pb2 as pb
+from harness.servers import free_port, wait_until
 from tests.client.scripted import ScriptedServer, error, group, groups, hold, ids, result
-from tests.servers import free_port, wait_until
 
 Code = grpc.StatusCode
 

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tests.servers import CasiServer
+from harness.servers import CasiServer
 
 PLUGINS = Path(__file__).with_name("plugins.py")
 

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import casi
+from harness.servers import CasiServer, RedisServer
 from tests import definition, strategies
 from tests.client.plugins.runners.harness import Served
 from tests.server.evaluators import plugins
 from tests.server.evaluators.bench import PLUGINS
-from tests.servers import CasiServer, RedisServer
 
 TOTALS = {"totals": "WorthTotals", "table_totals": "WorthTableTotals"}
 EVALUATORS = {"gains": "WorthGains", "deep": "WorthAtDepth", "table": "WorthTable", **TOTALS}

@@ -16,12 +16,12 @@ from hypothesis import given, settings
 
 import casi
 from casi.files import read_groups
+from harness import workload
+from harness.servers import CasiServer, wait_until
 from tests import definition, strategies
 from tests.client.plugins.runners.harness import Served
-from tests.faults import workload
 from tests.server.evaluators.accounting import distinct_pools, for_a_users_evaluator, logged, race
 from tests.server.evaluators.bench import PLUGINS, Bench
-from tests.servers import CasiServer, wait_until
 
 AUCTION = Path(__file__).parents[3] / "examples/auction.py"
 

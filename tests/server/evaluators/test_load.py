@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 import casi
+from harness.servers import CasiServer, wait_until
 from tests.server.evaluators.bench import PLUGINS
 from tests.server.store.harness import Relay
-from tests.servers import CasiServer, wait_until
 
 
 def unscored(query, rollouts=8, actions=5, candidates=100):

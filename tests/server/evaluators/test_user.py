@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import casi
-from tests.faults import workload
-from tests.servers import CasiServer, wait_until
+from harness import workload
+from harness.servers import CasiServer, wait_until
 
 PLUG_INS = """
 import asyncio

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from casi_server.store.cache import Keys
+from harness.servers import RedisServer, free_port
 from tests.server.store.harness import get, keys, page, put, replica, some_ids
 from tests.server.store.topologies import cluster, cluster_url
-from tests.servers import RedisServer, free_port
 
 A, B, C = IDS = some_ids(3)
 

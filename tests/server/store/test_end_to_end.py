@@ -11,8 +11,8 @@ import pytest
 
 import casi
 from casi_server.store.redis.keys import RECORDS
+from harness.servers import CasiServer, RedisServer, wait_until
 from tests.server.store.harness import paused
-from tests.servers import CasiServer, RedisServer, wait_until
 
 CALLS = 7  # for a group: the non-empty subsets of three actions
 CREDITS = [8 / 3, 5 / 3, 2 / 3]  # each value, less a third of the one that the full set drops

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import redis
 
-from tests.servers import RedisServer, free_port, wait_until
+from harness.servers import RedisServer, free_port, wait_until
 
 _SLOTS = 16384
 _REPLICATE_AT_ONCE = ("--repl-diskless-sync-delay", 0)

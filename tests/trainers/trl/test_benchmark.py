@@ -3,8 +3,8 @@
 import json
 import sys
 
+from harness.programs import ROOT, output
 from tests.beir import write_collection
-from tests.programs import ROOT, output
 
 
 def test_one_command_teaches_the_format_and_compares_the_rules(tmp_path):

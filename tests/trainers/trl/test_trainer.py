@@ -12,7 +12,7 @@ import casi
 from casi.files import read_groups
 from casi.trainers import read_record
 from casi.trainers.trl import value_reward
-from tests.servers import CasiServer, free_port
+from harness.servers import CasiServer, free_port
 from tests.trainers import world
 from tests.trainers.trl import job
 from tests.trainers.trl.job import logged, one_step

@@ -17,8 +17,8 @@ import casi
 from casi.trainers import read_record
 from casi.trainers.verl.failures import ReportingWorker
 from casi.trainers.verl.trainer import with_credit
+from harness.servers import free_port
 from tests import manual
-from tests.servers import free_port
 from tests.trainers import agent
 from tests.trainers.verl import agent_job, job
 

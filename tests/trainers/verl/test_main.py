@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import casi
-from tests.servers import CasiServer, RedisServer
+from harness.servers import CasiServer, RedisServer
 from tests.trainers.verl import agent_job, job
 
 

@@ -8,7 +8,7 @@ import casi
 from casi.files import read_groups
 from casi.trainers.verl import reward
 from casi.trainers.verl.trainer import with_credit
-from tests.servers import free_port
+from harness.servers import free_port
 from tests.trainers import world
 from tests.trainers.verl import job
 

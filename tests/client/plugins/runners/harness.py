@@ -11,7 +11,7 @@ import numpy as np
 from casi.plugins.calls import CandidateTable, PoolCalls
 from casi.plugins.runners import open_runner
 from casi.transport.credentials import Credentials
-from tests.servers import Process, free_port
+from harness.servers import Process, free_port
 
 PLUGINS = Path(__file__).with_name("plugins.py")
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import casi
+from harness.servers import wait_until
 from tests.client.plugins.runners.harness import PLUGINS, Served, batches
-from tests.servers import wait_until
 
 
 def group(query, actions=2):

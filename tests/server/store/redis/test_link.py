@@ -5,6 +5,7 @@ import signal
 import time
 
 from casi_server.store.redis.keys import shard_names
+from harness.servers import RedisServer
 from tests.server.store.harness import (
     Relay,
     eventually,
@@ -18,7 +19,6 @@ from tests.server.store.harness import (
     some_ids,
     until_redis_is,
 )
-from tests.servers import RedisServer
 
 KEY, OTHER = some_ids(2)
 NAME, _ = shard_names(page(), 0)

@@ -15,6 +15,7 @@ from structlog.testing import capture_logs
 from casi.errors import InvalidInputError, UnavailableError
 from casi.results import Budget
 from casi_server.store.redis.keys import RECORDS, SHARDS, shard_names
+from harness.servers import RedisServer, free_port, wait_until
 from tests.server.store import topologies
 from tests.server.store.harness import (
     eventually,
@@ -28,7 +29,6 @@ from tests.server.store.harness import (
     spend,
     until_redis_is,
 )
-from tests.servers import RedisServer, free_port, wait_until
 
 PASSWORD = "s3cret/@:#?%, word"
 QUOTED = quote(PASSWORD, safe="")

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import casi
-from tests.faults import workload
-from tests.faults.sabotage import served
-from tests.programs import CASI, DEPLOY, output
-from tests.servers import CasiServer, Process, RedisServer, free_port, wait_until
+from harness import workload
+from harness.programs import CASI, DEPLOY, output
+from harness.sabotage import served
+from harness.servers import CasiServer, Process, RedisServer, free_port, wait_until
 
 TOKEN = "only-for-this-test"
 CLIENTS = 6

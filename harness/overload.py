@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import grpc
 
-from tests.faults import workload
+from harness import workload
 
 MESSAGE_GROUPS = 16
 

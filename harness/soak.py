@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 import casi
-from tests.faults import workload
+from harness import workload
 
 SAMPLES = 15
 

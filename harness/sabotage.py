@@ -7,8 +7,8 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import casi
-from tests.faults import workload
-from tests.servers import CasiServer, RedisServer, wait_until
+from harness import workload
+from harness.servers import CasiServer, RedisServer, wait_until
 
 
 def restart(process, signal_number):
