@@ -92,10 +92,11 @@ def server_credentials(
     )
 
 
-def check_token(token: str) -> None:
+def check_token(token: str) -> str:
     """Refuses a token that a header cannot carry, without repeating it."""
     if not (isinstance(token, str) and re.fullmatch(r"[!-~]{1,4096}", token)):
         raise InvalidInputError("a token is 1 to 4,096 printable ASCII characters, with no spaces")
+    return token
 
 
 def carries_token(metadata: Iterable[Any] | None, token: str) -> bool:
