@@ -96,6 +96,10 @@ class Batch:
         )
 
     @property
+    def calls(self) -> Indexes:
+        return np.array([request.calls for request in self.requests])
+
+    @property
     def run(self) -> str:
         return self.requests[0].run
 

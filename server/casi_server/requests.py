@@ -41,6 +41,14 @@ class Mode(enum.Enum):
             )
 
 
+@dataclass(frozen=True)
+class Caller:
+    team: str = ""
+    """Empty for one that belongs to no team, and may name any run."""
+    who: str = ""
+    """For the log."""
+
+
 @dataclass(slots=True, eq=False, repr=False)  # so that no log can quote its texts
 class Request:
     token: str
@@ -61,6 +69,7 @@ class Request:
     rewards: list[float | None]
     contexts: list[Mapping[str, str]]
 
+    team: str = ""
     calls: int = 0
     """The evaluator calls made for it so far. If the mode `gives_calls`, those that would be."""
 
@@ -72,9 +81,17 @@ class GroupErrors(Exception):
         self.errors = errors
 
 
-def read_run(name: str) -> str:
+def read_run(name: str, team: str = "") -> str:
+    """The run's full name. A team's is TEAM/RUN, whether or not the caller wrote the first part."""
+    cap = cap_of(team)
+    name = name or DEFAULT_RUN
     check_range("the characters of a run's name", len(name), 0, limits.MAX_LABEL_LENGTH)
-    return name or DEFAULT_RUN
+    return cap + name.removeprefix(cap)
+
+
+def cap_of(team: str) -> str:
+    """The name of the budget that covers all of a team's runs, and the start of their names."""
+    return team and f"{team}/"
 
 
 def check_range(what: str, number: int, least: int, most: int) -> None:
