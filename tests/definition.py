@@ -127,3 +127,30 @@ def advantages(group, options):
         for (r, i), z in zip(peers, offsets, strict=True):
             shaped[r][i] += options.beta * z
     return std, shaped
+
+
+def agreement(group, options):
+    """By turn: the cosine of what it added and the advantage, once v(E) is taken out of both."""
+    rows = {}
+    for rollout in group.rollouts:
+        values, start = subset_values(rollout.actions, options), 0
+        for number, turn in itertools.groupby(rollout.actions, lambda action: action.turn or 0):
+            earlier = values[2**start - 1]
+            start += len(list(turn))
+            row = values[2**start - 1] - earlier, earlier, Fraction(rollout.advantage)
+            rows.setdefault(number, []).append(row)
+    return [_partial_correlation(rows.get(turn, [])) for turn in range(max(rows, default=0) + 1)]
+
+
+def _partial_correlation(rows):
+    def dot(a, b):
+        return sum(i * j for i, j in zip(a, b, strict=True))
+
+    if len(rows) < 3:
+        return math.nan
+    x, e, y = ([n - Fraction(sum(c), len(c)) for n in c] for c in zip(*rows, strict=True))
+    if dot(e, e) > 1e-20:
+        x, y = ([n - m * dot(c, e) / dot(e, e) for n, m in zip(c, e, strict=True)] for c in (x, y))
+    if min(dot(x, x), dot(y, y)) < 1e-20:
+        return math.nan
+    return dot(x, y) / math.sqrt(dot(x, x) * dot(y, y))

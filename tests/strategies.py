@@ -43,7 +43,7 @@ def rollouts(draw, fusion, least_actions=0, turns=False):
 
 
 @st.composite
-def groups(draw, options=options, least_actions=0, turns=True):
+def groups(draw, options=options, least_actions=0, turns=True, size=(1, 3)):
     chosen = draw(options)
     each = rollouts(chosen.fusion, least_actions, turns and draw(st.booleans()))
-    return casi.Group(draw(st.lists(each, min_size=1, max_size=3)), options=chosen)
+    return casi.Group(draw(st.lists(each, min_size=size[0], max_size=size[1])), options=chosen)

@@ -43,6 +43,18 @@ class Result:
     evaluator: str
     tolerance: float = 0.0
     """Credits that differ by less than this share of the largest number were treated as equal."""
+    agreement: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
+    """By turn: how well what it added predicts the advantages, or NaN if the group cannot tell."""
+    reward_mismatches: int = 0
+    """The rollouts whose `reward` is not their `value`."""
+
+    def wasted(self) -> list[NDArray[np.bool_]]:
+        """For each rollout, which of its actions added nothing: they have no positive credit."""
+        numbers = np.concatenate(
+            [[r.value for r in self.rollouts], *(r.credits for r in self.rollouts)]
+        )
+        rounding = self.tolerance * np.abs(numbers).max()
+        return [rollout.credits <= rounding for rollout in self.rollouts]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -64,6 +76,8 @@ class ServerInfo:
     kind: EvaluatorKind | None = field(default=None, compare=False)
     evaluators: Mapping[str, ServerInfo] = field(default_factory=dict, compare=False)
     """The same for each evaluator that `Options(evaluator=NAME)` can choose, by name."""
+    flags: Options = field(default_factory=Options, compare=False)
+    """Those of the defaults that the server's flags name."""
 
 
 @dataclass(frozen=True, slots=True)

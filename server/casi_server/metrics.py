@@ -32,6 +32,9 @@ groups_without_spread = Counter(
 reward_mismatches = Counter(
     "casi_reward_mismatches", "Rollouts whose reward is not the value of all actions.", ["run"]
 )
+reward_agreement = Gauge(
+    "casi_reward_agreement", "How well what turns added has lately predicted the reward.", ["run"]
+)
 offsets = Counter("casi_offsets", "Offsets computed, one for each action.", ["run"])
 offsets_at_bound = Counter("casi_offsets_at_bound", "Offsets equal to kappa or -kappa.", ["run"])
 projection_error = Histogram(

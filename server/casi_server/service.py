@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import structlog
 
 from casi.credit.outcomes import Outcome, credit, shape
-from casi.credit.rules import BUILT_IN_OPTIONS, BUILT_IN_TOLERANCE, OptionsInForce, Rules
+from casi.credit.rules import BUILT_IN_OPTIONS, BUILT_IN_TOLERANCE, DEFAULTS, OptionsInForce, Rules
 from casi.errors import BudgetError, CasiError, EvaluatorError, InvalidInputError, UnavailableError
 from casi.options import Options
 from casi.plugins.runners.base import EvaluatorInfo
@@ -52,13 +52,14 @@ class Refusal:
 class Service:
     def __init__(
         self,
-        defaults: OptionsInForce,
+        flags: Options,
         evaluators: Mapping[str, Evaluator],
         storage: Storage,
         offload: Offload,
     ) -> None:
         """`evaluators` are by name, and the first serves the groups that name none."""
-        self.defaults = defaults
+        self.flags = flags
+        self.defaults = flags.over(DEFAULTS)
         self.evaluators = evaluators
         self.budgets = storage.budgets
         self.offload = offload

@@ -22,10 +22,10 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
-from casi.credit.rules import BUILT_IN_OPTIONS, OptionsInForce
+from casi.credit.rules import BUILT_IN_OPTIONS
 from casi.errors import InvalidInputError
 from casi.limits import read_calls
-from casi.options import DECLARATIONS
+from casi.options import DECLARATIONS, Options
 from casi.plugins.loading import Kind
 from casi.transport.credentials import Credentials, check_token, is_exposed
 
@@ -162,8 +162,10 @@ class Settings(BaseSettings, EvaluatorFlags):
     _kinds: list[Kind]  # in the order that their flags first came
 
     @property
-    def defaults(self) -> OptionsInForce:
-        return OptionsInForce(**{name: getattr(self, name) for name in _OPTIONS})
+    def defaults(self) -> Options:
+        """Only those that a flag or a variable names."""
+        named = self.model_fields_set & _OPTIONS.keys()
+        return Options(**{name: getattr(self, name) for name in named})
 
     @property
     def served(self) -> list[Served]:

@@ -6,9 +6,48 @@ come in blocks of (sets, actions), since their sizes differ.
 
 from __future__ import annotations
 
-import numpy as np
+from collections.abc import Callable
 
-from casi.credit.subsets import Floats, Indexes, ordered_sum
+import numpy as np
+from numpy.typing import NDArray
+
+from casi.credit.subsets import Floats, Indexes, numbered, ordered_sum
+from casi.options import Baseline
+
+
+class Peers:
+    """The sets of actions that are compared with one another."""
+
+    def __init__(self, numbers: Indexes) -> None:
+        """`numbers` has each action's set, counting from 0."""
+        self.numbers = numbers
+        order, sizes = numbers.argsort(kind="stable"), np.bincount(numbers)
+        starts = sizes.cumsum() - sizes
+        self._blocks = [
+            order[starts[sizes == size, None] + np.arange(size)]
+            for size in set(sizes.tolist()) - {0}
+        ]
+
+    @classmethod
+    def of(
+        cls,
+        groups: Indexes,
+        rollouts: Indexes,
+        turns: Indexes,
+        has_turns: NDArray[np.bool_],
+        baseline: Baseline,
+    ) -> Peers:
+        """Given, for each action, where it is and whether its group has turns."""
+        by_turn = has_turns if baseline == "auto" else np.full(len(turns), baseline == "group")
+        if not by_turn.any():
+            return cls(rollouts)
+        return cls(numbered(groups, np.where(by_turn, turns, rollouts)))
+
+    def apply(self, to_blocks: Callable[[Floats], Floats], by_action: Floats) -> Floats:
+        applied = np.empty(len(by_action))
+        for actions in self._blocks:
+            applied[actions] = to_blocks(by_action[actions])
+        return applied
 
 
 def centre(credits: Floats) -> Floats:

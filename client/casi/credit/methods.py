@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -24,12 +24,13 @@ from casi.credit.estimation.permutation import (
 )
 from casi.credit.estimation.players import Players
 from casi.credit.estimation.shapley import plan_shapley
-from casi.credit.games import Game, Odds
+from casi.credit.games import Game, RerunGame
 from casi.credit.rules import Rules
 from casi.credit.subsets import (
     Floats,
     Indexes,
     Masks,
+    Turn,
     all_actions,
     every_subset,
     single_actions,
@@ -76,6 +77,9 @@ class Method(Protocol):
     def plan(self, turn: TurnTable) -> list[TurnPlan]:
         """One for each rollout. Rollouts that value the same subsets share one object."""
 
+    def credit(self, game: Game, actions: int) -> Floats:
+        """(rollouts, actions) Exact, from a game that has every subset that the rule names."""
+
 
 class Broadcast:
     """c_i = 0"""
@@ -86,8 +90,10 @@ class Broadcast:
         return Cost(min(actions, 1), 1)
 
     def plan(self, turn: TurnTable) -> list[TurnPlan]:
-        actions = turn.turn.size
-        return _exact(turn, all_actions(actions), lambda game: np.zeros((len(game), actions)))
+        return _exact(self, turn, all_actions(turn.turn.size))
+
+    def credit(self, game: Game, actions: int) -> Floats:
+        return np.zeros((len(game), actions))
 
 
 class Singleton:
@@ -100,7 +106,10 @@ class Singleton:
 
     def plan(self, turn: TurnTable) -> list[TurnPlan]:
         everything, alone = all_actions(turn.turn.size), single_actions(turn.turn.size)
-        return _exact(turn, np.union1d(alone, everything), lambda game: game.subset_values(alone))
+        return _exact(self, turn, np.union1d(alone, everything))
+
+    def credit(self, game: Game, actions: int) -> Floats:
+        return game.subset_values(single_actions(actions))
 
 
 class LeaveOneOut:
@@ -114,11 +123,12 @@ class LeaveOneOut:
     def plan(self, turn: TurnTable) -> list[TurnPlan]:
         everything = all_actions(turn.turn.size)
         others = everything ^ single_actions(turn.turn.size)
-        return _exact(
-            turn,
-            np.append(others[::-1], everything),
-            lambda game: game.subset_values(everything) - game.subset_values(others),
-        )
+        return _exact(self, turn, np.append(others[::-1], everything))
+
+    def credit(self, game: Game, actions: int) -> Floats:
+        everything = all_actions(actions)
+        others = everything ^ single_actions(actions)
+        return game.subset_values(everything) - game.subset_values(others)
 
 
 class Banzhaf:
@@ -140,7 +150,10 @@ class Banzhaf:
                 f"banzhaf values every subset, so its limit is {limits.MAX_EXACT_ACTIONS} actions, "
                 f"not {turn.turn.size}; use the method shapley, which can be estimated",
             )
-        return _over_every_subset(turn, self.odds)
+        return _over_every_subset(self, turn)
+
+    def credit(self, game: Game, actions: int) -> Floats:
+        return game.mean_marginals(actions, self.odds)
 
 
 class Shapley:
@@ -156,14 +169,17 @@ class Shapley:
         return actions * math.comb(actions - 1, size)
 
     def cost(self, actions: int, rules: Rules) -> Cost:
-        if self._is_affordable(actions, rules):
+        if self.is_exact(actions, rules):
             return _cost_of_every_subset(actions, rules)
         return Cost(rules.options.max_evaluations, rules.options.max_evaluations, _ESTIMATE_WORK)
 
     def plan(self, turn: TurnTable) -> list[TurnPlan]:
-        if self._is_affordable(turn.turn.size, turn.rules):
-            return _over_every_subset(turn, self.odds)
+        if self.is_exact(turn.turn.size, turn.rules):
+            return _over_every_subset(self, turn)
         return [self._estimate(turn, row) for row in range(len(turn))]
+
+    def credit(self, game: Game, actions: int) -> Floats:
+        return game.mean_marginals(actions, self.odds)
 
     @staticmethod
     def _estimate(turn: TurnTable, row: int) -> TurnPlan:
@@ -178,7 +194,7 @@ class Shapley:
         return TurnPlan(np.sort(sample.masks), credit, sample.exact)
 
     @staticmethod
-    def _is_affordable(actions: int, rules: Rules) -> bool:
+    def is_exact(actions: int, rules: Rules) -> bool:
         return rules.backend.needs_gains or 2**actions - 1 <= rules.max_listed_pools
 
 
@@ -218,6 +234,10 @@ class Permutation:
             plan = TurnPlan(masks, functools.partial(self._credit, drawn, masks, actions), exact)
             plans |= {position: plan for positions, _ in drawn for position in positions.tolist()}
         return [plans[position] for position in turn.table.positions.tolist()]
+
+    def credit(self, game: Game, actions: int) -> Floats:
+        """Over all orders, it is the Shapley value."""
+        return Shapley().credit(game, actions)
 
     def _orders(self, turn: TurnTable) -> Iterator[tuple[list[int], Orders]]:
         """Only where the limit can bind is there a need to find out which subsets share a pool."""
@@ -262,9 +282,15 @@ METHODS: dict[options.Method, Method] = {
 }
 
 
-def _exact(turn: TurnTable, masks: Masks, formula: Callable[[Game], Floats]) -> list[TurnPlan]:
+def exact_credits(method: options.Method, values: Floats, turns: Sequence[Turn]) -> Floats:
+    """(rollouts, actions) From every subset's value, as (rollouts, 2**actions) by mask."""
+    game = RerunGame(every_subset(turns[-1].stop), values)
+    return np.hstack([METHODS[method].credit(game.turn(turn), turn.size) for turn in turns])
+
+
+def _exact(method: Method, turn: TurnTable, masks: Masks) -> list[TurnPlan]:
     def credit(game: Game, positions: Indexes) -> tuple[Floats, Floats]:
-        credits = formula(game)
+        credits = method.credit(game, turn.turn.size)
         return credits, np.zeros(credits.shape)
 
     return [TurnPlan(masks, credit)] * len(turn)
@@ -275,7 +301,7 @@ def _cost_of_every_subset(actions: int, rules: Rules) -> Cost:
     return Cost(subsets, actions if rules.backend.needs_gains else subsets)
 
 
-def _over_every_subset(turn: TurnTable, odds: Odds) -> list[TurnPlan]:
+def _over_every_subset(method: Method, turn: TurnTable) -> list[TurnPlan]:
     actions = turn.turn.size
     masks = all_actions(actions) if turn.rules.backend.needs_gains else every_subset(actions)
-    return _exact(turn, masks, lambda game: game.mean_marginals(actions, odds))
+    return _exact(method, turn, masks)

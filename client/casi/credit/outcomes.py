@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from casi.credit.advantages import centre, group_stds, project
+from casi.credit.advantages import Peers, centre, group_stds, project
+from casi.credit.agreement import agreement
 from casi.credit.noise import without_noise
 from casi.credit.plans import Plan
 from casi.credit.rules import Rules
-from casi.credit.snapshot import Snapshot
-from casi.credit.subsets import Floats, Indexes
+from casi.credit.snapshot import FLOAT32_EPSILON, Snapshot, were_float32
+from casi.credit.subsets import Floats, Indexes, Turn, numbered
 from casi.credit.top_k import largest_kept
-from casi.options import Baseline
+from casi.limits import MAX_ACTIONS
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,16 @@ class Credited:
     """A block of rollouts' credit. Every array has a row for each rollout."""
 
     positions: Indexes
+    turns: tuple[Turn, ...]
     values: Floats
+    """(rollouts, turns) v(E + turn). The last is v(all)."""
     credits: Floats
     standard_errors: Floats
     exact: bool
     subset_values: Floats | None
     magnitudes: Floats
     """The largest of the numbers that the credits came from."""
+    were_float32: NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Outcome:
     # By group:
     group_stds: Floats
     tolerances: Floats
+    agreement: list[list[float]]
+    """By turn number."""
     # By rollout:
     bounds: Indexes
     values: Floats
@@ -73,12 +79,14 @@ def credit(plan: Plan, evaluated: Floats) -> Credited:
         magnitudes = np.maximum(magnitudes, largest_kept(table))
     return Credited(
         table.positions,
-        game.subset_values(plan.masks[-1:])[:, 0],
+        table.turns,
+        game.subset_values(np.array([2**turn.stop - 1 for turn in table.turns], np.uint64)),
         credits,
         errors,
         all(each.exact for each in plan.turns),
         game.subset_values(plan.valued) if rules.options.return_subset_values else None,
         magnitudes,
+        were_float32(table.values),
     )
 
 
@@ -94,37 +102,40 @@ def shape(
     rollouts = np.arange(len(snapshots)).repeat(bounds[1:] - bounds[:-1])
     values, magnitudes = np.empty((2, len(snapshots)))
     credits, errors = np.empty((2, len(rollouts)))
-    exact = np.empty(len(snapshots), bool)
+    exact, narrow = np.empty((2, len(snapshots)), bool)
     subset_values: dict[int, Floats] = {}
     for block in blocks:
         rows = block.positions
-        values[rows], magnitudes[rows], exact[rows] = block.values, block.magnitudes, block.exact
+        values[rows], magnitudes[rows] = block.values[:, -1], block.magnitudes
+        exact[rows], narrow[rows] = block.exact, block.were_float32
         actions = bounds[rows, None] + np.arange(block.credits.shape[1])
         credits[actions], errors[actions] = block.credits, block.standard_errors
         if block.subset_values is not None:
             subset_values.update(zip(rows.tolist(), block.subset_values, strict=True))
 
     firsts = groups.searchsorted(np.arange(groups[-1] + 1))
-    epsilons = np.maximum.reduceat([snapshot.rounding() for snapshot in snapshots], firsts)
-    tolerances = np.maximum(epsilons, rules.tolerance)
+    epsilons = np.maximum([each.rounding() for each in snapshots], narrow * FLOAT32_EPSILON)
+    tolerances = np.maximum(np.maximum.reduceat(epsilons, firsts), rules.tolerance)
     units = np.maximum(np.maximum.reduceat(magnitudes, firsts), np.finfo(float).tiny)
-    peers, of_group = _peers(snapshots, groups, rollouts, rules.options.baseline), groups[rollouts]
-    sets = list(_sets_by_size(peers))
+    turns, of_group = _turn_numbers(snapshots), groups[rollouts]
+    has_turns = np.bincount(groups, [bool(snapshot.turns) for snapshot in snapshots]) > 0
+    peers = Peers.of(of_group, rollouts, turns, has_turns[of_group], rules.options.baseline)
 
-    centred = _by_set(centre, credits, sets)
+    centred = peers.apply(centre, credits)
     stds = group_stds(centred, of_group, units, tolerances)
     if errors.any():
-        turns = _numbered(rollouts, _turn_numbers(snapshots))
-        centred = _by_set(
-            centre, without_noise(credits, errors, turns, of_group, units[of_group]), sets
+        games = numbered(rollouts, turns)
+        centred = peers.apply(
+            centre, without_noise(credits, errors, games, of_group, units[of_group])
         )
         # Scaling by the spread that is left would make it as large as before.
         stds *= group_stds(centred, of_group, units, tolerances) > 0
     scaled = centred / np.where(stds > 0, stds, np.inf)[of_group]
-    offsets = _by_set(lambda u: project(u, rules.options.kappa), scaled, sets)
+    offsets = peers.apply(lambda u: project(u, rules.options.kappa), scaled)
     return Outcome(
         group_stds=stds,
         tolerances=tolerances,
+        agreement=_by_turn(blocks, turns, bounds, groups, base, units, tolerances),
         bounds=bounds,
         values=values,
         exact=exact,
@@ -132,45 +143,41 @@ def shape(
         magnitudes=magnitudes,
         credits=credits,
         standard_errors=errors,
-        peers=peers,
+        peers=peers.numbers,
         offsets=offsets,
         advantages=base[rollouts] + rules.options.beta * offsets,
     )
 
 
-def _peers(
-    snapshots: Sequence[Snapshot], groups: Indexes, rollouts: Indexes, baseline: Baseline
-) -> Indexes:
-    """Numbers each action by what it is compared with: its rollout, or its turn in its group."""
-    has_turns = np.bincount(groups, [bool(snapshot.turns) for snapshot in snapshots]) > 0
-    by_turn = has_turns if baseline == "auto" else np.full(len(has_turns), baseline == "group")
-    if not by_turn.any():
-        return rollouts
-    within_group = np.where(by_turn[groups[rollouts]], _turn_numbers(snapshots), rollouts)
-    return _numbered(groups[rollouts], within_group)
+def _by_turn(
+    blocks: Sequence[Credited],
+    turns: Indexes,
+    bounds: Indexes,
+    groups: Indexes,
+    base: Floats,
+    units: Floats,
+    tolerances: Floats,
+) -> list[list[float]]:
+    """Each group's agreement, up to its last turn. `turns` has each action's number."""
+    before, after = np.zeros((2, len(turns)))
+    starts_turn = np.zeros(len(turns), bool)
+    for block in blocks:
+        if block.credits.size:
+            firsts = bounds[block.positions, None] + [turn.start for turn in block.turns]
+            starts_turn[firsts], after[firsts] = True, block.values
+            before[firsts[:, 1:]] = block.values[:, :-1]
+    actions = np.flatnonzero(starts_turn & (turns < MAX_ACTIONS))
+    rollouts, turns = bounds.searchsorted(actions, side="right") - 1, turns[actions]
+    groups, lengths = groups[rollouts], np.ones(len(units), np.intp)
+    np.maximum.at(lengths, groups, turns + 1)
+    ends = lengths.cumsum()
+    earlier = before[actions] / units[groups]
+    added = after[actions] / units[groups] - earlier
+    sets = (ends - lengths)[groups] + turns
+    flat = agreement(added, earlier, base[rollouts], sets, tolerances.repeat(lengths)).tolist()
+    return [flat[start:end] for start, end in itertools.pairwise([0, *ends.tolist()])]
 
 
 def _turn_numbers(snapshots: Sequence[Snapshot]) -> Indexes:
     turns = (each.turns or (0,) * len(each.counts) for each in snapshots)
     return np.fromiter(itertools.chain.from_iterable(turns), np.intp)
-
-
-def _numbered(outer: Indexes, inner: Indexes) -> Indexes:
-    """Numbers the distinct pairs, from 0."""
-    return np.unique(outer << 32 | inner, return_inverse=True)[1]
-
-
-def _by_set(apply: Callable[[Floats], Floats], numbers: Floats, sets: list[Indexes]) -> Floats:
-    applied = np.empty(len(numbers))
-    for actions in sets:
-        applied[actions] = apply(numbers[actions])
-    return applied
-
-
-def _sets_by_size(peers: Indexes) -> Iterator[Indexes]:
-    """For each size, a (sets, size) array of the actions in the sets of that size."""
-    order = peers.argsort(kind="stable")
-    sizes = np.bincount(peers)
-    starts = sizes.cumsum() - sizes
-    for size in set(sizes.tolist()) - {0}:
-        yield order[starts[sizes == size, None] + np.arange(size)]

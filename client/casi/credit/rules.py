@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from casi import limits
 from casi.credit.games import BACKENDS, Game
-from casi.options import Backend, Baseline, Discount, Fusion, Method, Options
+from casi.options import DECLARATIONS, Backend, Baseline, Discount, Fusion, Method, Options
 
 BUILT_IN_TOLERANCE = 1e-12
 BUILT_IN_OPTIONS = ("top_k", "discount")
@@ -27,6 +27,9 @@ class OptionsInForce(Options):
     seed: int
     return_subset_values: bool
     baseline: Baseline
+
+
+DEFAULTS = OptionsInForce(**{name: each.default for name, each in DECLARATIONS.items()})
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from casi.credit.subsets import Floats, Turn, split_turns
 
 DIGEST_BYTES = 16
+FLOAT32_EPSILON = 2.0**-23
 _GRADES = frozenset(range(-10, 11))
 
 Item = TypeVar("Item", str, bytes)
@@ -71,6 +72,17 @@ class Snapshot:
     def candidate_place(self, entry: int) -> str:
         action = int(np.searchsorted(np.cumsum(self.counts), entry, side="right"))
         return f"{self.action_place(action)}, candidate {self.decoded_keys()[entry]!r:.200}"
+
+
+def were_float32(values: Floats) -> NDArray[np.bool_]:
+    """For each row, whether a value was widened from float32, as by `tolist` or a file.
+
+    Such a value ends after 24 bits, which a double hardly ever does unless it is exact: a whole
+    number, or a fraction as short as 0.75.
+    """
+    last_bits = values.view(np.uint64) << np.uint64(23)  # those after the first 12
+    widened = (last_bits != 0) & (last_bits << np.uint64(12) == 0) & (values != np.floor(values))
+    return np.logical_or.reduce(widened, axis=1)  # type: ignore[no-any-return]
 
 
 def digest(data: bytes) -> bytes:

@@ -86,6 +86,11 @@ def ordered_sum(terms: Floats) -> Floats:
     return total
 
 
+def numbered(outer: Indexes, inner: Indexes) -> Indexes:
+    """Numbers the distinct pairs, from 0."""
+    return np.unique(outer << 32 | inner, return_inverse=True)[1]
+
+
 def runs(items: NDArray[Any], labels: NDArray[np.integer]) -> list[NDArray[Any]]:
     """Splits the items wherever their label changes."""
     changes = (np.flatnonzero(labels[1:] != labels[:-1]) + 1).tolist()

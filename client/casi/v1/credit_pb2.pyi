@@ -480,6 +480,8 @@ class Result(google.protobuf.message.Message):
     DEFAULTS_FIELD_NUMBER: builtins.int
     EVALUATOR_NAME_FIELD_NUMBER: builtins.int
     TOLERANCE_FIELD_NUMBER: builtins.int
+    AGREEMENT_FIELD_NUMBER: builtins.int
+    REWARD_MISMATCHES_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The group's id."""
     group_std: builtins.float
@@ -492,6 +494,8 @@ class Result(google.protobuf.message.Message):
     """The name that chooses that evaluator in `Options`."""
     tolerance: builtins.float
     """Credits that differ by less than this share of the group's largest number count as equal."""
+    reward_mismatches: builtins.int
+    """The rollouts whose `reward` is not the value of all their actions."""
     @property
     def rollouts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RolloutResult]:
         """In the group's order."""
@@ -503,6 +507,13 @@ class Result(google.protobuf.message.Message):
     @property
     def defaults(self) -> global___Options:
         """The server's defaults, so that a client can notice when they change."""
+
+    @property
+    def agreement(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Entry t is how well what turn t added predicts the rollouts' advantages, from -1 to 1, given
+        what the earlier turns found. It is NaN with fewer than three rollouts in that turn, or where
+        they do not differ. A group without turns has one entry.
+        """
 
     def __init__(
         self,
@@ -516,9 +527,11 @@ class Result(google.protobuf.message.Message):
         defaults: global___Options | None = ...,
         evaluator_name: builtins.str = ...,
         tolerance: builtins.float = ...,
+        agreement: collections.abc.Iterable[builtins.float] | None = ...,
+        reward_mismatches: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["defaults", b"defaults", "options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["defaults", b"defaults", "evaluator", b"evaluator", "evaluator_calls", b"evaluator_calls", "evaluator_name", b"evaluator_name", "group_std", b"group_std", "id", b"id", "options", b"options", "rollouts", b"rollouts", "tolerance", b"tolerance"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agreement", b"agreement", "defaults", b"defaults", "evaluator", b"evaluator", "evaluator_calls", b"evaluator_calls", "evaluator_name", b"evaluator_name", "group_std", b"group_std", "id", b"id", "options", b"options", "reward_mismatches", b"reward_mismatches", "rollouts", b"rollouts", "tolerance", b"tolerance"]) -> None: ...
 
 global___Result = Result
 
@@ -644,6 +657,7 @@ class DescribeResponse(google.protobuf.message.Message):
     DEFAULTS_FIELD_NUMBER: builtins.int
     EVALUATOR_FIELD_NUMBER: builtins.int
     EVALUATORS_FIELD_NUMBER: builtins.int
+    FLAGS_FIELD_NUMBER: builtins.int
     evaluator: builtins.str
     """The first evaluator, as in `Result`."""
     @property
@@ -654,15 +668,20 @@ class DescribeResponse(google.protobuf.message.Message):
     def evaluators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EvaluatorDescription]:
         """All of them, in the server's order."""
 
+    @property
+    def flags(self) -> global___Options:
+        """The defaults that the server's flags name. A trainer has its own for the rest."""
+
     def __init__(
         self,
         *,
         defaults: global___Options | None = ...,
         evaluator: builtins.str = ...,
         evaluators: collections.abc.Iterable[global___EvaluatorDescription] | None = ...,
+        flags: global___Options | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["defaults", b"defaults"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["defaults", b"defaults", "evaluator", b"evaluator", "evaluators", b"evaluators"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["defaults", b"defaults", "flags", b"flags"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["defaults", b"defaults", "evaluator", b"evaluator", "evaluators", b"evaluators", "flags", b"flags"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 

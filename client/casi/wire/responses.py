@@ -34,6 +34,8 @@ def decode_result(message: pb.Result) -> Result:
         decode_stated_options(message.options, message.evaluator_name),
         message.evaluator,
         message.tolerance,
+        np.array(message.agreement[:]),
+        message.reward_mismatches,
     )
 
 
@@ -70,7 +72,8 @@ def decode_description(message: pb.DescribeResponse) -> ServerInfo:
         for each in message.evaluators
     }
     kind = next((each.kind for each in by_name.values()), None)
-    return ServerInfo(decode_stated_options(message.defaults), message.evaluator, kind, by_name)
+    defaults, flags = decode_stated_options(message.defaults), decode_options(message.flags)
+    return ServerInfo(defaults, message.evaluator, kind, by_name, flags)
 
 
 def decode_budget(message: pb.Budget) -> Budget:

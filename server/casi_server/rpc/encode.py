@@ -11,8 +11,10 @@ from casi.credit.outcomes import Outcome
 from casi.credit.rules import BUILT_IN_OPTIONS
 from casi.options import Options
 from casi.v1 import credit_pb2 as pb
+from casi.wire.requests import encode_options
 from casi.wire.responses import encode_error, encode_stated_options
 from casi_server.batches import Batch
+from casi_server.outcome_metrics import reward_mismatches
 from casi_server.service import Answer, Refusal, Service
 
 
@@ -39,7 +41,10 @@ def encode_description(service: Service) -> pb.DescribeResponse:
     ]
     first = evaluators[0]
     return pb.DescribeResponse(
-        defaults=first.defaults, evaluator=first.evaluator, evaluators=evaluators
+        defaults=first.defaults,
+        evaluator=first.evaluator,
+        evaluators=evaluators,
+        flags=encode_options(service.flags),
     )
 
 
@@ -63,9 +68,12 @@ def _results(answer: Answer, defaults: Options) -> list[pb.AssignResponse]:
     for message, request in zip(messages, batch.requests, strict=True):
         message.id, message.evaluator_calls = request.id, request.calls
     if outcome:
-        by_group = outcome.group_stds.tolist(), outcome.tolerances.tolist()
-        for message, std, tolerance in zip(messages, *by_group, strict=True):
-            message.group_std, message.tolerance = std, tolerance
+        by_group = outcome.group_stds, outcome.tolerances, reward_mismatches(batch, outcome)
+        for message, agreement, *numbers in zip(
+            messages, outcome.agreement, *(each.tolist() for each in by_group), strict=True
+        ):
+            message.group_std, message.tolerance, message.reward_mismatches = numbers
+            message.agreement.extend(agreement)
         _fill([messages[group].rollouts.add() for group in batch.groups.tolist()], batch, outcome)
     for position, pool in enumerate(answer.pools):
         ranked = pb.RankedPool(keys=pool.keys, gains=pool.gains)

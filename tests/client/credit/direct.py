@@ -6,12 +6,9 @@ import casi
 from casi.credit import top_k
 from casi.credit.outcomes import credit, shape
 from casi.credit.plans import plan_table
-from casi.credit.rules import BUILT_IN_TOLERANCE, OptionsInForce, Rules
+from casi.credit.rules import BUILT_IN_TOLERANCE, DEFAULTS, Rules
 from casi.credit.snapshot import Snapshot
 from casi.credit.table import tabulate
-from casi.options import DECLARATIONS
-
-DEFAULTS = OptionsInForce(**{name: each.default for name, each in DECLARATIONS.items()})
 
 
 def rules_of(options):
