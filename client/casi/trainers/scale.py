@@ -1,4 +1,4 @@
-"""Gives the shifts the unit of a trainer that does not standardise its advantages."""
+"""Scales a step's shifts: by trust, and into the unit of advantages that were not standardised."""
 
 from __future__ import annotations
 
@@ -6,28 +6,29 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from casi.results import Result, RolloutResult
 
 
-def in_units_of_advantage(
-    results: Sequence[Result | None], advantages: Sequence[Sequence[float]]
-) -> list[Result | None]:
-    """Multiplies each group's shifts by what standardising would have divided its advantages by.
+def units_of_advantage(advantages: Sequence[Sequence[float]]) -> list[float]:
+    """For each group, what standardising would have divided its advantages by.
 
     A group with equal rewards has no unit of its own, and takes the mean of the step's.
     """
     spreads = [float(np.std(each, ddof=1)) if len(set(each)) > 1 else 0.0 for each in advantages]
     mean = sum(spreads) / max(len(spreads), 1)
-    return [
-        result
-        and dataclasses.replace(
-            result, rollouts=[_scaled(rollout, spread or mean) for rollout in result.rollouts]
-        )
-        for result, spread in zip(results, spreads, strict=True)
-    ]
+    return [spread or mean for spread in spreads]
 
 
-def _scaled(rollout: RolloutResult, unit: float) -> RolloutResult:
+def scaled(result: Result, trusts: Sequence[NDArray[np.float64]], unit: float) -> Result:
+    """`trusts` has an array by action for each rollout."""
+    rollouts = [_scaled(r, unit * trust) for r, trust in zip(result.rollouts, trusts, strict=True)]
+    return dataclasses.replace(result, rollouts=rollouts)
+
+
+def _scaled(rollout: RolloutResult, factors: NDArray[np.float64]) -> RolloutResult:
+    if (factors == 1).all():
+        return rollout
     shifts = rollout.advantages - rollout.base_advantage
-    return dataclasses.replace(rollout, advantages=rollout.base_advantage + unit * shifts)
+    return dataclasses.replace(rollout, advantages=rollout.base_advantage + factors * shifts)

@@ -23,8 +23,9 @@ from casi.trainers.agents import AgentPools, has_turns, with_turns
 from casi.trainers.budget import BudgetWait
 from casi.trainers.guard import Guard
 from casi.trainers.record import CreditedAction, Record
-from casi.trainers.scale import in_units_of_advantage
+from casi.trainers.scale import scaled, units_of_advantage
 from casi.trainers.statistics import credit_statistics, token_statistics
+from casi.trainers.trust import Trust, with_trainer_defaults
 
 _logger = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class Shaper:
         find: Finder | None = None,
         *,
         options: Options | None = None,
+        trust: float | None = None,
         fall_back_on: type[CasiError] | tuple[type[CasiError], ...] = (),
         wait_for_budget: float = 0.0,
         patience: int = 10,
@@ -59,7 +61,10 @@ class Shaper:
             client: Its timeout is how long a step waits for a service that is unreachable.
             find: Finds the actions in a completion's text. Leave it out for an agent, whose actions
                 are the calls of its `casi.search_tool`, and whose pool is all that it read.
-            options: These apply where a group does not set its own.
+            options: These apply where a group does not set its own. Unless they, or the
+                server's flags, name a `backend` or a `method`, the rule that trains best is used.
+            trust: The share of the shifts to apply, from 0 to 1. By default it follows, for each
+                turn, how well what that turn added has lately predicted the reward.
             fall_back_on: A group that fails with one of these errors keeps its plain advantages,
                 and is counted. Any other failure is raised.
             wait_for_budget: Seconds to wait for a spent budget to be raised, before failing.
@@ -74,6 +79,8 @@ class Shaper:
         self._budget = BudgetWait(wait_for_budget, client.run)
         self._pools = AgentPools(client)
         self._guard = Guard(patience)
+        self._trust = Trust(trust, patience)
+        self._with_defaults: dict[Options, Options] = {}
         self._calls_reported = client.evaluator_calls
         self._rewards_are_values = False
 
@@ -109,9 +116,10 @@ class Shaper:
         self._guard.check_wiring(completions, snapshots, owners, self.find is not None)
         if training:
             self._guard.check_actions(completions, snapshots)
-        sent, results, offsets = self._credited(groups)
-        if not standardised:
-            results = in_units_of_advantage(results, list(map(_plain_advantages, groups)))
+        results, offsets = self._credited(groups)
+        if training:
+            self._trust.update([result for result in results if result])
+        results, trust = self._trusted(groups, results, standardised)
         rollouts: list[RolloutResult | float] = []
         for group, result in zip(groups, results, strict=True):
             rollouts.extend(result.rollouts if result else _plain_advantages(group))
@@ -119,19 +127,22 @@ class Shaper:
         if self.record:
             self.record.add_credit(groups, offsets, actions)
         statistics = {
-            **credit_statistics(sent, results),
+            **credit_statistics(results),
             **token_statistics(rollouts, owners, completions),
+            "trust": trust,
             "evaluator_calls": self._new_calls(),
             "seconds": time.perf_counter() - started,
         }
         if training:
             self._guard.check_values(rollouts, snapshots)
-            self._guard.check_shaping(statistics["shaped_rollouts"])
+            self._trust.warn_if_lost(trust)
+            if trust:
+                self._guard.check_shaping(statistics["shaped_rollouts"])
         metrics = {f"casi/{name}": number for name, number in statistics.items()}
         return Shaped(rollouts, owners, metrics, actions)
 
-    def _credited(self, groups: list[Group]) -> tuple[list[Group], list[Result | None], list[int]]:
-        """The groups as sent, their results (None to fall back), and their places in the record."""
+    def _credited(self, groups: list[Group]) -> tuple[list[Result | None], list[int]]:
+        """The groups' results (None to fall back), and their places in the record."""
         replies: list[Result | CasiError] = []
         try:
             groups = self._prepared(groups)
@@ -149,10 +160,38 @@ class Shaper:
         if failures := [reply for reply in replies if isinstance(reply, CasiError)]:
             message = "%d of %d groups keep their plain advantages: %r"
             _logger.warning(message, len(failures), len(groups), failures[-1])
-        return groups, [each if isinstance(each, Result) else None for each in replies], offsets
+        return [each if isinstance(each, Result) else None for each in replies], offsets
+
+    def _trusted(
+        self, groups: Sequence[Group], results: Sequence[Result | None], standardised: bool
+    ) -> tuple[list[Result | None], float]:
+        """The results with the shifts that the trainer applies, and the actions' mean trust."""
+        by_turn = self._trust.by_turn()
+        trusts = [
+            [
+                by_turn.take([a.turn or 0 for a in each.actions], mode="clip")
+                for each in group.rollouts
+            ]
+            for group in groups
+        ]
+        advantages = list(map(_plain_advantages, groups))
+        units = [1.0] * len(groups) if standardised else units_of_advantage(advantages)
+        every = np.concatenate([[], *itertools.chain.from_iterable(trusts)])
+        return [
+            result and scaled(result, *factors)
+            for result, *factors in zip(results, trusts, units, strict=True)
+        ], float(every.mean() if len(every) else by_turn[0])
+
+    def _in_force(self, given: Options) -> Options:
+        if given not in self._with_defaults:
+            options = given.over(self._options)
+            if not (options.backend or options.method):
+                options = with_trainer_defaults(options, self.client.describe().flags)
+            self._with_defaults[given] = options
+        return self._with_defaults[given]
 
     def _prepared(self, groups: Sequence[Group]) -> list[Group]:
-        groups = [dataclasses.replace(g, options=g.options.over(self._options)) for g in groups]
+        groups = [dataclasses.replace(g, options=self._in_force(g.options)) for g in groups]
         return groups if self.find else list(map(self._pools.as_read, groups))
 
     def _without_unrelated_rewards(self, group: Group) -> Group:

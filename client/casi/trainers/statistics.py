@@ -8,33 +8,32 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from casi.groups import Group
 from casi.results import Result, RolloutResult
 from casi.tokens import SHARED, Completion
 
-_REWARD_TOLERANCE = 1e-6  # trainers hold rewards as float32
 
-
-def credit_statistics(
-    groups: Sequence[Group], replies: Sequence[Result | None]
-) -> dict[str, float]:
+def credit_statistics(replies: Sequence[Result | None]) -> dict[str, float]:
     """What the service gave. A group that fell back has no reply."""
-    served = [group for group, reply in zip(groups, replies, strict=True) if reply]
-    rewards = [rollout.reward for group in served for rollout in group.rollouts]
-    spreads = [reply.group_std for reply in replies if reply]
-    rollouts = [rollout for reply in replies if reply for rollout in reply.rollouts]
+    served = [reply for reply in replies if reply]
+    spreads = [reply.group_std for reply in served]
+    rollouts = [rollout for reply in served for rollout in reply.rollouts]
+    wasted = np.concatenate([[], *(each for reply in served for each in reply.wasted())])
+    agreement = np.concatenate([[], *(reply.agreement for reply in served)])
+    agreement = agreement[~np.isnan(agreement)]
     credits = np.concatenate([[], *(rollout.credits for rollout in rollouts)])
     shifts = np.concatenate([[], *(each.advantages - each.base_advantage for each in rollouts)])
     return {
-        "groups": len(groups),
-        "fallback_groups": len(groups) - len(served),
+        "groups": len(replies),
+        "fallback_groups": len(replies) - len(served),
         "groups_without_spread": spreads.count(0),
         "rollouts": len(rollouts),
         "rollouts_without_actions": sum(not len(rollout.credits) for rollout in rollouts),
         "estimated_rollouts": sum(not rollout.exact for rollout in rollouts),
-        "reward_mismatches": sum(map(_differs, rewards, rollouts)),
+        "reward_mismatches": sum(reply.reward_mismatches for reply in served),
         "actions": len(credits),
         "negative_credit_actions": int((credits < 0).sum()),
+        "wasted_share": float(wasted.sum()) / max(len(wasted), 1),
+        "agreement": float(agreement.mean()) if len(agreement) else math.nan,
         "credit_std": sum(spreads) / max(len(spreads), 1),
         "mean_abs_shift": float(np.abs(shifts).sum()) / max(len(shifts), 1),
     }
@@ -60,9 +59,3 @@ def token_statistics(
         "failed_calls": sum(each.failed_calls for each in completions),
         "truncated_calls": sum(each.truncated_calls for each in completions),
     }
-
-
-def _differs(reward: float | None, rollout: RolloutResult) -> bool:
-    return reward is not None and not math.isclose(
-        reward, rollout.value, rel_tol=_REWARD_TOLERANCE, abs_tol=_REWARD_TOLERANCE
-    )

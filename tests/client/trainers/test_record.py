@@ -16,7 +16,9 @@ def path(tmp_path):
 
 
 def job(client, path, *ids, resume=None):
-    shaper = Shaper(client, tagged("search"), record=path)
+    shaper = Shaper(
+        client, tagged("search"), options=casi.Options(method="shapley"), trust=1.0, record=path
+    )
     if resume:
         shaper.record.rewind(*resume)
     for id in ids:

@@ -20,7 +20,10 @@ def group(*actions, reward=None, **fields):
 
 
 def shaper(client, **settings):
-    return Shaper(client, tagged("search"), **settings)
+    settings["options"] = settings.get("options", casi.Options()).over(
+        casi.Options(method="shapley")
+    )
+    return Shaper(client, tagged("search"), trust=1.0, **settings)
 
 
 def test_a_draft_in_reasoning_takes_none_of_the_real_calls_credit(client):
@@ -52,6 +55,9 @@ def test_a_step_is_credited_and_counted(client):
             "reward_mismatches": 1,
             "actions": 4,
             "negative_credit_actions": 2,
+            "wasted_share": 0.5,
+            "agreement": np.nan,
+            "trust": 1,
             "credit_std": 4 / 3,
             "mean_abs_shift": 0.2,
             "shaped_rollouts": 1,
@@ -60,7 +66,8 @@ def test_a_step_is_credited_and_counted(client):
             "excess_actions": 3,
             "failed_calls": 0,
             "truncated_calls": 0,
-        }
+        },
+        nan_ok=True,
     )
 
 
@@ -88,7 +95,10 @@ def test_groups_are_recorded_with_their_options_even_if_they_fail(client, tmp_pa
     with pytest.raises(casi.InvalidInputError, match=r"^group 'broken': rollout 0"):
         credit.shape([group(GOOD, BROKEN, id="broken")], [BOTH])
     first, second = read_groups(record)
-    assert (first.options, first.rollouts[0].reward) == (casi.Options(beta=2, top_k=1), 3)
+    assert (first.options, first.rollouts[0].reward) == (
+        casi.Options(method="shapley", beta=2, top_k=1),
+        3,
+    )
     assert client.assign(first).rollouts[0].fingerprint == shaped.rollouts[0].fingerprint
     assert second.id == "broken"
 

@@ -20,7 +20,7 @@ SNAPSHOT = [casi.Action("a", ["d1"], [2.0], [3.0]), casi.Action("b", ["d2"], [1.
 @pytest.fixture
 def shaper(server):
     with casi.Client(server.address) as client:
-        yield Shaper(client, FIND, options=casi.Options(beta=0.25))
+        yield Shaper(client, FIND, options=casi.Options(method="shapley", beta=0.25), trust=1.0)
 
 
 def row(key, text, advantage, extras):
