@@ -8,7 +8,9 @@ from casi.errors import InvalidInputError
 MAX_GROUP_BYTES = 128 * 2**20
 MAX_MESSAGE_BYTES = MAX_GROUP_BYTES + 2**20  # a full group and its envelope
 MAX_ROLLOUTS = 1024
-MAX_ACTIONS = 64  # a subset is a 64-bit mask
+MAX_ACTIONS = 900  # in a rollout with turns; so many reciprocal ranks still add up in 44 bits
+MAX_MASK_ACTIONS = 64  # in a rollout without turns, since a subset is a 64-bit mask
+MAX_TURN_ACTIONS = 62  # in each turn of a rollout with more than that
 MAX_CANDIDATES = 8192  # for one action
 MAX_GROUP_CANDIDATES = 2**22
 MAX_FIELDS = 2**19  # a group's texts, payloads, context entries and unpacked keys

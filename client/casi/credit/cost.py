@@ -9,7 +9,7 @@ from casi.credit.methods import METHODS, Cost
 from casi.credit.rules import Rules
 from casi.credit.subsets import Turn
 from casi.credit.table import Table
-from casi.errors import InvalidInputError
+from casi.credit.validation import check_work
 
 
 @functools.lru_cache(maxsize=4096)
@@ -51,16 +51,11 @@ class Workload:
         if not rules.built_in:
             pools = 1 if rules.backend.needs_gains else rollout_cost(turns, rules).subsets
             self._pool_entries += rollouts * pools * min(candidates, rules.depth or candidates)
-        for what, amount, limit in (
-            ("actions times candidates", self._cells, limits.MAX_TABLE_CELLS),
-            ("subsets times candidates", self._work, limits.MAX_WORK),
-            ("candidates in pools for the evaluator", self._pool_entries, limits.MAX_POOL_ENTRIES),
-        ):
-            if amount > limit:
-                raise InvalidInputError(
-                    f"the group is too much work: its {what} pass the limit of {limit:,}; send "
-                    "fewer rollouts, actions or candidates, or use the backend pr_filter"
-                )
+        check_work("actions times candidates", self._cells, limits.MAX_TABLE_CELLS)
+        check_work("subsets times candidates", self._work, limits.MAX_WORK)
+        check_work(
+            "candidates in pools for the evaluator", self._pool_entries, limits.MAX_POOL_ENTRIES
+        )
 
     def add_table(self, table: Table) -> None:
         self.add(table.turns, int(table.widths.sum()) // len(table.widths), len(table.widths))

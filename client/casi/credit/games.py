@@ -21,7 +21,7 @@ from casi.credit.subsets import (
     ordered_sum,
 )
 from casi.credit.table import Table
-from casi.limits import MAX_ACTIONS
+from casi.limits import MAX_MASK_ACTIONS
 from casi.options import Backend
 
 _CHUNK_CELLS = 2**18
@@ -182,4 +182,4 @@ def _marginals(actions: int, odds: Odds) -> list[tuple[Indexes, Indexes, Floats]
 
 @functools.cache
 def _odds_of_none(odds: Odds) -> Floats:
-    return np.array([odds(max(finders, 1), 0) for finders in range(MAX_ACTIONS + 1)], float)
+    return np.array([odds(max(finders, 1), 0) for finders in range(MAX_MASK_ACTIONS + 1)], float)

@@ -15,21 +15,22 @@ from casi.credit.noise import without_noise
 from casi.credit.plans import Plan
 from casi.credit.rules import Rules
 from casi.credit.snapshot import FLOAT32_EPSILON, Snapshot, were_float32
-from casi.credit.subsets import Floats, Indexes, Turn, numbered
+from casi.credit.subsets import Floats, Indexes, numbered
 from casi.credit.top_k import largest_kept
 from casi.limits import MAX_ACTIONS
 
 
 @dataclass(frozen=True)
 class Credited:
-    """A block of rollouts' credit. Every array has a row for each rollout."""
+    """A block of rollouts' credit. The arrays go by rollout."""
 
     positions: Indexes
-    turns: tuple[Turn, ...]
+    start: int
+    """The first action that is credited."""
     values: Floats
-    """(rollouts, turns) v(E + turn). The last is v(all)."""
-    credits: Floats
-    standard_errors: Floats
+    by_action: Floats
+    """(4, rollouts, actions) The credits; their standard errors; and at each turn's first action,
+    v(E) and what the turn added to it. At other actions v(E) is NaN."""
     exact: bool
     subset_values: Floats | None
     magnitudes: Floats
@@ -69,7 +70,13 @@ def credit(plan: Plan, evaluated: Floats) -> Credited:
     """`evaluated` is by column if the backend needs gains, and otherwise by `plan.pooled`."""
     table, rules = plan.table, plan.rules
     game = rules.backend.of(table, plan.valued, evaluated)
-    credits, errors = np.empty((2, len(table.positions), table.actions))
+    after = game.subset_values(np.array([2**turn.stop - 1 for turn in table.turns], np.uint64))
+    credits, errors, earlier, added = np.zeros((4, len(table.positions), table.actions))
+    if table.actions:
+        firsts = [turn.start for turn in table.turns]
+        earlier[:] = np.nan
+        earlier[:, 0], earlier[:, firsts[1:]] = 0, after[:, :-1]
+        added[:, firsts] = after - earlier[:, firsts]
     for turn, each in zip(table.turns, plan.turns, strict=True):
         within = game.turn(turn) if len(table.turns) > 1 else game
         credits[:, turn.actions], errors[:, turn.actions] = each.credit(within, table.positions)
@@ -79,10 +86,9 @@ def credit(plan: Plan, evaluated: Floats) -> Credited:
         magnitudes = np.maximum(magnitudes, largest_kept(table))
     return Credited(
         table.positions,
-        table.turns,
-        game.subset_values(np.array([2**turn.stop - 1 for turn in table.turns], np.uint64)),
-        credits,
-        errors,
+        table.start,
+        after[:, -1],
+        np.stack([credits, errors, earlier, added])[:, :, table.own],
         all(each.exact for each in plan.turns),
         game.subset_values(plan.valued) if rules.options.return_subset_values else None,
         magnitudes,
@@ -100,18 +106,20 @@ def shape(
     """A_i = A + beta * z_i, given each rollout's snapshot, group and advantage A."""
     bounds = np.cumsum([0] + [len(snapshot.counts) for snapshot in snapshots])
     rollouts = np.arange(len(snapshots)).repeat(bounds[1:] - bounds[:-1])
-    values, magnitudes = np.empty((2, len(snapshots)))
-    credits, errors = np.empty((2, len(rollouts)))
-    exact, narrow = np.empty((2, len(snapshots)), bool)
+    values, magnitudes = np.zeros((2, len(snapshots)))
+    by_action = np.empty((4, len(rollouts)))
+    exact, narrow = np.ones((2, len(snapshots)), bool)
     subset_values: dict[int, Floats] = {}
     for block in blocks:
         rows = block.positions
-        values[rows], magnitudes[rows] = block.values[:, -1], block.magnitudes
-        exact[rows], narrow[rows] = block.exact, block.were_float32
-        actions = bounds[rows, None] + np.arange(block.credits.shape[1])
-        credits[actions], errors[actions] = block.credits, block.standard_errors
+        values[rows], narrow[rows] = block.values, block.were_float32
+        magnitudes[rows] = np.maximum(magnitudes[rows], block.magnitudes)
+        exact[rows] &= block.exact
+        actions = bounds[rows, None] + block.start + np.arange(block.by_action.shape[2])
+        by_action[:, actions] = block.by_action
         if block.subset_values is not None:
             subset_values.update(zip(rows.tolist(), block.subset_values, strict=True))
+    credits, errors, earlier, added = by_action
 
     firsts = groups.searchsorted(np.arange(groups[-1] + 1))
     epsilons = np.maximum([each.rounding() for each in snapshots], narrow * FLOAT32_EPSILON)
@@ -132,10 +140,14 @@ def shape(
         stds *= group_stds(centred, of_group, units, tolerances) > 0
     scaled = centred / np.where(stds > 0, stds, np.inf)[of_group]
     offsets = peers.apply(lambda u: project(u, rules.options.kappa), scaled)
+
+    leads = np.flatnonzero(~np.isnan(earlier) & (turns < MAX_ACTIONS))
+    unit, where = units[of_group[leads]], (of_group[leads], turns[leads])
+    columns = added[leads] / unit, earlier[leads] / unit, base[rollouts[leads]]
     return Outcome(
         group_stds=stds,
         tolerances=tolerances,
-        agreement=_by_turn(blocks, turns, bounds, groups, base, units, tolerances),
+        agreement=_agreement_by_turn(*columns, *where, tolerances),
         bounds=bounds,
         values=values,
         exact=exact,
@@ -149,32 +161,20 @@ def shape(
     )
 
 
-def _by_turn(
-    blocks: Sequence[Credited],
-    turns: Indexes,
-    bounds: Indexes,
+def _agreement_by_turn(
+    added: Floats,
+    earlier: Floats,
+    advantages: Floats,
     groups: Indexes,
-    base: Floats,
-    units: Floats,
+    turns: Indexes,
     tolerances: Floats,
 ) -> list[list[float]]:
-    """Each group's agreement, up to its last turn. `turns` has each action's number."""
-    before, after = np.zeros((2, len(turns)))
-    starts_turn = np.zeros(len(turns), bool)
-    for block in blocks:
-        if block.credits.size:
-            firsts = bounds[block.positions, None] + [turn.start for turn in block.turns]
-            starts_turn[firsts], after[firsts] = True, block.values
-            before[firsts[:, 1:]] = block.values[:, :-1]
-    actions = np.flatnonzero(starts_turn & (turns < MAX_ACTIONS))
-    rollouts, turns = bounds.searchsorted(actions, side="right") - 1, turns[actions]
-    groups, lengths = groups[rollouts], np.ones(len(units), np.intp)
+    """For each group, up to its last turn. All but `tolerances` go by a rollout's turn."""
+    lengths = np.ones(len(tolerances), np.intp)
     np.maximum.at(lengths, groups, turns + 1)
     ends = lengths.cumsum()
-    earlier = before[actions] / units[groups]
-    added = after[actions] / units[groups] - earlier
     sets = (ends - lengths)[groups] + turns
-    flat = agreement(added, earlier, base[rollouts], sets, tolerances.repeat(lengths)).tolist()
+    flat = agreement(added, earlier, advantages, sets, tolerances.repeat(lengths)).tolist()
     return [flat[start:end] for start, end in itertools.pairwise([0, *ends.tolist()])]
 
 

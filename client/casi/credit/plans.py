@@ -11,7 +11,7 @@ import numpy as np
 from casi.credit.methods import METHODS, TurnPlan
 from casi.credit.rules import Rules
 from casi.credit.snapshot import Snapshot
-from casi.credit.subsets import Masks, Turn, every_subset
+from casi.credit.subsets import Masks, Turn, every_subset, masks_of
 from casi.credit.table import Table
 from casi.credit.turns import TurnTable
 
@@ -35,6 +35,20 @@ class Plan:
     def pooled(self) -> Masks:
         """The subsets whose pools the evaluator is given."""
         return self.rules.backend.pooled(self.valued)
+
+    def count_pools(self) -> list[int]:
+        """For each rollout, its non-empty pools. An action that found nothing makes no new one."""
+        table = self.table
+
+        def count(finders: int) -> int:
+            pools = set((self.pooled & np.uint64(finders)).tolist()) - {0}
+            if table.start:  # earlier windows have the pools of its first action and of all
+                pools -= {finders, finders & 1}
+            return len(pools)
+
+        by_rollout = masks_of(np.logical_or.reduce(table.found, axis=2)).tolist()
+        counts = {finders: count(finders) for finders in set(by_rollout)}
+        return [counts[finders] for finders in by_rollout]
 
     def take(self, rows: Sequence[int]) -> Plan:
         return replace(self, table=self.table.take(rows))

@@ -12,7 +12,7 @@ from casi.credit.keys import Words
 from casi.credit.subsets import Floats, Indexes, Masks, fold_subsets, runs
 from casi.credit.table import RRF_UNIT, Table
 
-_COLUMN_BITS = 20  # enough for one rollout's candidates, and leaves 43 for a fused score
+_COLUMN_BITS = 19  # enough for one rollout's candidates, and leaves 44 for a fused score
 _CHUNK_CELLS = 2**18
 _HALF, _LOW_HALF = np.uint64(32), np.uint64(2**32 - 1)
 

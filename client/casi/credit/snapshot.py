@@ -107,7 +107,8 @@ def fingerprint(snapshot: Snapshot) -> bytes:
             present |= 1 << bit
             parts.append(column)
     actions = len(snapshot.counts)
+    bits = unscored.to_bytes(max(-(-actions // 8), 8), "little")
     header = struct.pack(
-        f"<6sBQI{actions}I", b"casi/1", present, unscored, actions, *snapshot.counts
+        f"<6sB{len(bits)}sI{actions}I", b"casi/1", present, bits, actions, *snapshot.counts
     )
     return xxhash.xxh3_128_digest(b"".join([header, *parts]))

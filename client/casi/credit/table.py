@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,9 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from casi import limits
 from casi.credit.snapshot import Snapshot
 from casi.credit.subsets import Floats, Indexes, Turn, masks_of
-from casi.credit.validation import Entries, read_entries
+from casi.credit.validation import Entries, check_work, read_entries
+from casi.errors import InvalidInputError
 from casi.options import Fusion
 
 RRF_UNIT = 2**40
@@ -43,10 +46,19 @@ class Table:
     """(rollouts, columns)"""
     entries: Indexes
     """(rollouts, columns) An entry of the snapshot that lists the candidate."""
+    start: int = 0
+    is_window: bool = False
+    """A window has only some turns of its rollout, from the action `start`. Before them is one
+    action that stands for all the earlier ones, and after them one for all the later ones."""
 
     @property
     def actions(self) -> int:
         return int(self.scores.shape[1])
+
+    @property
+    def own(self) -> slice:
+        """The actions that are the snapshot's own, and so get credit."""
+        return slice(1, -1) if self.is_window else slice(None)
 
     @property
     def found(self) -> NDArray[np.bool_]:
@@ -68,6 +80,8 @@ class Table:
             self.scores[rows, :, :width],
             self.values[rows, :width],
             self.entries[rows, :width],
+            self.start,
+            self.is_window,
         )
 
 
@@ -83,11 +97,15 @@ def tabulate(snapshots: Sequence[Snapshot], fusion: Fusion, depth: int | None) -
         longest = max(snapshot.counts, default=0)
         shapes[len(snapshot.counts), max(longest.bit_length(), 5)].append(position)
     for (actions, length_bits), positions in shapes.items():
-        step = max(_BLOCK_ENTRIES // (max(actions, 1) << length_bits), 1)
+        is_long = actions > limits.MAX_MASK_ACTIONS
+        step = 1 if is_long else max(_BLOCK_ENTRIES // (max(actions, 1) << length_bits), 1)
         for start in range(0, len(positions), step):
             block = positions[start : start + step]
             entries = read_entries([snapshots[position] for position in block], fusion)
-            yield from _by_turns(_table(entries, np.array(block), fusion, depth), snapshots)
+            table = _table(entries, np.array(block), fusion, depth)
+            yield from (
+                _windows(table, snapshots[block[0]]) if is_long else _by_turns(table, snapshots)
+            )
 
 
 def _by_turns(table: Table, snapshots: Sequence[Snapshot]) -> Iterator[Table]:
@@ -96,6 +114,39 @@ def _by_turns(table: Table, snapshots: Sequence[Snapshot]) -> Iterator[Table]:
         alike[snapshots[position].split_turns()].append(row)
     for turns, rows in alike.items():
         yield replace(table if len(alike) == 1 else table.take(rows), turns=turns)
+
+
+def _windows(table: Table, snapshot: Snapshot) -> Iterator[Table]:
+    """Splits a rollout whose subsets do not fit a mask.
+
+    A subset holds all of the earlier turns or none of the later ones, so either can be one action.
+    """
+    runs: list[list[Turn]] = []
+    for turn in snapshot.split_turns():
+        if turn.size > limits.MAX_TURN_ACTIONS:
+            raise InvalidInputError(
+                f"rollout {snapshot.index}: {table.actions} actions, {turn.size} of them in one "
+                f"turn; the limit is {limits.MAX_MASK_ACTIONS} actions, or {limits.MAX_ACTIONS} "
+                f"in turns of at most {limits.MAX_TURN_ACTIONS}"
+            )
+        if not runs or turn.stop - runs[-1][0].start > limits.MAX_TURN_ACTIONS:
+            runs.append([])
+        runs[-1].append(turn)
+    for run in runs:
+        start, stop = run[0].start, run[-1].stop
+        earlier, own, later = np.split(table.scores, [start, stop], axis=1)
+        scores = np.hstack([_merged(earlier, table.fusion), own, _merged(later, table.fusion)])
+        stops = [0, 1, *(turn.stop - start + 1 for turn in run), stop - start + 2]
+        turns = tuple(itertools.starmap(Turn, itertools.pairwise(stops)))
+        yield replace(table, turns=turns, scores=scores, start=start, is_window=True)
+
+
+def _merged(scores: Floats, fusion: Fusion) -> Floats:
+    """The scores of one action whose pool is that of all these."""
+    best: Floats = scores.max(axis=1, keepdims=True, initial=-np.inf)
+    if fusion != "rrf":
+        return best
+    return np.where(best > 0, scores.clip(min=0).sum(axis=1, keepdims=True), best)
 
 
 def _table(entries: Entries, positions: Indexes, fusion: Fusion, depth: int | None) -> Table:
@@ -117,6 +168,7 @@ def _table(entries: Entries, positions: Indexes, fusion: Fusion, depth: int | No
     column_of = np.empty(len(needed), np.intp)
     column_of[columns[is_column]] = np.nonzero(is_column)[1]
     kept = np.flatnonzero(needed.take(candidates))
+    check_work("actions times candidates", len(counts) * columns.shape[1], limits.MAX_TABLE_CELLS)
     table = np.full((len(counts), columns.shape[1]), -np.inf)
     table[lists.take(kept), column_of.take(candidates.take(kept))] = scores.take(kept)
     return Table(

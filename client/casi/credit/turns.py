@@ -97,7 +97,8 @@ class TurnTable:
     def refusal(self, row: int, problem: object) -> InvalidInputError:
         snapshot = self._snapshot(row)
         is_whole = self.turn.size == self.table.actions
-        turn = "" if is_whole else f", turn {snapshot.turns[self.turn.start]}"
+        action = self.table.start + self.turn.start - self.table.is_window
+        turn = "" if is_whole else f", turn {snapshot.turns[action]}"
         return InvalidInputError(f"rollout {snapshot.index}{turn}: {problem}")
 
     def _snapshot(self, row: int) -> Snapshot:

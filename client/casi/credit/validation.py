@@ -80,6 +80,14 @@ def read_entries(snapshots: Sequence[Snapshot], fusion: Fusion) -> Entries:
     return Entries(counts, starts, rollouts, words, candidates, scores, values)
 
 
+def check_work(what: str, amount: int, limit: int) -> None:
+    if amount > limit:
+        raise InvalidInputError(
+            f"the group is too much work: its {what} pass the limit of {limit:,}; send "
+            "fewer rollouts, actions or candidates, or use the backend pr_filter"
+        )
+
+
 def _out_of_range(name: str, number: float, allowed: str) -> str:
     if np.isnan(number):
         return f"the {name} is missing (nan); give it a number, or leave the candidate out"

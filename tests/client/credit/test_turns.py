@@ -139,3 +139,47 @@ def test_each_group_of_a_stream_has_its_own_baseline(built_in):
 def test_bad_turns_are_refused(built_in, turns, words):
     with pytest.raises(casi.InvalidInputError, match=f"rollout 0. {words}"):
         built_in.assign(group_of(searches(turns, "bad")))
+
+
+@pytest.mark.parametrize("fusion", ["none", "max", "rrf"])
+@pytest.mark.parametrize("backend", ["pr_rerun", "pr_filter"])
+def test_a_rollout_of_more_actions_than_a_mask_has_bits_is_credited_whole(client, backend, fusion):
+    rng = np.random.default_rng(0)
+    scores, values = rng.permutation(400), rng.integers(0, 5, 400)
+    turns = np.repeat(np.arange(90), rng.integers(1, 3, 90)).tolist()
+    found = [rng.choice(3 * n + 4, 2, replace=False) % 400 for n in range(len(turns))]
+    actions = [
+        casi.Action("", keys, keys if fusion == "none" else scores[keys] + n, values[keys], turn=t)
+        for n, (keys, t) in enumerate(zip(found, turns, strict=True))
+    ]
+    options = casi.Options(backend=backend, method="loo", fusion=fusion, top_k=4)
+    whole = definition.gains(actions, options)
+
+    def value(chosen):
+        if backend == "pr_rerun":
+            return sum(definition.gains(chosen, options).values())
+        return sum(whole.get(key, 0) for key in {str(k) for each in chosen for k in each.keys})
+
+    expected = []
+    for action in actions:
+        so_far = [each for each in actions if each.turn <= action.turn]
+        expected.append(value(so_far) - value([each for each in so_far if each is not action]))
+    is_built_in = client.describe().kind == "builtin"
+    sent = options if is_built_in else replace(options, top_k=None)
+    group = casi.Group([casi.Rollout(actions, 0)], options=sent)
+    [rollout] = client.assign(group).rollouts
+    assert (rollout.credits.tolist(), rollout.value) == (expected, value(actions))
+    assert client.pools(group)[0].keys == [key for key, *_ in definition.pool(actions, fusion)]
+
+
+def test_three_hundred_turns_cost_three_hundred_calls(client):
+    actions = searches(range(300), "long")
+    result = client.assign(group_of(actions, actions[:65], actions[:2], method="loo"))
+    assert len(result.agreement) == len(result.rollouts[0].credits) == 300
+    assert client.plan(group_of(actions), cached=False) == 300
+
+
+@pytest.mark.parametrize("turns", [[None] * 65, [0, 1] + [2] * 63, range(901)])
+def test_too_many_actions_are_refused_with_the_limit(built_in, turns):
+    with pytest.raises(casi.InvalidInputError, match=r"actions.*900"):
+        built_in.assign(group_of(searches(turns, "many")))
