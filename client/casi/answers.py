@@ -1,41 +1,50 @@
 """Gold answers: whether a text holds one, and whether a prediction is one.
 
-Both follow the normalisation of SQuAD, which ALCE and FlashRAG share: case, punctuation, articles
-and spacing do not count. Where that gives a plainly wrong result, we depart from it. A decimal
-point counts, punctuation outside ASCII does not, only whole words and numbers are found, and an
-empty answer matches nothing.
+Texts are compared as `casi.spelling` reads them, and without articles. Only whole words and numbers
+are found, apart from the particles that some languages join to a word. An empty answer matches
+nothing.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import re
-import string
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from casi.errors import InvalidInputError
+from casi.spelling import fold, letters, readings
 
-Answers = str | Iterable[str]
+Answers = str | Iterable[Any] | Mapping[str, Any]
 
-_ARTICLES = ("a", "an", "the")
-_MARKS = re.escape(string.punctuation)
-_DECIMAL_POINT = r"(?<=\d)\.(?=\d)"
-_PUNCTUATION = re.compile(rf"(?!{_DECIMAL_POINT})[{_MARKS}]")
-_NOT_ASCII_OR_WORD = re.compile(r"[^\x00-\x7f\w]")
+_ARTICLES = frozenset(["a", "an", "the"])
+_IN_ANY_TEXT = _ARTICLES | {"yes", "no", "true", "false", "是", "否"}
 
-# Thai, Lao, Japanese and Chinese put no spaces between words, so any character may start one.
-_LETTER = rf"[^\s{_MARKS}\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]"
-_INSIDE_A_WORD = re.compile(rf"(?<={_LETTER}){_LETTER}|(?<=\d)[.,]\d|(?<=\d[.,])\d")
+# What may be joined to the front of a word in Arabic, Hebrew and Amharic.
+_PREFIX = re.compile("[وف]?[بكل]?(?:ال|لل)?|ו?(?:[כמ]?ש)?[בכלמ]?ה?|[የበለከ]")  # noqa: RUF001
+_DEFINITE = re.compile(r"^(?:ال|ה)(?=\w{3})")  # these articles change or go after a prefix
+# A word's end, a space, and what may be joined there.
+_SUFFIX = re.compile(
+    r".*[\u0621-\u064a] (?:ا|ه|ها|هم|ي|ية)"  # Arabic  # noqa: RUF001
+    # Korean, by how its particles and endings start
+    r"|.* [이가은는을를의에엔와과도만로으부까께한하했해할함였인일임입라란랑나며든처보밖마뿐들].*"
+    r"|.*[가-힣]{3} .+"
+    # Armenian, the scripts of India and Sri Lanka, Georgian, Amharic and Mongolian
+    r"|.*(?:[\u0561-\u0587\u0900-\u0dff\u10d0-\u10ff\u1820-\u18af]{4}|[\u1200-\u137f]{3}) .+"
+)
+
+_PARTS_OF_A_CALL = re.compile(r"""["<>\[\](){}:=\n]|(?<!\w)'|'(?!\w)""")
+_BEFORE_AN_ECHO = frozenset(["for", "match", "matched", "matches", "matching", "q", "query"])
 
 
 def normalize(text: str) -> str:
-    """The words of `text` in lower case, with no punctuation and, if others remain, no articles."""
-    words = _PUNCTUATION.sub("", _fold(text)).split()
-    return " ".join([word for word in words if word not in _ARTICLES] or words)
+    """The words of `text`, in lower case and with no punctuation or articles."""
+    _, words = readings(fold(text))
+    return unicodedata.normalize("NFKC", " ".join(_without_articles(words)))
 
 
 def exact_match(prediction: str, answers: Answers) -> bool:
@@ -46,21 +55,114 @@ def exact_match(prediction: str, answers: Answers) -> bool:
 
 def holds_answer(text: str, answers: Answers) -> bool:
     """Whether one of `answers` is in `text`: "4,210" is in "4210 people", "5" is not in "2.5"."""
-    return answer_labels([text], answers)[0]
-
-
-def answer_labels(texts: Iterable[str], answers: Answers) -> list[bool]:
-    """`holds_answer` for each of `texts`."""
-    patterns = [pattern for pattern in map(_pattern, set(list_answers(answers))) if pattern]
-    return [any(_found(pattern, text) for pattern in patterns) for text in map(_fold, texts)]
+    return any(map(Text(text).holds, list_answers(answers)))
 
 
 def list_answers(answers: object) -> list[str]:
     """Data sets give one answer or several, and a year or a count as a number."""
-    # A mapping, such as SQuAD's {"text": [...]}, is refused: its keys are not the answers.
-    several = isinstance(answers, Iterable) and not isinstance(answers, str | Mapping)
+    if isinstance(answers, Mapping) and "target" in answers:  # as Search-R1's data has them
+        answers = answers["target"]
+    several = isinstance(answers, Iterable) and not isinstance(answers, str | bytes | Mapping)
     given: Any = answers if several else [answers]
     return [_spelled(answer) for answer in given]
+
+
+@functools.lru_cache(maxsize=4096)
+def is_evidence(answer: str) -> bool:
+    """Whether it means anything that a passage holds this answer. Any passage may hold a "no"."""
+    words = normalize(answer)
+    if len(words) == 1 and words.isalpha() and unicodedata.east_asian_width(words) != "W":
+        return False  # a letter, where a Chinese or Korean character is a word
+    return bool(words) and words not in _IN_ANY_TEXT
+
+
+class Text:
+    """A text to look for answers in. Most hold none, and are never split into words."""
+
+    def __init__(self, text: str) -> None:
+        self._folded = fold(text)
+        self._letters = letters(self._folded)
+
+    def holds(self, answer: str, query: str = "") -> bool:
+        """Whether `answer` is here, other than in an echo of the `query` that returned the text.
+
+        A mention is an echo if it has two of the words that surround the answer in the query, or
+        all of them if there are fewer, or if it follows a word such as "for". Where the query is
+        the bare answer, the first mention is taken for the echo. `query` may be a whole tool call.
+        """
+        mentions = self._mentions(answer)
+        if not (mentions and Text(query)._mentions(answer)):
+            return bool(mentions)
+        parts = {query, *_PARTS_OF_A_CALL.split(query)}
+        asked = {mention for part in parts for mention in Text(part)._mentions(answer)}
+        if _BARE in asked:
+            mentions = mentions[1:]
+        return not all(mention.echoes(asked - {_BARE}) for mention in mentions)
+
+    def _mentions(self, answer: str) -> list[_Mention]:
+        needed, spellings = _spellings(answer)
+        if not all(map(self._letters.__contains__, needed)):
+            return []
+        for words in self._readings:
+            for spelling in spellings:
+                # An article at the end is none: "Vitamin A".
+                keeps_articles = spelling.rpartition(" ")[2] in _ARTICLES
+                kept = words if keeps_articles else [w for w in words if w not in _ARTICLES]
+                if mentions := list(_find(spelling, f" {' '.join(kept)} ")):
+                    return mentions
+        return []
+
+    @functools.cached_property
+    def _readings(self) -> tuple[list[str], list[str]]:
+        return readings(self._folded)
+
+
+class _Mention(NamedTuple):
+    """Up to two words on each side of an answer, nearest first."""
+
+    before: tuple[str, ...]
+    after: tuple[str, ...]
+
+    def echoes(self, asked: Iterable[_Mention]) -> bool:
+        return not _BEFORE_AN_ECHO.isdisjoint(self.before[:1]) or any(
+            sum(map(_words_in_common, self, each)) >= min(2, len(each.before + each.after))
+            for each in asked
+        )
+
+
+_BARE = _Mention((), ())
+
+
+def _words_in_common(one: Iterable[str], other: Iterable[str]) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
+
+
+def _find(spelling: str, text: str) -> Iterator[_Mention]:
+    """`text` has one space on each side of each word."""
+    start = 0
+    while (start := text.find(spelling, start + 1)) > 0:
+        end = start + len(spelling)
+        *before, prefix = text[max(start - 80, 0) : start].rsplit(" ", 3)
+        suffix, *after = text[end : end + 80].split(" ", 3)
+        if _PREFIX.fullmatch(prefix) and (not suffix or _SUFFIX.fullmatch(f"{spelling} {suffix}")):
+            yield _Mention(tuple(filter(None, before[:-3:-1])), tuple(filter(None, after[:2])))
+
+
+@functools.lru_cache(maxsize=4096)
+def _spellings(answer: str) -> tuple[list[bytes], list[str]]:
+    """The letters that a text needs if it is to hold an answer, and the ways to spell that."""
+    folded = _DEFINITE.sub("", fold(answer))
+    needed = [letters(word) for word in re.findall(r"\w+", folded) if word not in _ARTICLES]
+    spellings = [
+        " ".join(words if words[-1] in _ARTICLES else _without_articles(words))
+        for words in readings(folded)
+        if words
+    ]
+    return sorted(needed, key=len, reverse=True), list(dict.fromkeys(spellings))
+
+
+def _without_articles(words: list[str]) -> list[str]:
+    return [word for word in words[:-1] if word not in _ARTICLES] + words[-1:]
 
 
 def _spelled(answer: object) -> str:
@@ -69,53 +171,3 @@ def _spelled(answer: object) -> str:
     if isinstance(answer, Real) and answer == answer:  # NaN is a table's missing value
         return str(answer).removesuffix(".0")
     raise InvalidInputError(f"an answer is a string or a number, not {answer!r:.80}")
-
-
-def _fold(text: str) -> str:
-    """In lower case, with only ASCII for punctuation."""
-    if text.isascii():
-        return text.lower()
-    return _NOT_ASCII_OR_WORD.sub(_as_ascii, unicodedata.normalize("NFKC", text).casefold())
-
-
-def _as_ascii(found: re.Match[str]) -> str:
-    return "-" if unicodedata.category(found[0])[0] in "PS" else found[0]
-
-
-@functools.lru_cache(maxsize=4096)
-def _pattern(answer: str) -> re.Pattern[str] | None:
-    """Finds the answer however it is punctuated, which is faster than normalising every text."""
-    spelled = [(word, _PUNCTUATION.sub("", word)) for word in _fold(answer).split()]
-    words = [(word, bare) for word, bare in spelled if bare]
-    if not words:
-        return None
-    # An article at the end is none: "Vitamin A".
-    kept = [word for word, bare in words[:-1] if bare not in _ARTICLES] + [words[-1][0]]
-    space = rf"[\s{_MARKS}]+"
-    return re.compile(rf"{space}(?:(?:a|an|the){space})*".join(map(_word_pattern, kept)))
-
-
-def _word_pattern(word: str) -> str:
-    """Punctuation may come or go inside a word, and the answer's own may be a space instead."""
-    parts = [part for part in _PUNCTUATION.split(word) if part]
-    return rf"[\s{_MARKS}]*".join(map(_part_pattern, parts))
-
-
-def _part_pattern(part: str) -> str:
-    pattern = re.escape(part[0])
-    for before, after in itertools.pairwise(part):
-        if before.isdigit() and after.isdigit():
-            pattern += ",?"
-        elif "." not in (before, after):
-            pattern += "[-.'&/_]?"
-        pattern += re.escape(after)
-    return pattern
-
-
-def _found(pattern: re.Pattern[str], text: str) -> bool:
-    start = 0
-    while found := pattern.search(text, start):
-        if not any(_INSIDE_A_WORD.match(text, edge) for edge in found.span()):
-            return True
-        start = found.start() + 1
-    return False

@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from casi.answers import answer_labels
+from casi.answers import holds_answer, list_answers, normalize
 from casi.context.rounds import Round
 
 
 def portfolio_recall(rounds: Sequence[Round], units: Sequence[str | list[str]] | None) -> float:
     """PR@T: the share of gold answer units that some answer asserts, by holding an alias."""
-    if not units:
-        return math.nan
-    answers = [each.answer for each in rounds]
-    return sum(any(answer_labels(answers, unit)) for unit in units) / len(units)
+    gold = [unit for unit in units or () if any(map(normalize, list_answers(unit)))]
+    asserted = [any(holds_answer(each.answer, unit) for each in rounds) for unit in gold]
+    return sum(asserted) / len(gold) if gold else math.nan
 
 
 def effective_context_ratio(rounds: Sequence[Round]) -> float:
