@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import json
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from casi.answers import list_answers
 from casi.errors import InvalidInputError
+from casi.files.json_files import json_values
 from casi.files.opening import FilePath, file_name, open_text, require_utf8
 
 MAX_PASSAGES = 16_384  # for one question
 
 _Answer = str | int | float
 _Unit = _Answer | list[_Answer]
-_JSON = json.JSONDecoder()  # unlike msgspec's, it takes the NaN that Python writes for a score
-_SPACE = re.compile(r"\s*")
 
 
 class Passage(msgspec.Struct, frozen=True):
@@ -70,76 +67,27 @@ def read_questions(path: FilePath) -> Iterator[tuple[str, Question | InvalidInpu
     """Each question's place, for messages, with the question or what is wrong with it."""
     name = file_name(path)
     with open_text(path) as (text, _):
-        for line, value in _values(text):
-            place = f"{name}, line {line}"
-            if isinstance(value, dict) and "question" not in value:
-                value = value.get("data", value)  # ALCE's results
-            if isinstance(value, list):
-                for number, each in enumerate(value, 1):
-                    yield f"{place}, question {number}", _question(each)
+        for place, value in json_values(text):
+            results = _inside(value, "data")  # as ALCE writes them
+            if isinstance(results, list) and "question" not in value:
+                for number, each in enumerate(results, 1):
+                    yield f"{name}, {place}, item {number}", _question(each)
             else:
-                yield place, value if isinstance(value, InvalidInputError) else _question(value)
-
-
-def _values(text: Iterable[str]) -> Iterator[tuple[int, Any]]:
-    """JSON values by their first lines. In JSON Lines, broken JSON spoils only its own line."""
-    lines = enumerate((line.lstrip("\ufeff") for line in text), 1)
-    filled = ((number, line) for number, line in lines if line.strip())
-    head = list(itertools.islice(filled, 2))
-    if len(head) == 2 and _runs_on(head[0][1], head[1][1]):
-        (start, first), (number, second) = head
-        rest = "".join(line for _, line in lines)
-        yield from _decode(first + "\n" * (number - start - 1) + second + rest, start)
-    else:
-        for number, line in itertools.chain(head, filled):
-            yield from _decode(line.rstrip(), number)
-
-
-def _runs_on(first: str, second: str) -> bool:
-    """Whether the first line opens a list, or an object that is laid out over many lines."""
-    if first.rstrip().endswith(("}", "]")) and not second.lstrip().startswith((",", "]")):
-        return False
-    opening = first.lstrip()[0]
-    return opening == "[" or (opening == "{" and not second.startswith("{"))
-
-
-def _decode(source: str, line: int) -> Iterator[tuple[int, Any]]:
-    start = end = 0
-    while (space := _SPACE.match(source, end)) and space.end() < len(source):
-        line += source.count("\n", start, space.end())
-        start = space.end()
-        try:
-            value, end = _JSON.raw_decode(source, start)
-        except (ValueError, RecursionError) as error:
-            broken_at = getattr(error, "pos", start)
-            yield line + source.count("\n", start, broken_at), _not_json(error, source)
-            return
-        yield line, value
-
-
-def _not_json(error: Exception, source: str) -> InvalidInputError:
-    try:
-        require_utf8(source)
-    except InvalidInputError as encoding_error:
-        return encoding_error
-    cause = (
-        f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-    )
-    return InvalidInputError(
-        f"not valid JSON ({cause}); give a JSON list, or one question on each line"
-    )
+                yield f"{name}, {place}", _question(value)
 
 
 def _question(data: Any) -> Question | InvalidInputError:
+    if isinstance(data, InvalidInputError):
+        return data
     try:
         require_utf8(json.dumps(data, ensure_ascii=False))
-        record = msgspec.convert(data, _Record)
+        record = msgspec.convert(data, _GivenQuestion)
         return Question(record.question, record.passages(), record.units(), record.id)
     except (InvalidInputError, msgspec.ValidationError, RecursionError) as error:
         return InvalidInputError(str(error))
 
 
-class _Document(msgspec.Struct):
+class _GivenPassage(msgspec.Struct):
     text: str | None = None
     contents: str | None = None  # FlashRAG's: the title in quotes, then the text on a new line
     title: str | None = None
@@ -173,15 +121,15 @@ class _Pair(msgspec.Struct):
     short_answers: list[_Answer]
 
 
-class _Record(msgspec.Struct):
+class _GivenQuestion(msgspec.Struct):
     """A question as a file has it. Of the names for one thing, the first that is given counts."""
 
     question: str
     id: str | int | None = None
 
-    docs: list[str | _Document] | None = None
-    documents: list[str | _Document] | None = None
-    ctxs: list[str | _Document] | None = None
+    docs: list[str | _GivenPassage] | None = None
+    documents: list[str | _GivenPassage] | None = None
+    ctxs: list[str | _GivenPassage] | None = None
     output: Any = None
     metadata: Any = None
 
@@ -195,7 +143,7 @@ class _Record(msgspec.Struct):
         retrieved = _inside(self.output, "retrieval_result")
         for given in self.docs, self.documents, self.ctxs, retrieved:
             if given is not None:
-                docs = msgspec.convert(given, list[str | _Document])
+                docs = msgspec.convert(given, list[str | _GivenPassage])
                 return [Passage(doc) if isinstance(doc, str) else doc.passage() for doc in docs]
         context = _inside(self.metadata, "context")
         if isinstance(context, dict):

@@ -59,6 +59,10 @@ def check_fields(given: Columns) -> None:
             raise InvalidInputError(f"the {field} takes one column, not {count}")
 
 
+def used_columns(chosen: Mapping[str, list[str]]) -> list[str]:
+    return list({name: None for names in chosen.values() for name in names})
+
+
 def count_known(given: Columns, cells: Sequence[str]) -> int:
     """How many of the cells are names that we look for, as a header's are."""
     wanted = {_plain(name) for field in FIELDS for name in _listed(given.get(field, field))}
@@ -81,7 +85,7 @@ def _choose_score_or_distance(chosen: dict[str, list[str]], given: Columns) -> N
 
 
 def _refuse_overlooked_columns(chosen: dict[str, list[str]], header: Sequence[str]) -> None:
-    used = {name for names in chosen.values() for name in names}
+    used = used_columns(chosen)
     for field, words in _TELLING_WORDS.items():
         for name in header:
             is_telling = words & set(re.findall("[a-z]+", name.lower()))

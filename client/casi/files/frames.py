@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, overload
+from collections.abc import Mapping
+from typing import Any, Literal, overload
 
 from casi.errors import InvalidInputError
-from casi.files.columns import Names, choose_columns
+from casi.files.columns import Names, choose_columns, used_columns
+from casi.files.opening import require_arrow
 from casi.groups import Group
 from casi.options import Options
-
-if TYPE_CHECKING:
-    from casi.files.table import Batch
-
-_BATCH_ROWS = 2**18
-_GAPS = ("None", "nan", "<NA>")
 
 
 @overload
@@ -46,23 +41,22 @@ def groups_from_table(
             `rank_score` or `distance`, `rank`, `value`, `text`, `payload`, `turn`, `advantage`,
             `reward`, `query`, and `context`, which is a list of columns and has no default.
     """
-    # Arrow is slow to import, and trainers import this package only to record groups.
-    from casi.files.table import Table
+    require_arrow()
+    from casi.files.table import CandidateTable, arrow_table
     from casi.files.table_groups import table_groups
 
     names = _column_names(frame)
     chosen = choose_columns(columns, list(map(str, names)))
-    used = [name for name in names if any(str(name) in each for each in chosen.values())]
+    used = {str(name): frame[name] for name in names if str(name) in used_columns(chosen)}
     outcomes: list[Group | InvalidInputError] = []
-    for each in table_groups(Table.read(_batches(frame, used), chosen)):
-        if isinstance(each.content, Group):
-            each.content.options = options or Options()
-            outcomes.append(each.content)
+    for (place, id, content, _), _ in table_groups(CandidateTable(arrow_table(used), chosen)):
+        if isinstance(content, Group):
+            content.options = options or Options()
         else:
-            error = InvalidInputError(f"row {each.row}, group {each.id!r:.80}: {each.content}")
+            content = InvalidInputError(f"{place}, group {id!r:.80}: {content}")
             if not return_exceptions:
-                raise error
-            outcomes.append(error)
+                raise content
+        outcomes.append(content)
     return outcomes
 
 
@@ -75,23 +69,3 @@ def _column_names(frame: Any) -> list[Any]:
     raise InvalidInputError(
         f"expected a pandas or Polars frame or an Arrow table, not {type(frame).__name__}"
     )
-
-
-def _batches(frame: Any, names: list[Any]) -> Iterator[Batch]:
-    import pyarrow as pa
-
-    def to_arrow(column: Any) -> Any:
-        if isinstance(column, pa.Array | pa.ChunkedArray):
-            return column
-        if hasattr(column, "to_arrow"):
-            return column.to_arrow()
-        try:
-            return pa.array(column, from_pandas=True)
-        except (pa.ArrowException, OverflowError):  # Python objects of several types
-            return pa.array([None if str(c) in _GAPS else str(c) for c in column])
-
-    try:
-        table = pa.table({str(name): to_arrow(frame[name]) for name in names})
-    except pa.ArrowInvalid as error:
-        raise InvalidInputError(f"the columns do not make a table: {error}") from None
-    yield from table.to_batches(_BATCH_ROWS)

@@ -1,6 +1,6 @@
-"""Reads groups from JSON one at a time, so that memory does not grow with the file.
+"""Reads JSON Lines a line at a time, and any other JSON whole.
 
-msgspec could read a list only whole, and would lose all of it to one NaN or a cut-off end.
+The parser is `json`, because msgspec refuses the NaN that Python writes for a missing score.
 """
 
 from __future__ import annotations
@@ -8,182 +8,90 @@ from __future__ import annotations
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from casi import limits
 from casi.errors import InvalidInputError
 from casi.files.opening import require_utf8
-from casi.files.schema import group_from_data, group_from_json
-from casi.groups import Group
 
 # JSON spells out what the wire packs, and repeats the texts that the wire sends once.
-MAX_GROUP_CHARACTERS = 4 * limits.MAX_GROUP_BYTES
-_BLOCK = 2**20
-_SPACE = re.compile(r"\s*")
-_JSON = json.JSONDecoder()
-
-# The line where a group starts, its id, and the group or what is wrong with it.
-Parsed = tuple[int, str, Group | InvalidInputError]
+MAX_LINE_CHARACTERS = 4 * limits.MAX_GROUP_BYTES
+_FILLED = re.compile(r"[^\s\ufeff]")  # files that were joined keep their byte-order marks
 
 
-def parse_groups(text: TextIO) -> Iterator[Parsed]:
-    number, first = 1, text.readline(_BLOCK)
-    while first.isspace():
-        number, first = number + first.endswith("\n"), text.readline(_BLOCK)
-    if first.lstrip().startswith("["):  # a list may be one vast line
-        return _Document(text, first, number).parse()
-    first, second = _read_line(text, first), _read_line(text)
-    if _is_json_lines(first, second):
-        rest = iter(lambda: _read_line(text), "")
-        return _parse_lines(itertools.chain(filter(None, [first, second]), rest), number)
-    return _Document(text, first + second, number).parse()
+def json_values(
+    text: TextIO, shortcut: Callable[[str], Any] = lambda _: None
+) -> Iterator[tuple[str, Any]]:
+    """Each value, or each item of a list, with its place. An error stands in for broken JSON.
 
-
-def _is_json_lines(first: str, second: str) -> bool:
-    """Text that is not JSON at all is left to `_Document`, which stops at its first error."""
-    if max(len(first), len(second)) > MAX_GROUP_CHARACTERS:
-        return True
-    if second.startswith("{") and '"rollouts"' in second:  # so the first may be cut short
-        return True
-    return '"' in first and "\0" not in first and not first.rstrip().endswith(("{", "[", ",", ":"))
-
-
-def _read_line(text: TextIO, start: str = "") -> str:
-    """The line that begins with `start`, cut off just past the limit."""
-    line = start
-    if not line.endswith("\n"):
-        line += text.readline(MAX_GROUP_CHARACTERS + 1 - len(line))
-    end = line
-    while end and not end.endswith("\n"):
-        end = text.readline(_BLOCK)
-    return line
-
-
-def _parse_lines(lines: Iterable[str], first_number: int) -> Iterator[Parsed]:
-    """JSON Lines, where even broken JSON spoils only its own line."""
-    for number, line in enumerate(lines, first_number):
-        if len(line) > MAX_GROUP_CHARACTERS:
-            yield number, "", _too_long()
-        elif group := group_from_json(line):
-            yield number, group.id, group
-        elif not line.isspace():
-            yield _parse_line(line, number)
-
-
-def _parse_line(line: str, number: int) -> Parsed:
-    try:
-        return _convert(_JSON.decode(line.lstrip("\ufeff").rstrip()), line, number)
-    except (ValueError, RecursionError) as error:
-        return number, "", _not_json(error, line)
-
-
-class _Document:
-    """JSON values laid out freely, each a group or a list of groups. Broken JSON ends the file."""
-
-    def __init__(self, text: TextIO, head: str, number: int) -> None:
-        self._text = text
-        self._buffer = head
-        self._position = 0
-        self._line = number
-
-    def parse(self) -> Iterator[Parsed]:
-        try:
-            while self._peek():
-                if self._take("["):
-                    yield from self._list()
-                elif self._peek() == "{":
-                    yield self._group()
-                else:
-                    error = json.JSONDecodeError("Expecting a group", self._buffer, self._position)
-                    raise _not_json(error, self._buffer[self._position :])
-        except InvalidInputError as cause:
-            yield self._line, "", InvalidInputError(f"{cause}. The rest of the file was not read")
-
-    def _list(self) -> Iterator[Parsed]:
-        while not self._take("]"):
-            yield self._group()
-            if not self._take(",") and self._peek() != "]":
-                raise InvalidInputError("not valid JSON: expected ',' or ']' after a group")
-
-    def _group(self) -> Parsed:
-        self._peek()
-        while True:
-            start, line = self._position, self._line
-            try:
-                data, end = _JSON.raw_decode(self._buffer, start)
-            except (ValueError, RecursionError) as error:
-                self._read_on_or_raise(error)
+    That spoils one line of JSON Lines, and the rest of any other file. `shortcut` is tried first on
+    each line of JSON Lines, and returns None to pass.
+    """
+    lines = ((number, line) for number, line in enumerate(_lines(text), 1) if _FILLED.search(line))
+    head = list(itertools.islice(lines, 1))
+    if head and not head[0][1].lstrip().startswith("["):  # a list may be one vast line
+        head += itertools.islice(lines, 2)
+    if _is_json_lines([line for _, line in head]):
+        for number, line in itertools.chain(head, lines):
+            if len(line) > MAX_LINE_CHARACTERS:
+                cause = f"a line may have at most {MAX_LINE_CHARACTERS:,} characters"
+                yield f"line {number}", InvalidInputError(cause)
+            elif (value := shortcut(line)) is not None:
+                yield f"line {number}", value
             else:
-                self._move_to(end)
-                return _convert(data, self._buffer[start:end], line)
-
-    def _read_on_or_raise(self, error: Exception) -> None:
-        """Returns if the error may only mean that the buffer ends in the middle of the group."""
-        seen = self._buffer[self._position :]
-        if isinstance(error, json.JSONDecodeError):
-            near_the_end = error.pos > len(self._buffer) - len("-Infinity")
-            if near_the_end or error.msg.startswith("Unterminated string"):
-                if len(seen) > MAX_GROUP_CHARACTERS:
-                    raise _too_long()
-                if self._read(min(len(seen), MAX_GROUP_CHARACTERS // 4)):
-                    return
-            self._move_to(error.pos)
-        raise _not_json(error, seen)
-
-    def _peek(self) -> str:
-        """The next character after white space, or "" at the end."""
-        while True:
-            space = _SPACE.match(self._buffer, self._position)
-            self._move_to(space.end() if space else self._position)
-            if self._position < len(self._buffer) or not self._read():
-                return self._buffer[self._position : self._position + 1]
-
-    def _take(self, character: str) -> bool:
-        found = self._peek() == character
-        self._position += found
-        return found
-
-    def _move_to(self, position: int) -> None:
-        self._line += self._buffer.count("\n", self._position, position)
-        self._position = position
-
-    def _read(self, at_least: int = 0) -> bool:
-        if more := self._text.read(max(at_least, _BLOCK)):
-            self._buffer, self._position = self._buffer[self._position :] + more, 0
-        return bool(more)
+                yield from _decode(line.rstrip(), number)
+    elif head:
+        start = "".join(dict(head).get(number, "\n") for number in range(1, head[-1][0] + 1))
+        yield from _decode(start + text.read(), 1)
 
 
-def _convert(data: Any, source: str, line: int) -> Parsed:
-    id = data.get("id") if isinstance(data, dict) else None
-    id = str(id) if isinstance(id, str | int) else ""
+def _lines(text: TextIO) -> Iterator[str]:
+    """A line is cut off just past the limit."""
+    while line := text.readline(MAX_LINE_CHARACTERS + 1):
+        yield line
+        while line and not line.endswith("\n"):
+            line = text.readline(2**20)
+
+
+def _is_json_lines(head: list[str]) -> bool:
+    """Whether the first line stands alone, or the second, since the first may be cut short."""
+    return any(
+        line.startswith("{")
+        and not following.lstrip().startswith((",", "]", "}"))
+        and (len(line) > MAX_LINE_CHARACTERS or _is_whole(line))
+        for line, following in itertools.islice(itertools.pairwise([*head, ""]), 2)
+    )
+
+
+def _is_whole(line: str) -> bool:
     try:
-        require_utf8(source)
-        if _is_run(data):
-            raise InvalidInputError("this looks like a run or its qrels. A run needs --qrels FILE")
-        return line, id, group_from_data(data)
-    except InvalidInputError as error:
-        return line, id, error
-
-
-def _is_run(data: Any) -> bool:
-    """Whether it is scores by document by topic."""
-    if not (isinstance(data, dict) and data.keys().isdisjoint(("context", "options"))):
+        json.loads(line)
+    except (ValueError, RecursionError):
         return False
-    return bool(data) and all(isinstance(each, dict) for each in data.values())
+    return True
 
 
-def _not_json(error: Exception, source: str) -> InvalidInputError:
+def _decode(source: str, line: int) -> Iterator[tuple[str, Any]]:
+    """The values that follow one another in `source`, which starts at `line`."""
+    start = end = 0
     try:
         require_utf8(source)
-    except InvalidInputError as encoding_error:
-        return encoding_error
-    if isinstance(error, json.JSONDecodeError):
-        found = error.doc[error.pos : error.pos + 20]
-        where = f"before {found!r}" if found else "at the end"
-        return InvalidInputError(f"not valid JSON {where}: {error.msg.removesuffix(' at')}")
-    return InvalidInputError(f"not valid JSON: {error}")
-
-
-def _too_long() -> InvalidInputError:
-    return InvalidInputError(f"a group may take at most {MAX_GROUP_CHARACTERS:,} characters")
+        while found := _FILLED.search(source, end):
+            line += source.count("\n", start, found.start())
+            start = found.start()
+            value, end = json.JSONDecoder().raw_decode(source, start)
+            if isinstance(value, list):
+                yield from ((f"line {line}, item {n}", each) for n, each in enumerate(value, 1))
+            else:
+                yield f"line {line}", value
+    except InvalidInputError as error:
+        yield f"line {line}", error
+    except json.JSONDecodeError as error:
+        line += source.count("\n", start, error.pos)
+        rest = source[error.pos : error.pos + 20]
+        where = f"before {rest!r}" if rest else "at the end"
+        cause = error.msg.removesuffix(" at")
+        yield f"line {line}", InvalidInputError(f"not valid JSON {where}: {cause}")
+    except (ValueError, RecursionError) as error:
+        yield f"line {line}", InvalidInputError(f"not valid JSON: {error}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gzip
+import importlib.util
 import io
 import os
 import sys
@@ -16,6 +17,7 @@ from casi.errors import InvalidInputError
 FilePath = str | os.PathLike[str]
 STDIN = "-"
 NOT_UTF8 = "not UTF-8 text; save the file as UTF-8"
+LOOKS_LIKE_A_RUN = "this looks like a run or its qrels. A run needs --qrels FILE"
 PARQUET = "a Parquet file"
 
 _BUFFER_BYTES = 2**16
@@ -74,3 +76,11 @@ def require_utf8(text: str) -> None:
         text.encode()
     except UnicodeEncodeError:
         raise InvalidInputError(NOT_UTF8) from None
+
+
+def require_arrow() -> None:
+    """Call this before importing a module that reads tables: Arrow is large, and slow to import."""
+    if importlib.util.find_spec("pyarrow") is None:
+        raise InvalidInputError(
+            "reading a table needs pyarrow: install the extra casi[tables], or pip install pyarrow"
+        )

@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
 import io
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, TextIO
 
 from casi.errors import CasiError, InvalidInputError
 from casi.files.columns import Columns, Names
-from casi.files.json_files import parse_groups
-from casi.files.opening import (
-    PARQUET,
-    STDIN,
-    FilePath,
-    as_text,
-    binary_kind,
-    file_name,
-    open_binary,
-)
+from casi.files.json_files import json_values
+from casi.files.opening import STDIN, FilePath, as_text, file_name, open_binary, require_arrow
+from casi.files.schema import Found, group_from_data, group_from_json
 from casi.groups import Group
 
 # The second choice is JSON Lines whose first line has lost its start.
-_JSON = re.compile(rb'\s*([{\[]|\Z|.*\n\s*\{.*"(rollouts|actions)")')
+_JSON = re.compile(rb'\s*([{\[]|\Z|.*\}\s*\n\s*\{")')
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,67 +52,52 @@ def read_entries(path: FilePath, **columns: Names) -> Iterator[Entry]:
     name = file_name(path)
     try:
         if path != STDIN and os.path.isdir(path):
-            with _naming(name):
-                yield from _table_entries(name, None, columns)
+            yield from _table_entries(name, None, columns)
             return
-        with open_binary(path) as (content, bytes_read), _naming(name):
+        with open_binary(path) as (content, bytes_read):
             if _JSON.match(content.peek(1).removeprefix(codecs.BOM_UTF8)):
-                yield from _json_entries(name, content, bytes_read)
+                with as_text(content) as text:
+                    yield from _json_entries(name, text, bytes_read)
             else:
                 yield from _table_entries(name, content, columns)
     except InvalidInputError as error:
         yield Entry(error, "", name)
 
 
-@contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
+def _json_entries(name: str, text: TextIO, bytes_read: Callable[[], int]) -> Iterator[Entry]:
+    for place, value in json_values(text, group_from_json):
+        yield _entry(name, _json_group(place, value), bytes_read())
+
+
+def _json_group(place: str, value: Any) -> Found:
+    if isinstance(value, Group | InvalidInputError):
+        return Found(place, getattr(value, "id", ""), value)
+    id = value.get("id") if isinstance(value, dict) else None
+    id = str(id) if isinstance(id, str | int) else ""
     try:
-        yield
+        return Found(place, id, group_from_data(value))
+    except InvalidInputError as error:
+        return Found(place, id, error)
+
+
+def _table_entries(name: str, content: io.BufferedReader | None, given: Columns) -> Iterator[Entry]:
+    """A folder has no `content`."""
+    size = os.path.getsize(name) if os.path.isfile(name) else 0
+    try:
+        require_arrow()
+        from casi.files.table_files import read_file, read_folder
+        from casi.files.table_groups import table_groups
+
+        table = read_folder(name, given) if content is None else read_file(content, given)
+        for found, share_read in table_groups(table):
+            yield _entry(name, found, round(share_read * size))
     except InvalidInputError as error:
         raise InvalidInputError(f"{name}: {error}") from None
 
 
-def _json_entries(
-    name: str, content: io.BufferedReader, bytes_read: Callable[[], int]
-) -> Iterator[Entry]:
-    with as_text(content) as text:
-        for line, id, group in parse_groups(text):
-            yield _entry(group, id, f"{name}, line {line}", bytes_read())
-
-
-def _table_entries(
-    name: str, content: io.BufferedReader | None, columns: Columns
-) -> Iterator[Entry]:
-    """A folder has no `content`."""
-    # Arrow is slow to import.
-    from casi.files.table_files import read_csv, read_parquet, read_parquet_folder
-    from casi.files.table_groups import table_groups
-
-    if content is None:
-        table = read_parquet_folder(name, columns)
-    elif (kind := binary_kind(content)) is None:
-        table = read_csv(content, columns)
-    elif kind == PARQUET:
-        table = read_parquet(content, columns)
-    else:
-        raise InvalidInputError(f"this is {kind}; save it as CSV, Parquet or JSON")
-    size = os.path.getsize(name) if os.path.isfile(name) else 0
-    for each in table_groups(table):
-        progress = round(each.share_done * size)
-        yield _entry(
-            each.content, each.id, f"{name}, row {each.row}", progress, each.rollout_labels
-        )
-
-
-def _entry(
-    content: Group | InvalidInputError,
-    id: str,
-    place: str,
-    progress: int,
-    rollout_labels: Sequence[str] = (),
-) -> Entry:
-    if id:
-        place += f", group {id!r:.80}"
+def _entry(name: str, found: Found, progress: int) -> Entry:
+    place = f"{name}, {found.place}" + (f", group {found.id!r:.80}" if found.id else "")
+    content = found.content
     if isinstance(content, InvalidInputError):
         content = InvalidInputError(f"{place}: {content}")
-    return Entry(content, id, place, progress, rollout_labels)
+    return Entry(content, found.id, place, progress, found.rollout_labels)

@@ -1,20 +1,19 @@
 """Reads runs and qrels, as trec_eval, MS MARCO, BEIR and ranx lay them out.
 
 ir_measures' readers drop the rank column, which is what shows a run of distances, and take only
-whole grades. Without them, a line is one `split`.
+whole grades.
 """
 
 from __future__ import annotations
 
 import contextlib
 import csv
-import itertools
 import math
 import re
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import msgspec
@@ -44,17 +43,18 @@ _MEANINGS = {name: meaning for meaning, names in _NAMES.items() for name in name
 @dataclass(frozen=True)
 class _Format:
     expected: str
-    layouts: Mapping[int, Sequence[str]]
+    layouts: Mapping[int, list[str]]
     """The meaning of each column where there is no header, by the number of columns."""
 
 
+_TREC_WIDTH = 6
 _RUN = _Format(
     "topic, Q0, document, rank, score and tag, or topic, document and rank",
-    {6: ("topic", "", "document", "rank", "score", ""), 3: ("topic", "document", "score")},
+    {6: ["topic", "", "document", "rank", "score", ""], 3: ["topic", "document", "score"]},
 )
 _QRELS = _Format(
     "topic, iteration (not in BEIR), document and grade",
-    {4: ("topic", "", "document", "score"), 3: ("topic", "document", "score")},
+    {4: ["topic", "", "document", "score"], 3: ["topic", "document", "score"]},
 )
 
 
@@ -68,35 +68,25 @@ class _Topic:
     lines: array[int] = field(default_factory=lambda: array("I"))
 
 
-@dataclass
-class _Rows:
-    topics: dict[str, _Topic]
-    named: bool
-    """Whether the file itself says what its numbers are."""
-
-
 def read_run(path: FilePath) -> Run:
-    rows = _read(path, _RUN)
-    scores = [np.asarray(topic.scores) for topic in rows.topics.values()]
-    ranks = [np.asarray(topic.ranks) for topic in rows.topics.values()]
+    topics, is_named = _read(path, _RUN)
+    scores = [np.asarray(topic.scores) for topic in topics.values()]
+    ranks = [np.asarray(topic.ranks) for topic in topics.values()]
     try:
         if len(ranks[0]):
-            if not rows.named:
+            if not is_named:
                 _refuse_swapped_columns(scores, ranks)
             _refuse_distances(scores, ranks)
-        elif not rows.named and _are_ranks(scores):
+        elif not is_named and _are_ranks(scores):
             scores = [-each for each in scores]
     except InvalidInputError as error:
         raise InvalidInputError(f"{file_name(path)}: {error}") from None
-    return {
-        name: (topic.documents, each)
-        for (name, topic), each in zip(rows.topics.items(), scores, strict=True)
-    }
+    return {name: (topics[name].documents, each) for name, each in zip(topics, scores, strict=True)}
 
 
 def read_qrels(path: FilePath) -> Qrels:
     qrels: Qrels = {}
-    for name, topic in _read(path, _QRELS).topics.items():
+    for name, topic in _read(path, _QRELS)[0].items():
         grades = qrels[name] = {}
         for row, (document, given) in enumerate(zip(topic.documents, topic.scores, strict=True)):
             grade = max(given, 0.0)  # as in trec_eval, a grade below 0 means not relevant
@@ -110,7 +100,7 @@ def read_qrels(path: FilePath) -> Qrels:
 
 def looks_like_a_run(line: str) -> bool:
     """Whether this could be a run's first line."""
-    fields = line.split()
+    fields = line.split()[:_TREC_WIDTH]
     if _is_header(fields):
         return {"topic", "document"} <= set(map(_meaning, fields))
     return len(fields) in _RUN.layouts and "," not in line and any(map(_is_number, fields[2:]))
@@ -151,8 +141,10 @@ def _are_ranks(numbers: list[Floats]) -> bool:
     if not _are_whole(numbers):
         if falls or not rises:
             return False
-    elif (rises or not falls) and _steps(map(np.sort, numbers)).all():
-        return True
+    elif min(each.min() for each in numbers) in (0, 1):
+        are_shuffled = rises and (_steps(map(np.sort, numbers)) == 1).all()
+        if (steps > 0).all() or are_shuffled:
+            return True
     raise InvalidInputError(
         "its third column could be ranks, scores or distances. Name it on the first line, as in "
         "`qid docno rank`, `qid docno score` or `qid docno distance`"
@@ -167,70 +159,56 @@ def _are_whole(lists: list[Floats]) -> bool:
     return not any((each % 1 > 0).any() for each in lists)
 
 
-def _read(path: FilePath, format: _Format) -> _Rows:
+def _read(path: FilePath, format: _Format) -> tuple[dict[str, _Topic], bool]:
+    """The topics, and whether the file itself says what its numbers are."""
+    topics: dict[str, _Topic] = defaultdict(_Topic)
+    layout = None
     with open_text(path) as (text, _):
-        lines = itertools.dropwhile(lambda each: each[1].isspace(), enumerate(text, 1))
-        number, first = next(lines, (1, ""))
-        try:
-            if first.lstrip().startswith(("{", "[")):
-                rows = _read_json(first + text.read())
-            else:
-                rows = _read_lines(itertools.chain([(number, first)], lines), format)
-        except InvalidInputError as error:
-            raise InvalidInputError(f"{file_name(path)}{error}") from None
-    if not rows.topics:
+        for number, whole_line in enumerate(text, 1):
+            line = whole_line.lstrip("\ufeff").strip()
+            if not line or line.startswith("#"):
+                continue
+            if layout is None and line.startswith(("{", "[")):
+                return _read_json(whole_line + text.read(), file_name(path)), True
+            try:
+                require_utf8(line)
+                layout = layout or _Layout(line, format)
+                layout.add(line, number, topics)
+            except ValueError as error:
+                raise InvalidInputError(
+                    f"{file_name(path)}, line {number}: expected {format.expected}, not "
+                    f"{line!r:.120}: {error}"
+                ) from None
+    if not (layout and topics):
         raise InvalidInputError(f"{file_name(path)}: found no line with {format.expected}")
-    return rows
+    return topics, layout.is_named
 
 
-def _read_json(text: str) -> _Rows:
+def _read_json(text: str, name: str) -> dict[str, _Topic]:
     try:
         require_utf8(text)
         topics = msgspec.json.decode(text, type=dict[str, dict[str, float]], strict=False)
-        if not all(math.isfinite(sum(numbers.values())) for numbers in topics.values()):
-            raise InvalidInputError("a number is not finite")
+        if not topics or not all(math.isfinite(sum(each.values())) for each in topics.values()):
+            raise InvalidInputError("a number is not finite" if topics else "this one is empty")
     except (msgspec.DecodeError, InvalidInputError) as error:
         hint = ". Group files are read without --qrels" if '"actions"' in text else ""
         raise InvalidInputError(
-            f': expected one JSON object, {{"TOPIC": {{"DOCUMENT": NUMBER}}}}: {error}{hint}'
+            f'{name}: expected one JSON object, {{"TOPIC": {{"DOCUMENT": NUMBER}}}}: {error}{hint}'
         ) from None
-    return _Rows(
-        {name: _Topic(list(each), array("d", each.values())) for name, each in topics.items()},
-        named=True,
-    )
-
-
-def _read_lines(lines: Iterable[tuple[int, str]], format: _Format) -> _Rows:
-    topics: dict[str, _Topic] = defaultdict(_Topic)
-    layout = None
-    for number, line in lines:
-        line = line.lstrip("\ufeff").strip()
-        if not line or line.startswith("#"):
-            continue
-        try:
-            if not line.isascii():
-                require_utf8(line)
-            if layout is None:
-                layout = _Layout(line, format)
-            if (fields := layout.split(line)) != layout.header:  # files that were joined repeat it
-                layout.add(fields, number, topics)
-        except (ValueError, csv.Error) as error:
-            raise InvalidInputError(
-                f", line {number}: expected {format.expected}, not {line!r:.120}: {error}"
-            ) from None
-    return _Rows(topics, layout is not None and layout.named)
+    return {topic: _Topic(list(each), array("d", each.values())) for topic, each in topics.items()}
 
 
 class _Layout:
     """Which column is which, by the header or else by the number of columns."""
 
     def __init__(self, line: str, format: _Format) -> None:
-        self.split = _splitter(line)
-        first = self.split(line)
-        self.header = first if _is_header(first) else None
-        self._width = len(first)
-        meanings = _meanings(self.header or [""] * len(first), format)
-        self.named = self.header is not None and meanings == list(map(_meaning, first))
+        self._split = _splitter(line)
+        first = self._split(line)
+        self._header = first if _is_header(first) else None
+        names = self._header or [""] * len(first[:_TREC_WIDTH] if format is _RUN else first)
+        meanings = _meanings(names, format)
+        self.is_named = meanings == list(map(_meaning, names))
+        self._width = len(meanings)
         self._topic, self._document = meanings.index("topic"), meanings.index("document")
         if format is _QRELS and "score" not in meanings:
             raise ValueError("no column holds the grades")
@@ -238,29 +216,43 @@ class _Layout:
         self._score, self._sign = meanings.index(measure), 1 if measure == "score" else -1
         self._rank = meanings.index("rank") if "rank" in meanings else None
 
-    def add(self, fields: list[str], line: int, topics: dict[str, _Topic]) -> None:
-        if len(fields) != self._width:
-            raise ValueError(f"{len(fields)} columns, where earlier lines have {self._width}")
+    def add(self, line: str, number: int, topics: dict[str, _Topic]) -> None:
+        fields = self._split(line)
+        if fields == self._header:  # files that were joined repeat it
+            return
+        # trec_eval ignores what follows the tag. A space in an id would push a word into the rank.
+        has_extras = len(fields) > self._width == _TREC_WIDTH and _is_number(fields[3])
+        if len(fields) != self._width and not has_extras:
+            raise ValueError(f"{len(fields)} columns, not {self._width}")
         score = float(fields[self._score])
         if not math.isfinite(score):
             raise ValueError("the number is not finite")
         topic = topics[fields[self._topic]]
         topic.documents.append(sys.intern(fields[self._document]))
         topic.scores.append(self._sign * score)
-        topic.lines.append(line)
-        if self._rank is not None:
-            try:
-                topic.ranks.append(float(fields[self._rank]))
-            except ValueError:  # trec_eval takes anything there
-                topic.ranks.append(math.nan)
+        topic.lines.append(number)
+        if self._rank is not None:  # trec_eval takes anything there
+            rank = fields[self._rank]
+            topic.ranks.append(float(rank) if _is_number(rank) else math.nan)
 
 
 def _splitter(first_line: str) -> Callable[[str], list[str]]:
-    """A frame that was saved as CSV has commas or quotation marks, unlike trec_eval's files."""
-    if len(first_line.split()) > 2 and not first_line.startswith('"'):
+    """trec_eval's files know no quoting, but BEIR's and a saved frame's are quoted as CSV is."""
+    words = first_line.split()
+    is_beir = first_line.count("\t") == 2 and len(words) == 3
+    if len(words) > 2 and not (is_beir or first_line.startswith('"')):
         return str.split
-    delimiter = max(",;\t ", key=first_line.count)
-    return lambda line: next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    delimiter = "\t" if is_beir else max(",;\t ", key=first_line.count)
+
+    def split(line: str) -> list[str]:
+        if delimiter not in line:
+            return line.split()
+        if '"' in line:
+            with contextlib.suppress(csv.Error):  # the marks are an id's own
+                return next(csv.reader([line], delimiter=delimiter, strict=True))
+        return [each.strip() for each in line.split(delimiter)]
+
+    return split
 
 
 def _meanings(header: list[str], format: _Format) -> list[str]:
@@ -293,6 +285,7 @@ def _is_header(fields: list[str]) -> bool:
 
 
 def _is_number(field: str) -> bool:
-    with contextlib.suppress(ValueError):
+    try:
         return math.isfinite(float(field))
-    return False
+    except ValueError:
+        return False

@@ -6,14 +6,24 @@ Only the shape is checked here. The server judges the content.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
 from casi.errors import InvalidInputError
+from casi.files.opening import LOOKS_LIKE_A_RUN
 from casi.groups import Action, Group, Rollout
 from casi.options import Options
+
+
+class Found(NamedTuple):
+    """A group that a reader found, or what is wrong with it. Its `place` is a line or a row."""
+
+    place: str
+    id: str
+    content: Group | InvalidInputError
+    rollout_labels: Sequence[str] = ()
 
 
 # Unknown fields are refused: under `rrf`, a misspelt `rank_score` would change credit in silence.
@@ -21,7 +31,7 @@ class _Schema(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc
     pass
 
 
-class _Candidate(_Schema):
+class _StoredCandidate(_Schema):
     key: str | int
     rank_score: float | None = None
     value: float | bool | None = None  # a label that says whether a passage holds the answer
@@ -29,29 +39,29 @@ class _Candidate(_Schema):
     payload: bytes | None = None
 
 
-class _Action(_Schema, kw_only=True):
+class _StoredAction(_Schema, kw_only=True):
     key: str | int | None = None
     turn: int | None = None
-    candidates: list[_Candidate]
+    candidates: list[_StoredCandidate]
 
 
-class _Rollout(_Schema, kw_only=True):
+class _StoredRollout(_Schema, kw_only=True):
     advantage: float | None = None
     reward: float | None = None
     context: dict[str, str] | None = None
-    actions: list[_Action]
+    actions: list[_StoredAction]
 
 
-class _Group(_Schema):
+class _StoredGroup(_Schema):
     id: str | int | None = None
     query: str | None = None
     context: dict[str, str] | None = None
     options: dict[str, Any] | None = None
-    rollouts: list[_Rollout] | None = None
-    actions: list[_Action] | None = None  # a snapshot
+    rollouts: list[_StoredRollout] | None = None
+    actions: list[_StoredAction] | None = None  # a snapshot
 
 
-_DECODER = msgspec.json.Decoder(_Group)
+_DECODER = msgspec.json.Decoder(_StoredGroup)
 
 
 def group_from_json(text: str) -> Group | None:
@@ -65,15 +75,15 @@ def group_from_json(text: str) -> Group | None:
 def group_from_data(data: object) -> Group:
     """The group in what `json.loads` returned, which unlike strict JSON may hold a NaN."""
     try:
-        return _group(msgspec.convert(data, _Group))
+        return _group(msgspec.convert(data, _StoredGroup))
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise InvalidInputError(str(error)) from None
+        raise InvalidInputError(LOOKS_LIKE_A_RUN if _is_run(data) else str(error)) from None
 
 
 def group_to_json(group: Group) -> bytes:
     """One line of JSON, without its line ending, that reads back as `group`."""
     try:
-        stored = _Group(
+        stored = _StoredGroup(
             id=str(group.id) or None,
             query=group.query or None,
             context=dict(group.context) or None,
@@ -88,11 +98,18 @@ def group_to_json(group: Group) -> bytes:
     return line
 
 
-def _group(stored: _Group) -> Group:
+def _is_run(data: object) -> bool:
+    """Whether it is scores by document by topic."""
+    if not (isinstance(data, dict) and data.keys().isdisjoint(("context", "options"))):
+        return False
+    return all(isinstance(each, dict) for each in data.values())
+
+
+def _group(stored: _StoredGroup) -> Group:
     if stored.rollouts is not None and stored.actions is None:
         rollouts = stored.rollouts
     elif stored.actions is not None and stored.rollouts is None:
-        rollouts = [_Rollout(advantage=0.0, actions=stored.actions)]
+        rollouts = [_StoredRollout(advantage=0.0, actions=stored.actions)]
     else:
         raise InvalidInputError("expected either `rollouts` (a group) or `actions` (a snapshot)")
     return Group(
@@ -104,7 +121,7 @@ def _group(stored: _Group) -> Group:
     )
 
 
-def _rollout(stored: _Rollout, index: int) -> Rollout:
+def _rollout(stored: _StoredRollout, index: int) -> Rollout:
     actions: list[Action] = []
     try:
         for action in stored.actions:
@@ -114,7 +131,7 @@ def _rollout(stored: _Rollout, index: int) -> Rollout:
     return Rollout(actions, stored.advantage, context=stored.context or {}, reward=stored.reward)
 
 
-def _action(stored: _Action) -> Action:
+def _action(stored: _StoredAction) -> Action:
     candidates = stored.candidates
     keys = [candidate.key for candidate in candidates]
     return Action(
@@ -150,13 +167,13 @@ def _label(label: str | int | None) -> str:
     return "" if label is None else str(label)
 
 
-def _stored_rollout(rollout: Rollout) -> _Rollout:
-    return _Rollout(
+def _stored_rollout(rollout: Rollout) -> _StoredRollout:
+    return _StoredRollout(
         advantage=rollout.advantage,
         reward=rollout.reward,
         context=dict(rollout.context) or None,
         actions=[
-            _Action(
+            _StoredAction(
                 key=str(action.key) or None, turn=action.turn, candidates=_stored_candidates(action)
             )
             for action in rollout.actions
@@ -164,13 +181,13 @@ def _stored_rollout(rollout: Rollout) -> _Rollout:
     )
 
 
-def _stored_candidates(action: Action) -> list[_Candidate]:
+def _stored_candidates(action: Action) -> list[_StoredCandidate]:
     columns = (action.keys, action.rank_scores, action.values, action.texts, action.payloads)
     count = len(action.keys)
     if any(column is not None and len(column) != count for column in columns):
         raise ValueError(f"the columns of action {action.key!r:.80} differ in length")
     lists: Iterable[Any] = ([None] * count if each is None else _plain(each) for each in columns)
-    return list(map(_Candidate, *lists))
+    return list(map(_StoredCandidate, *lists))
 
 
 def _plain(value: Any) -> Any:

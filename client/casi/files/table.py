@@ -1,223 +1,265 @@
-"""A table of candidates, held compactly: numbers as arrays, and each distinct label once."""
+"""A table of candidates, from whatever cells its columns hold to sorted rows of plain values."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from casi.errors import InvalidInputError
-from casi.files.columns import NUMBERS
+from casi.files.columns import LABELS, NUMBERS
+from casi.files.runs import scores_oppose_ranks
+from casi.keys import key_string
 
-Batch = Mapping[str, Any]
-"""Some rows, as an Arrow array for each column's name."""
-
-_PENDING_BYTES = 2**25
-_MOST_BAD_CELLS = 1000
-_NO_NUMBER = ["", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n"]
+_BATCH_ROWS = 2**16
 _TEXT = pa.large_string()
+_NO_NUMBER = ["", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n"]
 
 
-@dataclass(frozen=True)
-class Labels:
-    """Row i has the label `distinct[codes[i]]`. An empty cell is an empty label.
+class CandidateRow(msgspec.Struct, gc=False):
+    """An empty cell is None. `number` is what the user calls the row."""
 
-    A table's keys are mostly different, so numbering them would cost more than it saves. Their
-    `distinct` has repeats, which `take` removes.
-    """
-
-    codes: NDArray[np.int32]
-    distinct: pa.Array
-
-    def take(self, rows: NDArray[np.intp]) -> Labels:
-        encoded = self.distinct.take(self.codes[rows]).dictionary_encode()
-        return Labels(encoded.indices.to_numpy(), encoded.dictionary)
-
-    def sorted(self, *, naturally: bool) -> Labels:
-        """With codes that rise with the labels. Naturally, "q9" comes before "q10"."""
-        keys = {"label": self.distinct}
-        if naturally:
-            padded = pc.replace_substring_regex(self.distinct, r"(\d+)", "0" * 20 + r"\1")
-            keys = {"padded": pc.replace_substring_regex(padded, r"0*(\d{20})", r"\1"), **keys}
-        order = pc.sort_indices(pa.table(keys), [(name, "ascending") for name in keys]).to_numpy()
-        return Labels(order.argsort().astype(np.int32)[self.codes], self.distinct.take(order))
-
-    def blank(self) -> NDArray[np.bool_]:
-        is_empty: NDArray[np.bool_] = pc.binary_length(self.distinct).to_numpy() == 0
-        return is_empty[self.codes]
-
-    def objects(self) -> NDArray[np.object_]:
-        """Rows with equal labels share one Python object."""
-        distinct: NDArray[np.object_] = self.distinct.to_numpy(zero_copy_only=False)
-        return distinct[self.codes]
+    number: int
+    context: tuple[str | None, ...]
+    group: str | None
+    rollout: str | None
+    action: str | None
+    key: str | None
+    query: str | None
+    text: str | None
+    payload: bytes | None
+    rank_score: float | None
+    rank: float | None
+    value: float | None
+    turn: float | None
+    advantage: float | None
+    reward: float | None
+    fault: str | None
+    """What is wrong with a cell that should hold a number."""
 
 
-@dataclass(frozen=True)
-class Table:
-    labels: dict[str, Labels]
-    """By field."""
-    context: dict[str, Labels]
-    """By column."""
-    numbers: dict[str, NDArray[np.floating[Any]]]
-    """By field, with NaN for an empty cell."""
-    bad_cells: dict[int, str]
-    """By row: what is wrong with a cell that should hold a number."""
-    columns: Mapping[str, list[str]]
-    first_row: int
-    """What the user calls the row that we call 0."""
+class CandidateTable:
+    """Raises for a fault that cannot be kept to one group."""
 
-    @classmethod
-    def read(
-        cls, batches: Iterable[Batch], columns: Mapping[str, list[str]], first_row: int = 0
-    ) -> Table:
-        labels = {field: _Encoder() for field in columns.keys() - {*NUMBERS, "context", "key"}}
-        keys = [pa.array([], _TEXT)]
-        context = {name: _Encoder() for name in columns.get("context", ())}
-        numbers: dict[str, list[Any]] = {field: [] for field in columns if field in NUMBERS}
-        bad_cells: dict[int, str] = {}
-        count = 0
-        for batch in batches:
-            keys.append(_label(batch, columns["key"], "key"))
-            for field, encoder in labels.items():
-                encoder.add(_label(batch, columns[field], field))
-            for name, encoder in context.items():
-                encoder.add(_label(batch, [name], "context"))
-            for field, parts in numbers.items():
-                part, bad = _numbers(batch, columns[field][0])
-                parts.append(part)
-                bad_cells |= {count + row: problem for row, problem in bad.items()}
-            if len(bad_cells) > _MOST_BAD_CELLS:
-                row = min(bad_cells)
+    def __init__(self, cells: pa.Table, columns: Mapping[str, list[str]], first_row: int = 0):
+        self.columns = dict(columns)
+        self._first_row = first_row
+        self._context = [_labels(cells, [name], "context") for name in columns.get("context", ())]
+        self._fields = {f: _labels(cells, columns[f], f) for f in LABELS if f in columns}
+        for field in filter(columns.__contains__, NUMBERS):
+            self._fields[field], faults = _numbers(cells, columns[field][0])
+            if faults is not None:
+                self._fields["fault"] = pc.coalesce(self._fields.get("fault", faults), faults)
+        # Narrow floats stay narrow, since their precision decides what counts as rounding.
+        self.dtypes = {
+            field: np.dtype(f"f{self._fields[field].type.byte_width}")
+            for field in self._fields.keys() & NUMBERS
+        }
+        self._fields |= {field: self._fields[field].cast(pa.float64()) for field in self.dtypes}
+        if "distance" in columns:
+            self._fields["rank_score"] = pc.subtract(0.0, self._fields.pop("distance"))
+            self.columns["rank_score"] = columns["distance"]
+            self.dtypes["rank_score"] = self.dtypes["distance"]
+        self._length = len(cells)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def rows(self) -> Iterator[CandidateRow]:
+        """By group, rollout, turn and action, best candidate first."""
+        order = self._order()
+        self._refuse_distances(order[:_BATCH_ROWS])
+        for start in range(0, len(order), _BATCH_ROWS):
+            batch = order[start : start + _BATCH_ROWS]
+            context = [_plain(each, batch) for each in self._context]
+            yield from map(
+                CandidateRow,
+                (batch.to_numpy() + self._first_row).tolist(),
+                zip(*context, strict=True) if context else itertools.repeat(()),
+                *(_plain(self._fields.get(f), batch) for f in CandidateRow.__struct_fields__[2:]),
+            )
+
+    def _order(self) -> pa.Array:
+        pa.default_memory_pool().release_unused()  # the cells, as they were read
+        fields = self._fields
+        keys = {
+            field: _natural_ranks(fields[field]) if field in LABELS else fields[field]
+            for field in ("group", "rollout", "turn", "action", "rank_score", "rank")
+            if field in fields
+        }
+        # With neither scores nor ranks, only the rows' own order is left.
+        if measures := keys.keys() & {"rank_score", "rank"}:
+            keys["key"] = pc.if_else(_any_given(map(keys.get, measures)), fields["key"], None)
+        ways = [(field, "descending" if field == "rank_score" else "ascending") for field in keys]
+        order = pc.sort_indices(pa.table(keys), ways)
+        is_filled = _any_given(fields.values())  # spreadsheets leave empty rows
+        if "group" in fields:
+            lost = pc.index(pc.and_(is_filled, fields["group"].is_null()), True).as_py()
+            if lost >= 0:
                 raise InvalidInputError(
-                    f"over {_MOST_BAD_CELLS:,} rows cannot be read, the first being row "
-                    f"{first_row + row}: {bad_cells[row]}"
+                    f"row {self._first_row + lost} has no group: every row needs its own, in "
+                    f"column {self.columns['group'][0]!r:.80}"
                 )
-            count += len(keys[-1])
-        finished = {field: encoder.finish() for field, encoder in labels.items()}
-        for field in {"group", "rollout"} - finished.keys():
-            finished[field] = Labels(np.zeros(count, np.int32), pa.array([""], _TEXT))
-        finished["key"] = Labels(
-            np.arange(count, dtype=np.int32), _without_point_zero(pa.concat_arrays(keys))
-        )
-        del keys
-        pa.default_memory_pool().release_unused()
-        return cls(
-            finished,
-            {name: encoder.finish() for name, encoder in context.items()},
-            {field: np.concatenate(numbers.pop(field) or [[]]) for field in list(numbers)},
-            bad_cells,
-            columns,
-            first_row,
-        )
+        return order.filter(is_filled.take(order))
+
+    def _refuse_distances(self, sample: pa.Array) -> None:
+        if {"rank_score", "rank"} <= self._fields.keys():
+            fields = [self._fields.get(field) for field in ("group", "rollout", "turn", "action")]
+            actions = zip(*(_plain(each, sample) for each in fields), strict=False)
+            within = np.array([one == other for one, other in itertools.pairwise(actions)], bool)
+            scores, ranks = (
+                np.array(_plain(self._fields[field], sample), float)
+                for field in ("rank_score", "rank")
+            )
+            if scores_oppose_ranks(np.diff(scores)[within], np.diff(ranks)[within]):
+                raise InvalidInputError(
+                    "the scores rise with the ranks, as distances do, but a higher rank_score must "
+                    "be better. Give their column as the distance, or leave out the rank"
+                )
 
 
-class _Encoder:
-    """Numbers the labels as they come, so that a text on a million rows is held once."""
+def arrow_table(columns: Mapping[str, Any]) -> pa.Table:
+    """The columns of any kind of frame."""
 
-    def __init__(self) -> None:
-        self._codes = [np.empty(0, np.int32)]
-        self._distinct = pa.array([], _TEXT)
-        self._pending: list[pa.Array] = []
-        self._pending_bytes = 0
+    def to_arrow(column: Any) -> Any:
+        if isinstance(column, pa.Array | pa.ChunkedArray):
+            return column
+        if hasattr(column, "to_arrow"):
+            return column.to_arrow()
+        try:
+            return pa.array(column, from_pandas=True)
+        except (pa.ArrowException, OverflowError):  # Python objects of several types
+            return pa.array(map(_cell_text, column), _TEXT)
 
-    def add(self, labels: pa.Array) -> None:
-        self._pending.append(labels)
-        self._pending_bytes += labels.nbytes
-        if self._pending_bytes > max(_PENDING_BYTES, self._distinct.nbytes):
-            self._encode()
-
-    def finish(self) -> Labels:
-        self._encode()
-        codes, self._codes = np.concatenate(self._codes), []
-        return Labels(codes, self._distinct)
-
-    def _encode(self) -> None:
-        """Arrow numbers labels as it meets them, so those that lead keep their codes."""
-        if not self._pending_bytes:
-            return
-        chunks = pa.chunked_array([self._distinct.cast(self._pending[0].type), *self._pending])
-        for chunk in chunks.dictionary_encode()[len(self._distinct) :].chunks:
-            self._codes.append(chunk.indices.to_numpy().copy())
-            self._distinct = chunk.dictionary
-        self._pending, self._pending_bytes = [], 0
-        pa.default_memory_pool().release_unused()
+    try:
+        return pa.table({name: to_arrow(column) for name, column in columns.items()})
+    except pa.ArrowInvalid as error:
+        raise InvalidInputError(f"the columns do not make a table: {error}") from None
 
 
-def _label(batch: Batch, names: list[str], field: str) -> pa.Array:
+def _cell_text(cell: Any) -> str | None:
+    try:
+        return key_string(cell)
+    except InvalidInputError:  # a fraction in a column of numbers, or a gap
+        return None if str(cell) in ("None", "nan", "<NA>") else str(cell)
+
+
+def _labels(table: pa.Table, names: list[str], field: str) -> pa.Array:
     """Several columns make one label, with "/" between their cells."""
-    if field == "payload":
-        cells = _decoded(batch[names[0]])
-        is_bytes = "binary" in str(cells.type)
-        return (
-            (cells if is_bytes else _text(cells, names[0])).cast(pa.large_binary()).fill_null(b"")
-        )
-    parts = [_text(_decoded(batch[name]), name).fill_null("") for name in names]
-    if field not in ("text", "query", "context"):
-        parts = [pc.ascii_trim_whitespace(part) for part in parts]
+    parts = [_label_column(table[name], name, field) for name in names]
     if len(parts) == 1:
         return parts[0]
-    joined = pc.binary_join_element_wise(*parts, pa.scalar("/", _TEXT))
-    return pc.if_else(pc.equal(joined, "/" * (len(parts) - 1)), "", joined)
+    texts = [part.cast(_TEXT).fill_null("") for part in parts]
+    joined = pc.binary_join_element_wise(*texts, pa.scalar("/", _TEXT))
+    joined = pc.if_else(_any_given(parts), joined, None)
+    return joined if field == "key" else joined.dictionary_encode()
 
 
-def _text(cells: pa.Array, name: str) -> pa.Array:
+def _label_column(cells: pa.ChunkedArray, name: str, field: str) -> pa.Array:
+    """Each distinct label is kept once, but for keys, which are mostly different."""
+    cells = _decoded(cells)
+    if field == "payload" and "binary" in str(cells.type):
+        cells = cells.cast(pa.large_binary())
+    else:
+        cells = _text(cells, name)
+    if field == "key":
+        return _tidy(cells.combine_chunks(), name, field)
+    encoded = cells.dictionary_encode().combine_chunks()
+    return _tidy(encoded.dictionary, name, field).dictionary_encode().take(encoded.indices)
+
+
+def _text(cells: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     try:
         if pa.types.is_floating(cells.type):  # as pandas holds integers that have gaps
             cells = pc.if_else(pc.is_nan(cells), None, cells)
             if pc.all(pc.equal(cells, pc.floor(cells))).as_py():
-                if pc.max(pc.abs(cells)).as_py() >= 2.0 ** (
-                    53 if cells.type.bit_width > 32 else 24
-                ):
-                    raise ValueError("such large ids lose digits as floats; store them as text")
+                key_string(np.nanmax(np.abs(cells)))  # refuses ids that may have been rounded
                 cells = cells.cast(pa.int64())
         elif isinstance(cells.type, pa.BaseExtensionType):  # a UUID, for one
-            return pa.array([None if c is None else str(c) for c in cells.to_pylist()], _TEXT)
+            return pa.chunked_array([list(map(_cell_text, cells.to_pylist()))], _TEXT)
         return cells.cast(_TEXT)
     except (ValueError, NotImplementedError) as error:
         raise _unreadable(cells, name, error) from None
 
 
-def _without_point_zero(keys: pa.Array) -> pa.Array:
-    """pandas writes the key 7 as 7.0 once an empty action has left a gap in the column."""
-    if pc.all(pc.or_(pc.ends_with(keys, ".0"), pc.equal(keys, ""))).as_py():
-        return pc.replace_substring_regex(keys, r"^(-?\d{1,15})\.0$", r"\1")
-    return keys
+def _tidy(labels: pa.Array, name: str, field: str) -> pa.Array:
+    if field == "payload":
+        labels = labels.cast(pa.large_binary())
+    elif field not in ("text", "query", "context"):
+        labels = _without_point_zero(pc.ascii_trim_whitespace(labels), name, field)
+    return pc.if_else(pc.equal(pc.binary_length(labels), 0), None, labels)
 
 
-def _numbers(batch: Batch, name: str) -> tuple[NDArray[np.floating[Any]], dict[int, str]]:
-    """Narrow floats stay narrow, since their precision decides what counts as rounding."""
-    cells = _decoded(batch[name])
+def _without_point_zero(labels: pa.Array, name: str, field: str) -> pa.Array:
+    """pandas writes 7 as 7.0 once the column has a gap, and so only in some parts of a log."""
+    if not pc.any(pc.ends_with(labels, ".0")).as_py():
+        return labels
+    plain = pc.replace_substring_regex(labels, r"^(-?\d{1,15})\.0$", r"\1")
+    if pc.all(pc.match_substring_regex(plain, r"^-?\d*$")).as_py():
+        return plain
+    if field in ("group", "rollout"):
+        twins = labels.filter(pc.and_(pc.not_equal(labels, plain), pc.is_in(plain, labels)))
+        if len(twins):
+            raise InvalidInputError(
+                f"column {name!r:.80} has {twins[0]} both with and without its .0, which could be "
+                f"one {field} or two. Write them alike, or rename one"
+            )
+    return labels
+
+
+def _numbers(table: pa.Table, name: str) -> tuple[pa.Array, pa.Array | None]:
+    """The column's numbers and, if it had to be read as words, what is wrong with each cell."""
+    cells, faults = _decoded(table[name]), None
     try:
         if not pa.types.is_floating(cells.type):
             cells = cells.cast(pa.float64(), safe=False)
     except pa.ArrowInvalid:
-        return _parse_numbers(cells.cast(_TEXT), name)
+        cells, faults = _parse_numbers(cells.cast(_TEXT).combine_chunks(), name)
     except NotImplementedError as error:
         raise _unreadable(cells, name, error) from None
-    return cells.to_numpy(zero_copy_only=False).copy(), {}
+    return pa.array(np.asarray(cells), from_pandas=True), faults  # which makes NaN a null
 
 
-def _parse_numbers(cells: pa.Array, name: str) -> tuple[NDArray[np.float64], dict[int, str]]:
+def _parse_numbers(cells: pa.Array, name: str) -> tuple[pa.Array, pa.Array]:
     words = pc.ascii_lower(pc.utf8_trim_whitespace(cells))
     for word, number in (("true", "1"), ("false", "0")):
         words = pc.if_else(pc.equal(words, word), number, words)
     valid = pc.match_substring_regex(words, r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|nan)$")
-    bad = pc.and_not(pc.invert(valid), pc.is_in(words, pa.array(_NO_NUMBER, _TEXT)))
-    problems = {
-        row: f"{cells[row].as_py()!r:.80} in column {name!r:.80} is not a number"
-        for row in pc.indices_nonzero(bad)[: _MOST_BAD_CELLS + 1].to_pylist()
-    }
+    is_bad = pc.and_not(pc.invert(valid), pc.is_in(words, pa.array(_NO_NUMBER, _TEXT)))
+    bad = pc.if_else(is_bad, cells, None).dictionary_encode()
+    faults = [f"{c!r:.80} in column {name!r:.80} is not a number" for c in bad.dictionary.tolist()]
     numbers = pc.if_else(valid, words, None).cast(pa.float64())
-    return numbers.to_numpy(zero_copy_only=False), problems
+    return numbers, pa.array(faults, _TEXT).take(bad.indices)
 
 
-def _decoded(cells: pa.Array) -> pa.Array:
-    return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+def _natural_ranks(labels: pa.DictionaryArray) -> pa.Array:
+    """Numbers that rise with the labels, where "q9" comes before "q10"."""
+    padded = pc.replace_substring_regex(labels.dictionary, r"(\d+)", "0" * 20 + r"\1")
+    padded = pc.replace_substring_regex(padded, r"0*(\d{20})", r"\1")
+    padded = pc.binary_join_element_wise(padded, labels.dictionary, pa.scalar("\0", _TEXT))
+    return pc.rank(padded).cast(pa.int32()).take(labels.indices)
+
+
+def _plain(column: pa.Array | None, rows: pa.Array) -> list[Any]:
+    if column is None:
+        return [None] * len(rows)
+    cells = _decoded(column.take(rows))
+    values = cells.to_numpy(zero_copy_only=False)
+    return list(np.where(cells.is_valid(), values, np.array(None)).tolist())
+
+
+def _any_given(columns: Iterable[Any]) -> pa.Array:
+    return functools.reduce(pc.or_, (column.is_valid() for column in columns))
+
+
+def _decoded(cells: Any) -> Any:
+    return cells.cast(cells.type.value_type) if pa.types.is_dictionary(cells.type) else cells
 
 
 def _unreadable(cells: pa.Array, name: str, error: Exception) -> InvalidInputError:

@@ -90,7 +90,7 @@ def _has_judged_documents(run: Run, grades: Qrels) -> bool:
 
 
 def _rank_as_trec_eval(keys: list[str], scores: Floats) -> tuple[list[str], Floats]:
-    """By score in single precision, then by id, both highest first.
+    """By score in single precision, then by id, both highest first, as trec_eval 9 does.
 
     A pool breaks ties the other way, so each tied score is put just below the one before it.
     """

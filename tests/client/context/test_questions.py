@@ -28,7 +28,7 @@ def test_windows_files_blank_lines_and_extra_fields(tmp_path):
         (b'{"question": "Who?", "docs": [{"text": 1}]}', "docs[0].text"),
         (b'{"question": "Who?", "docs": [{"text": "", "id": 2}, {"text": ""}]}', "the id '2'"),
         (b'{"question": "caf\xe9", "docs": []}', "UTF-8"),
-        (b"{", "one question on each line"),
+        (b"{", "not valid JSON"),
     ],
 )
 def test_a_bad_line_spoils_only_itself(tmp_path, line, cause):
@@ -116,7 +116,7 @@ def test_json_laid_out_in_any_way(tmp_path, text):
 
 def test_errors_in_a_list_name_their_place(tmp_path):
     (place, error), (_, question) = read(tmp_path, json.dumps([{"docs": []}, TWO[0]]).encode())
-    assert place.endswith("line 1, question 1")
+    assert place.endswith("line 1, item 1")
     assert "`question`" in str(error)
     assert question.question == "Who?"
     [(place, error)] = read(tmp_path, b'[\n\n {"question": "Who?",\n "docs": [}\n]')

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import casi
-from casi.files import frames, groups_from_table, table, table_groups
+from casi.files import groups_from_table
 from tests.client.files.tables import as_json, shuffled_rows, some_groups
 
 FRAMES = {
@@ -43,11 +43,7 @@ def first_action(frame, **columns):
 
 @pytest.mark.parametrize("kind", FRAMES)
 @pytest.mark.parametrize("seed", range(3))
-def test_every_field_comes_back_from_rows_in_any_order(kind, seed, monkeypatch):
-    if seed:
-        monkeypatch.setattr(frames, "_BATCH_ROWS", 90 * seed)
-        monkeypatch.setattr(table, "_PENDING_BYTES", 1000)
-        monkeypatch.setattr(table_groups, "_SLAB_ROWS", 40 * seed)
+def test_every_field_comes_back_from_rows_in_any_order(kind, seed):
     groups = some_groups(seed)
     frame = FRAMES[kind](shuffled_rows(groups))
     assert as_json(groups_from_table(frame, context=["user"])) == as_json(groups)
@@ -78,7 +74,9 @@ def test_columns_may_have_other_names():
     [
         ([7, 8, None, 9], ["7", "8"]),
         ([7, "y", None, 9], ["7", "y"]),
+        ([7.0, b"y", None, 9], ["7", "y"]),
         (["7.0", "8.0", "", "9.0"], ["7", "8"]),
+        (["7", "8.0", "", "9"], ["7", "8"]),
         (["7.0", "7.5", "", "9.0"], ["7.0", "7.5"]),
         ([2**62 + 1, 8, 1, 9], [str(2**62 + 1), "8"]),
         ([2**70, 8, 1, 9], [str(2**70), "8"]),
@@ -163,10 +161,11 @@ def test_a_bad_row_is_named_and_spoils_only_its_group(changed, message):
         (small(_distance=[1] * 4), {"rank_score": "_distance"}, "as the distance instead"),
         (small(turn_id=[1] * 4), {}, "no column 'turn', but there is 'turn_id'"),
         (small(group=["g", None, "g", "h"]), {}, "row 1 has no group"),
+        (small(rollout=["7", "7.0", "7.5", "7"]), {}, "7.0 both with and without"),
         (small(rank=[2, 1, 1, 1]), {}, "as distances do"),
         (small(key=[["x"]] * 4), {}, "one row for each candidate"),
         (small(value=[[1]] * 4), {}, "one row for each candidate"),
-        (small(key=[2**62, 1, None, 1]), {}, "lose digits as floats"),
+        (small(key=[2**62, 1, None, 1]), {}, "may have been rounded"),
         (small().to_dict("list") | {"key": ["x"]}, {}, "do not make a table"),
         (pl.LazyFrame(), {}, "not LazyFrame"),
     ],
@@ -178,3 +177,12 @@ def test_a_table_that_cannot_be_understood_is_refused(frame, columns, message):
 
 def test_a_table_with_no_rows_has_no_groups():
     assert groups_from_table(small()[:0]) == []
+
+
+def test_a_group_may_be_longer_than_a_batch_of_rows():
+    count = 70_000
+    rows = np.random.default_rng(0).permutation(count)
+    frame = {"action": rows // 7000, "key": rows, "rank_score": -rows}
+    [group] = groups_from_table(frame, group=None, rollout=None)
+    keys = [action.keys for action in group.rollouts[0].actions]
+    assert keys == np.arange(count).astype(str).reshape(10, -1).tolist()

@@ -32,6 +32,8 @@ LAYOUTS = {
     "list": json.dumps(ALL),
     "indented list": json.dumps(ALL, indent="\t"),
     "list, a group a line": "[\n" + ",\n".join(LINES.splitlines()) + "\n]",
+    "a rollout a line": LINES.replace('"rollouts": [', '"rollouts": [\n').replace("]}\n", "\n]}\n"),
+    "joined": LINES.replace("\n", "\n\ufeff"),
     "as jq prints": "\n".join(json.dumps(each, indent=2) for each in ALL),
 }
 SAVINGS = {
@@ -57,13 +59,6 @@ def test_files_as_people_save_them(read, layout, saving):
     assert read(SAVINGS[saving](LAYOUTS[layout])) == [group("a"), group("2"), group("c")]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_block_may_end_anywhere(read, monkeypatch, layout):
-    for block in range(3, 90):
-        monkeypatch.setattr(json_files, "_BLOCK", block)
-        assert read(LAYOUTS[layout]) == [group("a"), group("2"), group("c")], block
-
-
 def test_a_snapshot_is_one_rollout_with_advantage_0(read):
     (snapshot,) = read(json.dumps({"actions": data("")["rollouts"][0]["actions"]}, indent=1))
     assert snapshot.rollouts == [casi.Rollout(group("").rollouts[0].actions, 0)]
@@ -81,13 +76,12 @@ def test_a_snapshot_is_one_rollout_with_advantage_0(read):
         (json.dumps(data("b") | {"options": {"topk": 1}}), ["topk", "top_k"]),
         (json.dumps(data("b") | {"actions": []}), ["either `rollouts`"]),
         (json.dumps(data("b"))[:50], ["not valid JSON"]),
-        (json.dumps(data("b")) * 2, ["Extra data"]),
         (json.dumps(data("b") | {"\ud800": 1}), []),
         pytest.param(json.dumps(data("b", value=10**400)), ["candidates[1].value"], id="vast"),
         ("7", ["Expected `object`"]),
         pytest.param('{"id":' + "[" * 100_000, ["not valid JSON"], id="deep"),
         pytest.param('{"id":' + "9" * 5000 + "}", [], id="long number"),
-        (json.dumps(data("b"), ensure_ascii=False).encode("latin-1"), ["group 'b'", "UTF-8"]),
+        (json.dumps(data("b"), ensure_ascii=False).encode("latin-1"), ["UTF-8"]),
     ],
 )
 def test_a_bad_line_spoils_only_itself(read, line, words):
@@ -124,22 +118,17 @@ def test_a_record_of_format_1_reads_and_is_written_as_it_was():
     assert [group_to_json(first), group_to_json(second)] == sample.read_bytes().splitlines()
 
 
-def test_a_bad_group_in_a_list_is_placed_by_its_first_line(read):
-    text = json.dumps([data("a"), data("b", value=[]), 5, data("c")], indent=1)
-    before, error, number, after = read(text)
+def test_a_bad_group_in_a_list_spoils_only_itself(read):
+    before, error, number, after = read(json.dumps([data("a"), data("b", value=[]), 5, data("c")]))
     assert (before, after) == (group("a"), group("c"))
-    line = text.splitlines().index('  "id": "b",')
-    assert f"line {line}, group 'b'" in str(error)
+    assert "line 1, item 2, group 'b'" in str(error)
     assert "Expected `object`" in str(number)
 
 
-def test_broken_json_ends_a_list_after_the_groups_before_it(read):
-    text = LAYOUTS["indented list"].replace('"id": 2,', '"id": 2;')
-    before, error = read(text)
-    assert before == group("a")
+def test_broken_json_in_a_list_is_placed_by_its_line(read):
+    text = "\n\n" + LAYOUTS["indented list"].replace('"id": 2,', '"id": 2;')
     line = text.splitlines().index('\t\t"id": 2;') + 1
-    assert f"line {line}: not valid JSON before ';" in str(error)
-    assert "not valid JSON" in str(read(LAYOUTS["list"][:-1])[-1])
+    assert f"line {line}: not valid JSON before ';" in str(*read(text))
 
 
 @pytest.mark.parametrize(
@@ -167,18 +156,15 @@ def test_a_missing_file_is_an_error_and_an_empty_one_has_no_groups(read, tmp_pat
     assert read("") == read("\n") == read("[]") == []
 
 
-def test_a_group_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(json_files, "_BLOCK", 64)
-    monkeypatch.setattr(json_files, "MAX_GROUP_CHARACTERS", 1000)
-    large = data("b", text="x" * 2000)
-    error, after = read(json.dumps(large) + "\n" + json.dumps(data("a")))
+def test_a_line_past_the_limit_is_refused_unless_it_is_a_list(read, monkeypatch):
+    monkeypatch.setattr(json_files, "MAX_LINE_CHARACTERS", 1000)
+    error, after = read(json.dumps(data("b", text="x" * 2000)) + "\n" + json.dumps(data("a")))
     assert "at most 1,000 characters" in str(error)
     assert after == group("a")
-    assert "at most 1,000 characters" in str(read(json.dumps([large]))[0])
+    assert read(json.dumps([data("a")] * 20)) == [group("a")] * 20
 
 
-@pytest.mark.parametrize("form", ["{}\n", "{},"])
-def test_reading_is_lazy(tmp_path, form):
+def test_json_lines_are_read_lazily(tmp_path):
     path = tmp_path / "groups"
-    path.write_text("[" * (form == "{},") + form.format(json.dumps(data("a"))) * 50_000)
+    path.write_text(LINES * 2000)
     assert next(read_entries(path)).progress < path.stat().st_size / 3

@@ -67,6 +67,8 @@ def test_files_as_people_save_them(read, save):
         {"a": "qid Q0 docno rank score tag\n" + FILES["a.run"]},
         {"a": ",qid,docno,score\n0,1,d1,2.5\n1,1,007,0.1\n2,2,d1,-3\n"},
         {"qrels": '"1"\t"007"\t2\n"2"\t"d1"\t1\n'},
+        {"a": FILES["a.run"].replace("\n", " 0.25 more\n")},
+        {"a": FILES["a.run"].replace("-3 a", "-3 a late")},
         {"a": "a b c d e f\n" + FILES["a.run"]},
         {"a": "qid Q0 docno score rank tag\n1 Q0 d1 2.5 1 a\n1 Q0 007 .1 2 a\n2 Q0 d1 -3 1 a"},
         {"a": "Doc_ID Query_ID rank distance\nd1 1 1 -2.5\n007 1 2 -.1\nd1 2 1 3"},
@@ -81,6 +83,14 @@ def test_other_layouts(read, changed):
 def test_ms_marcos_third_column_is_a_rank(read, header):
     collection = read(b=header + "1\t7\t1\n1\t9\t3\n1\t8\t2\n")
     assert actions(collection)["1"][1][1:3] == (["7", "8", "9"], [-1, -2, -3])
+
+
+@pytest.mark.parametrize("header", ["", "query-id\tcorpus-id\tscore\n"])
+@pytest.mark.parametrize("id", ['"Heroes"_(album)', '"Heroes"', '<dbpedia:12"_single>'])
+def test_beirs_quoted_ids_match_a_runs(read, header, id):
+    quoted = id.replace('"', '""')
+    collection = read(a=f"1 Q0 {id} 1 2 a\n", qrels=f'{header}1\t"{quoted}"\t2\n')
+    assert actions(collection)["1"][0] == ("a.run", [id], [2], [2])
 
 
 def test_a_grade_may_be_a_fraction(read):
@@ -148,6 +158,10 @@ def test_topics_that_some_file_lacks_are_stated(read):
         ({"b": "1 Q0 b 0.5 2 x\n1 Q0 a 0.7 1 x\n"}, "b.run: its fifth column looks like ranks"),
         ({"b": "1 a 0.1\n1 b 0.5\n"}, "b.run: its third column could be"),
         ({"b": "1 a 9\n1 b 4\n"}, "b.run: its third column could be"),
+        ({"b": "1 a 2871\n1 b 5010\n1 c 3412\n"}, "b.run: its third column could be"),
+        ({"b": "1 a 1\n1 b 7\n1 c 4\n"}, "b.run: its third column could be"),
+        ({"b": "1 a 20\n1 b 21\n"}, "b.run: its third column could be"),
+        ({"b": "1 Q0 my doc 1 2.5 b\n"}, "b.run, line 1: .*7 columns"),
         ({"b": "1 a 1\n1 b 1\n"}, "b.run: its third column could be"),
         ({"b": "docno Q0 x y z tag\n"}, "b.run, line 1: .*header is not understood"),
         ({"b": "1 a 1 9.5\n"}, "b.run, line 1: .*4 columns"),
