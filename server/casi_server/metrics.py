@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Event
+from typing import Any
 
-MAX_RUN_LABELS = 200
+from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics, start_http_server
+
+MAX_RUN_LABELS = 1000
 OTHER_RUNS = "(other)"
+LAST_SCRAPE_SECONDS = 20
+# Prometheus misses a restart if a counter has passed its old value by the next scrape, so each
+# process counts calls in series of its own.
+PROCESS = secrets.token_hex(4)
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
-_BY_GAME = ["backend", "evaluator", "run"]
+_BY_GAME = ["backend", "evaluator", "run", "process"]
 _ROUNDING = (1e-15, 1e-12, 1e-9, 1e-6, 1e-3)
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 60, 300)
 
@@ -26,6 +36,9 @@ evaluator_batch_seconds = Histogram(
 )
 
 groups = Counter("casi_groups", "Groups answered.", ["status"])
+run_failures = Counter(
+    "casi_run_failures", "Groups that failed through no fault of their input.", ["run", "status"]
+)
 groups_without_spread = Counter(
     "casi_groups_without_spread", "Groups whose credits were equal within every rollout.", ["run"]
 )
@@ -51,6 +64,11 @@ stage_seconds = Histogram(
 )
 groups_in_flight = Gauge("casi_groups_in_flight", "Groups accepted and not yet answered.")
 bytes_in_flight = Gauge("casi_bytes_in_flight", "The size of the groups in flight.")
+certificate_expiry = Gauge(
+    "casi_certificate_expiry_timestamp_seconds",
+    "When the first of a file's certificates expires.",
+    ["certificate"],
+)
 
 cache_lookups = Counter("casi_cache_lookups", "Cache entries looked up.", ["tier", "outcome"])
 redis_up = Gauge("casi_redis_up", "1 while this replica can use Redis.", ["store"])
@@ -85,9 +103,33 @@ def run_label(run: str) -> str:
 
 
 def count_calls(backend: str, evaluator: str, run: str, calls: int) -> None:
-    evaluator_calls.labels(backend, evaluator, run_label(run)).inc(calls)
+    evaluator_calls.labels(backend, evaluator, run_label(run), PROCESS).inc(calls)
 
 
 def count_lookups(tier: str, lookups: int, *, misses: int) -> None:
     cache_lookups.labels(tier, "hit").inc(lookups - misses)
     cache_lookups.labels(tier, "miss").inc(misses)
+
+
+@contextmanager
+def exporting(host: str, port: int) -> Iterator[int]:
+    """Serves the metrics, and gives their port.
+
+    If Prometheus scrapes them, the exit waits for one more scrape, or the last calls would never
+    be counted.
+    """
+    server, _ = start_http_server(port, host)
+    page: Any = server.get_app()
+    scraped, stopping, scraped_last = Event(), Event(), Event()
+
+    def app(request: dict[str, Any], respond: Any) -> Iterator[bytes]:
+        done = scraped_last if stopping.is_set() else scraped
+        yield from page(request, respond)
+        if "HTTP_X_PROMETHEUS_SCRAPE_TIMEOUT_SECONDS" in request:
+            done.set()
+
+    server.set_app(app)
+    yield server.server_port
+    stopping.set()
+    if scraped.is_set():
+        scraped_last.wait(LAST_SCRAPE_SECONDS)

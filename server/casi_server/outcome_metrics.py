@@ -32,8 +32,10 @@ def record(batch: Batch, outcome: Outcome) -> None:
     turns = [snapshot.split_turns() for snapshot in batch.snapshots]
     subsets = {each: rollout_cost(each, batch.rules).subsets for each in set(turns)}
     needed = np.bincount(batch.groups, [subsets[each] for each in turns])
-    saved = np.maximum(needed - [request.calls for request in batch.requests], 0).sum()
-    metrics.calls_saved.labels(options.backend, batch.evaluator, run).inc(float(saved))
+    saved = np.maximum(needed - batch.calls, 0).sum()
+    metrics.calls_saved.labels(options.backend, batch.evaluator, run, metrics.PROCESS).inc(
+        float(saved)
+    )
     at_bound = np.abs(outcome.offsets) >= options.kappa * (1 - 1e-12)
     metrics.offsets.labels(run).inc(len(at_bound))
     metrics.offsets_at_bound.labels(run).inc(int(at_bound.sum()))

@@ -41,14 +41,6 @@ class Mode(enum.Enum):
             )
 
 
-@dataclass(frozen=True)
-class Caller:
-    team: str = ""
-    """Empty for one that belongs to no team, and may name any run."""
-    who: str = ""
-    """For the log."""
-
-
 @dataclass(slots=True, eq=False, repr=False)  # so that no log can quote its texts
 class Request:
     token: str
@@ -69,7 +61,6 @@ class Request:
     rewards: list[float | None]
     contexts: list[Mapping[str, str]]
 
-    team: str = ""
     calls: int = 0
     """The evaluator calls made for it so far. If the mode `gives_calls`, those that would be."""
 
@@ -81,17 +72,9 @@ class GroupErrors(Exception):
         self.errors = errors
 
 
-def read_run(name: str, team: str = "") -> str:
-    """The run's full name. A team's is TEAM/RUN, whether or not the caller wrote the first part."""
-    cap = cap_of(team)
-    name = name or DEFAULT_RUN
+def read_run(name: str) -> str:
     check_range("the characters of a run's name", len(name), 0, limits.MAX_LABEL_LENGTH)
-    return cap + name.removeprefix(cap)
-
-
-def cap_of(team: str) -> str:
-    """The name of the budget that covers all of a team's runs, and the start of their names."""
-    return team and f"{team}/"
+    return name or DEFAULT_RUN
 
 
 def check_range(what: str, number: int, least: int, most: int) -> None:

@@ -182,6 +182,8 @@ def refuse(token: str, run: str, group: str, error: Exception) -> Refusal:
     """Logs the status and not the message, which can quote the candidates."""
     status = next((name for kind, name in _STATUSES.items() if isinstance(error, kind)), "internal")
     metrics.groups.labels(status).inc()
+    if status != "invalid":
+        metrics.run_failures.labels(metrics.run_label(run), status).inc()
     where = {"run": run[:256], "group": group[:256], "status": status}
     if isinstance(error, CasiError):
         log.warning("group refused", **where)

@@ -7,7 +7,7 @@ import numpy as np
 from casi.credit import top_k
 from casi.credit.plans import Plan
 from casi.credit.rules import BUILT_IN_TOLERANCE
-from casi.credit.subsets import Floats, masks_of
+from casi.credit.subsets import Floats
 from casi.plugins.runners.base import EvaluatorInfo
 from casi_server import metrics
 from casi_server.batches import Batch, work_of
@@ -71,8 +71,6 @@ def _calls_by_group(batch: Batch, plans: list[Plan]) -> list[int]:
     """The non-empty pools. An action that found nothing makes no new one."""
     calls = np.zeros(len(batch.requests), np.intp)
     for plan in plans:
-        finders = masks_of(np.logical_or.reduce(plan.table.found, axis=2)).tolist()
-        pools = {m: len(set((plan.pooled & np.uint64(m)).tolist()) - {0}) for m in set(finders)}
-        np.add.at(calls, batch.groups[plan.table.positions], [pools[mask] for mask in finders])
+        np.add.at(calls, batch.groups[plan.table.positions], plan.count_pools())
     counts: list[int] = calls.tolist()
     return counts

@@ -109,7 +109,7 @@ def _lookups(batch: Batch, plans: list[Plan]) -> Iterator[_Lookup]:
         empty: list[int] = []
         entries = []
         for plan in alike:
-            subsets = digest(plan.pooled.tobytes())
+            subsets = digest(plan.pooled.tobytes() + b"%d" % plan.table.start)
             names = [
                 subsets + batch.scopes[position] + batch.fingerprints[position]
                 for position in plan.table.positions.tolist()
