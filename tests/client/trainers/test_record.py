@@ -1,3 +1,8 @@
+import contextlib
+import resource
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -56,6 +61,9 @@ def test_a_resumed_job_takes_out_the_steps_that_it_repeats_and_loses_nothing(cli
     assert isinstance(torn, casi.InvalidInputError)
     job(client, path, resume=("eval", 1))
     assert ids(path) == ["train-0/0"]
+    abandoned = list(read_record(path.with_name("groups.abandoned.jsonl")))
+    assert [each.step for each in abandoned] == [1, 2, 2, 1, 1]
+    assert {each.actions[0][0].credit for each in abandoned} == {3}
 
 
 def test_a_new_job_appends_even_after_half_a_line(client, path):
@@ -69,10 +77,10 @@ def test_a_new_job_appends_even_after_half_a_line(client, path):
 def test_credit_is_never_paired_with_another_group(client, path):
     job(client, path, "train-0/0", "train-1/0")
     path.write_bytes(path.read_bytes().splitlines()[1])
-    with pytest.raises(casi.InvalidInputError, match=r"line 1: group 'train-0/0'.*changed since"):
+    with pytest.raises(casi.InvalidInputError, match=r"group 'train-0/0'.*changed since"):
         list(read_record(path))
     path.unlink()
-    with pytest.raises(casi.InvalidInputError, match="one is missing"):
+    with pytest.raises(casi.InvalidInputError, match="no record at"):
         list(read_record(path))
     job(client, path, "train-5/0")
     assert ids(path) == ["train-5/0"]
@@ -83,4 +91,67 @@ def test_a_line_that_was_changed_is_not_taken_for_an_unfinished_one(client, path
     credit = path.with_name("groups.credit.jsonl")
     credit.write_text(credit.read_text(encoding="utf-8"), encoding="utf-8-sig")
     with pytest.raises(casi.InvalidInputError, match=r"credit\.jsonl, line 1: JSON is malformed"):
+        list(read_record(path))
+
+
+@contextlib.contextmanager
+def disk_full_after(size):
+    """Python ignores SIGXFSZ, so a write past the limit raises an OSError."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_full_disk_costs_only_its_steps_and_is_logged(client, path, caplog):
+    job(client, path, "train-0/0")
+    with disk_full_after(path.stat().st_size + 20):
+        job(client, path, "train-1/0")
+    assert f"{path} lacks this step's 1 groups: OSError" in caplog.text
+    job(client, path, "train-2/0")
+    assert ids(path) == ["train-0/0", "train-2/0"]
+
+
+def test_a_resumed_job_that_cannot_move_its_steps_leaves_them(client, path, caplog):
+    job(client, path, "train-0/0", "train-1/0")
+    with disk_full_after(20):
+        job(client, path, resume=("train", 1))
+    assert "keeps the steps from 1 on" in caplog.text
+    assert ids(path) == ["train-0/0", "train-1/0"]
+    assert ids(path.with_name("groups.abandoned.jsonl")) == []
+
+
+@pytest.mark.parametrize("name", ["groups.jsonl", "groups.credit.jsonl"])
+def test_a_file_that_cannot_be_opened_stops_nothing(client, path, caplog, name):
+    job(client, path, "train-0/0")
+    path.with_name(name).unlink()
+    path.with_name(name).mkdir()
+    job(client, path, "train-1/0", resume=("train", 0))
+    assert "lacks this step's" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("version", "first"),
+    [
+        ("0.1.0", CreditedAction("good", None, None, None)),
+        ("0.2.0", CreditedAction("good", None, 3, 0.7)),
+    ],
+)
+def test_an_earlier_versions_record_opens_and_is_resumed(client, path, version, first):
+    shutil.copytree(Path(__file__).with_name(f"record-{version}"), path.parent, dirs_exist_ok=True)
+    assert [(each.step, each.actions[0][0]) for each in read_record(path)] == [
+        (0, first),
+        (1, first),
+    ]
+    job(client, path, "train-1/1", resume=("train", 1))
+    assert ids(path) == ["train-0/0", "train-1/1"]
+    [abandoned] = read_record(path.with_name("groups.abandoned.jsonl"))
+    assert (abandoned.group.id, abandoned.actions[0][0]) == ("train-1/0", first)
+
+
+def test_another_kind_of_file_is_refused(path):
+    path.write_text("group,rollout,action\n")
+    with pytest.raises(casi.InvalidInputError, match="is not a record"):
         list(read_record(path))
