@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from casi.audit.rollouts import Rollouts, Row, cosine
+from casi.audit.rollouts import CaseRollout, Rollouts
 from casi.client import Client
 from casi.errors import CasiError
 from casi.results import RankedPool
@@ -19,7 +19,7 @@ _SHOWN_PAST_THE_CUT = 4
 
 
 @dataclass(frozen=True)
-class Finding:
+class PooledCandidate:
     key: str
     found_by: list[bool]
     value: float | None
@@ -41,7 +41,7 @@ class Explanation:
     credits: dict[str, list[float]]
     """By rule."""
     subset_values: list[float] | None
-    candidates: list[Finding]
+    candidates: list[PooledCandidate]
     """The first few, in the order of the pool of all actions."""
     candidate_count: int
 
@@ -57,19 +57,18 @@ class Explainer:
 
     def consider(self, rollouts: Rollouts, client: Client) -> None:
         """The pool is fetched now, while the server's cache still has its gains."""
-        shapley = rollouts.credits["shapley"]
-        cosines = cosine(*map(rollouts.direction, (shapley, rollouts.credits["singleton"])))
-        counts = rollouts.present.sum(axis=1)
+        shapley, singleton = (rollouts.credits[rule] for rule in ("shapley", "singleton"))
+        cosines = rollouts.cosine(rollouts.direction(shapley), rollouts.direction(singleton))
         ranks = zip(
-            ((counts > 1) & (counts <= READABLE_ACTIONS)).tolist(),
+            ((rollouts.counts > 1) & (rollouts.counts <= READABLE_ACTIONS)).tolist(),
             np.nan_to_num(-cosines.round(6), nan=-2).tolist(),
-            (np.nanstd(shapley, axis=1) * rollouts.scale[:, 0]).tolist(),
+            (rollouts.sums(np.abs(shapley)) * rollouts.scale).tolist(),
             strict=True,
         )
         wanted = [
             (rank, -number)
             for number, (row, rank) in enumerate(zip(rollouts.rows, ranks, strict=True))
-            if self._group_id in (None, row.case.group.id) and self._index in (None, row.index)
+            if self._group_id in (None, row.case.group.id) and self._index in (None, row.number)
         ]
         if wanted and (best := max(wanted))[0] > self._best:
             try:
@@ -83,17 +82,17 @@ def _explain(rollouts: Rollouts, number: int, cosine: float, client: Client) -> 
     row = rollouts.rows[number]
     result = row.case.results["shapley"]
     group = row.case.group
-    (pool,) = client.pools(dataclasses.replace(group, rollouts=[group.rollouts[row.index]]))
-    rollout, count = result.rollouts[row.index], len(row.actions)
+    (pool,) = client.pools(dataclasses.replace(group, rollouts=[group.rollouts[row.number]]))
+    rollout, count = result.rollouts[row.number], len(row.actions)
     credits = {
         rule: np.where(abs(own) > rollouts.tolerance[number], own * rollouts.scale[number], 0)
         for rule, each in rollouts.credits.items()
-        if rule != "reference" and not math.isnan((own := each[number, :count])[0])
+        if rule != "reference" and not math.isnan((own := each[rollouts.of_action == number])[0])
     }
     return Explanation(
         group.id,
         group.query,
-        row.index,
+        row.number,
         [row.label(position) for position in range(count)],
         [action.turn or 0 for action in row.actions] if row.case.has_turns else None,
         rollout.value,
@@ -105,7 +104,7 @@ def _explain(rollouts: Rollouts, number: int, cosine: float, client: Client) -> 
     )
 
 
-def _findings(row: Row, pool: RankedPool, top_k: int | None) -> list[Finding]:
+def _findings(row: CaseRollout, pool: RankedPool, top_k: int | None) -> list[PooledCandidate]:
     found = [set(map(str, action.keys)) for action in row.actions]
     values = {
         str(key): float(value)
@@ -113,11 +112,10 @@ def _findings(row: Row, pool: RankedPool, top_k: int | None) -> list[Finding]:
         if action.values is not None
         for key, value in zip(action.keys, action.values, strict=True)
     }
-    findings = []
-    for position, key in enumerate(
-        pool.keys[: min((top_k or _MOST_SHOWN) + _SHOWN_PAST_THE_CUT, _MOST_SHOWN)]
-    ):
+    findings, shown = [], min((top_k or _MOST_SHOWN) + _SHOWN_PAST_THE_CUT, _MOST_SHOWN)
+    for position, key in enumerate(pool.keys[:shown]):
         gain = None if pool.gains is None else float(pool.gains[position])
         kept = position < top_k if top_k else None if gain is None else gain != 0
-        findings.append(Finding(key, [key in each for each in found], values.get(key), kept, gain))
+        found_by = [key in each for each in found]
+        findings.append(PooledCandidate(key, found_by, values.get(key), kept, gain))
     return findings

@@ -6,14 +6,10 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Indexes = NDArray[np.intp]
+from casi.credit.subsets import Floats
 
 
 def members(action_count: int) -> Floats:
@@ -70,25 +66,6 @@ def marginals_by_size(tables: Floats) -> Floats:
         return change / math.comb(m - 1, size)
 
     return np.stack([at(size) for size in range(m)], axis=1)
-
-
-def credits_by_method(tables: Floats, turns: Sequence[int]) -> dict[str, Floats]:
-    """Each exact method's credits, (rollouts, actions). `turns` has each turn's number of actions.
-
-    Within a turn, every method is a weighted mean of the marginals by size.
-    """
-    parts = defaultdict(list)
-    first = 0
-    for m in turns:
-        earlier = 2**first - 1
-        marginals = marginals_by_size(tables[:, earlier + (np.arange(2**m) << first)])
-        subsets = np.array([math.comb(m - 1, size) for size in range(m)])
-        parts["shapley"].append(marginals.mean(axis=1))
-        parts["loo"].append(marginals[:, -1])
-        parts["banzhaf"].append(subsets @ marginals / subsets.sum())
-        parts["singleton"].append(marginals[:, 0])
-        first += m
-    return {method: np.hstack(credits) for method, credits in parts.items()}
 
 
 def _members_of(tables: Floats) -> Floats:

@@ -9,9 +9,9 @@ import numpy as np
 
 from casi import limits
 from casi.audit.bootstrap import Interval
-from casi.audit.games import Floats, Indexes, interaction_indices, interaction_share
+from casi.audit.games import interaction_indices, interaction_share
+from casi.audit.measurements import Measurements
 from casi.audit.rollouts import Rollouts
-from casi.audit.samples import Samples
 
 _SHOWN = 3
 
@@ -48,7 +48,7 @@ class Interactions:
 
 
 class InteractionSurvey:
-    def __init__(self, samples: Samples) -> None:
+    def __init__(self, samples: Measurements) -> None:
         self._samples = samples
         self._strongest: dict[int, list[Pair]] = {-1: [], 1: []}  # by sign
 
@@ -63,13 +63,21 @@ class InteractionSurvey:
             add("interaction share", groups, share)
             add("additive", groups, np.where(np.isnan(share), np.nan, share == 0))
             indices = interaction_indices(tables)[(slice(None), *np.transpose(pairs))]
-            indices = indices * (np.abs(indices) > tolerance[:, None]) * rollouts.scale[rows]
+            indices = indices * (np.abs(indices) > tolerance[:, None]) * rollouts.scale[rows, None]
             add("substitutes", groups, indices < 0)
             add("complements", groups, indices > 0)
             for pair, column in zip(pairs, indices.T, strict=True):
                 add(("interaction", pair), groups, column)
             for sign, kept in self._strongest.items():
-                kept += _strongest(rollouts, rows, pairs, indices, sign)
+                strengths = (sign * indices).max(axis=1)
+                order = np.argsort(-strengths, kind="stable")[: np.count_nonzero(strengths > 0)]
+                # One pair of a group at most, since its rollouts often share a pair.
+                firsts = np.sort(np.unique(groups[order], return_index=True)[1])
+                for best in order[firsts[:_SHOWN]].tolist():
+                    row, (i, j) = rollouts.rows[rows[best]], pairs[(sign * indices[best]).argmax()]
+                    group, labels = row.case.group, (row.label(i), row.label(j))
+                    index = sign * float(strengths[best])
+                    kept.append(Pair(group.id, group.query, row.number, labels, index))
                 kept[:] = sorted(kept, key=lambda pair: -abs(pair.interaction_index))[:_SHOWN]
 
     def summarise(self) -> Interactions:
@@ -87,18 +95,3 @@ class InteractionSurvey:
             ],
             *self._strongest.values(),
         )
-
-
-def _strongest(
-    rollouts: Rollouts, rows: Indexes, pairs: list[tuple[int, int]], indices: Floats, sign: int
-) -> list[Pair]:
-    """At most one pair of a group, since its rollouts often share a pair."""
-    strengths, found = (sign * indices).max(axis=1), dict[int, Pair]()
-    for best in np.argsort(-strengths, kind="stable").tolist():
-        if strengths[best] <= 0 or len(found) == _SHOWN:
-            break
-        row, (i, j) = rollouts.rows[rows[best]], pairs[(sign * indices[best]).argmax()]
-        group, index = row.case.group, sign * float(strengths[best])
-        pair = Pair(group.id, group.query, row.index, (row.label(i), row.label(j)), index)
-        found.setdefault(row.case.number, pair)
-    return list(found.values())

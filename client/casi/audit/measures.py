@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,10 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from casi.audit.bootstrap import Interval
-from casi.audit.games import Floats
-from casi.audit.passes import SHAPED_METHODS
-from casi.audit.rollouts import Rollouts, Row, cosine
-from casi.audit.samples import Samples
+from casi.audit.measurements import Measurements
+from casi.audit.rollouts import CaseRollout, Rollouts
+from casi.credit.advantages import project
+from casi.credit.subsets import Floats
 
 AGREEING_COSINE = 0.9
 
@@ -29,7 +30,7 @@ class Signal:
 
 
 @dataclass(frozen=True)
-class Agreement:
+class Similarity:
     """How closely a rule follows Shapley."""
 
     median_cosine: Interval
@@ -65,38 +66,36 @@ class Shaping:
     """By beta: the share of advantages whose sign is not their rollout's, unless that is 0."""
 
 
-def measure_rules(rollouts: Rollouts, samples: Samples) -> None:
+def measure_rules(rollouts: Rollouts, samples: Measurements) -> None:
     def add(name: tuple[str | int, ...], values: ArrayLike, *compared: Floats) -> None:
         """Only for the rows that have every one of the `compared` credits."""
-        rows = ~np.isnan([each[:, 0] for each in compared]).any(axis=0)
+        rows = ~np.isnan(sum(compared, 0.0 * shapley)[rollouts.starts])
         samples.add(name, rollouts.groups[rows], np.asarray(values)[rows])
 
-    shapley = rollouts.direction(rollouts.credits["shapley"])
-    marginals = [(each, rollouts.direction(each)) for each in rollouts.game.marginals]
+    direction, cosine = rollouts.direction, rollouts.cosine
+    shapley, shapley_moved = direction(rollouts.credits["shapley"]), rollouts.moved("shapley")
+    marginals = {size: direction(each) for size, each in rollouts.game.marginals.items()}
     for rule, credits in rollouts.credits.items():
-        own = rollouts.direction(credits)
-        moved, cosines = own.any(axis=1) & ~rollouts.is_noise(rule), cosine(own, shapley)
-        add(("rollouts moved", rule), moved, credits)
-        answered = np.unique(rollouts.groups[~np.isnan(credits[:, 0])])
+        own, moved = direction(credits), rollouts.moved(rule)
+        add(("rollouts moved", rule), moved, own)
+        answered = np.unique(rollouts.groups[~np.isnan(own[rollouts.starts])])
         samples.add(("groups moved", rule), answered, np.isin(answered, rollouts.groups[moved]))
-        add(("cosine", rule), cosines, credits)
+        add(("cosine", rule), cosines := cosine(own, shapley), own)
         # One rule being blind to a difference that the other sees is a disagreement.
-        either = moved | shapley.any(axis=1)
-        add(("agreeing", rule), np.where(either, cosines >= AGREEING_COSINE, np.nan), credits)
+        agreeing = np.where(moved | shapley_moved, cosines >= AGREEING_COSINE, np.nan)
+        add(("agreeing", rule), agreeing, own)
         # Another game has marginals of its own at each size; a method has only its credits.
         other = rollouts.other_games.get(rule)
-        by_size = other.marginals if other else itertools.repeat(credits)
-        for size, ((ours, towards), theirs) in enumerate(zip(marginals, by_size, strict=False)):
-            direction = rollouts.direction(theirs) if other else own
-            add(("cosine", rule, size), cosine(direction, towards), ours, theirs)
+        for size, ours in marginals.items():
+            theirs = direction(other.marginals[size]) if other else own
+            add(("cosine", rule, size), cosine(theirs, ours), ours, theirs)
     if reference := rollouts.other_games.get("reference"):
         for method, trusted in reference.credits.items():
-            credits = rollouts.credits[method]
-            cosines = cosine(rollouts.direction(credits), rollouts.direction(trusted))
-            add(("reference", method), cosines, credits, trusted)
+            ours, theirs = direction(rollouts.credits[method]), direction(trusted)
+            add(("reference", method), cosine(ours, theirs), ours, theirs)
 
 
-def summarise_signal(samples: Samples, rule: str) -> Signal:
+def summarise_signal(samples: Measurements, rule: str) -> Signal:
     return Signal(
         samples.mean(("groups moved", rule)),
         samples.mean(("rollouts moved", rule)),
@@ -104,9 +103,9 @@ def summarise_signal(samples: Samples, rule: str) -> Signal:
     )
 
 
-def summarise_agreement(samples: Samples, rule: str) -> Agreement:
+def summarise_similarity(samples: Measurements, rule: str) -> Similarity:
     by_size = (("cosine", rule, size) for size in itertools.count())
-    return Agreement(
+    return Similarity(
         samples.median(("cosine", rule)),
         int(np.isnan(samples.values(("cosine", rule))).sum()),
         samples.mean(("agreeing", rule)),
@@ -118,35 +117,31 @@ def summarise_agreement(samples: Samples, rule: str) -> Agreement:
 class ActionSurvey:
     """Measures all actions, those at each position, and those of each turn."""
 
-    def __init__(self, samples: Samples) -> None:
+    def __init__(self, samples: Measurements) -> None:
         self._samples = samples
         self._labels: dict[int, str] = {}  # a position keeps its label while all rollouts agree
         self._turns: set[int] = set()
 
     def measure(self, rollouts: Rollouts) -> None:
-        credits, rows, present = rollouts.credits["shapley"], rollouts.rows, rollouts.present
+        credits, rows, of_action = rollouts.credits["shapley"], rollouts.rows, rollouts.of_action
         measures = {
-            "credit": credits * rollouts.scale,
-            "duplicate": rollouts.padded([_duplicates(row) for row in rows]) > 0,
-            "empty": rollouts.padded([[len(a.keys) for a in row.actions] for row in rows]) == 0,
-            "harmful": credits < -rollouts.tolerance[:, None],
+            "credit": credits * rollouts.scale[of_action],
+            "duplicate": rollouts.by_action(list(map(_duplicates, rows))) > 0,
+            "empty": np.array([not len(action.keys) for row in rows for action in row.actions]),
+            "harmful": credits < -rollouts.tolerance[of_action],
         }
-        positions = np.arange(present.shape[1])
-        in_turns = present & np.array([[row.case.has_turns] for row in rows])
-        turns = set(map(int, np.unique(rollouts.turns[in_turns])))
-        chosen = {("all", 0): present}
-        chosen |= {("position", i): present & (positions == i) for i in positions.tolist()}
-        chosen |= {("turn", turn): in_turns & (rollouts.turns == turn) for turn in turns}
-        for which, mask in chosen.items():
-            groups = rollouts.groups.repeat(mask.sum(axis=1))
-            for name, values in measures.items():
-                self._samples.add((name, *which), groups, values[mask])
+        positions = np.arange(len(of_action)) - rollouts.starts[of_action]
+        turns = set(rollouts.turns[rollouts.in_turns].tolist())
+        chosen = {("all", 0): positions >= 0}
+        chosen |= {("turn", turn): rollouts.in_turns & (rollouts.turns == turn) for turn in turns}
         self._turns |= turns
-        for position in positions.tolist():
-            seen = {rows[i].label(position) for i in np.flatnonzero(present[:, position]).tolist()}
-            if position in self._labels:
-                seen.add(self._labels[position])
+        for position in range(rollouts.counts.max()):
+            chosen["position", position] = positions == position
+            seen = {row.label(position) for row in rows if position < len(row.actions)}
+            seen.add(self._labels.get(position) or min(seen))
             self._labels[position] = seen.pop() if len(seen) == 1 else f"action {position}"
+        for (which, mask), (name, values) in itertools.product(chosen.items(), measures.items()):
+            self._samples.add((name, *which), rollouts.groups[of_action[mask]], values[mask])
 
     def overall(self) -> ActionKinds:
         return self._kinds("all actions", "all", 0)
@@ -162,29 +157,31 @@ class ActionSurvey:
         return ActionKinds(label, *(self._samples.mean((name, *which)) for name in names))
 
 
-def _duplicates(row: Row) -> list[bool]:
+def _duplicates(row: CaseRollout) -> list[bool]:
     found = [frozenset(map(str, action.keys)) for action in row.actions]
     return [bool(keys) and found.index(keys) < position for position, keys in enumerate(found)]
 
 
 def measure_shaping(
-    rollouts: Rollouts, samples: Samples, kappas: Sequence[float], betas: Sequence[float]
+    rollouts: Rollouts, samples: Measurements, kappas: Sequence[float], betas: Sequence[float]
 ) -> None:
-    base = np.array(rollouts.column("shapley", "base_advantage"))[:, None]
-    for name in itertools.product(SHAPED_METHODS, kappas):
-        offsets, kappa = rollouts.padded(rollouts.column(name, "advantages")) - base, name[1]
-        rounding = 1e-12 * (kappa + np.abs(base))
-        known = ~np.isnan(offsets)
-        signed = known & (base != 0)
-        at_bound = (np.abs(offsets) >= kappa - rounding)[known]
-        samples.add(("at bound", *name), rollouts.groups.repeat(known.sum(axis=1)), at_bound)
+    groups = rollouts.groups[rollouts.of_action]
+    base = np.repeat(rollouts.column("shapley", "base_advantage"), rollouts.counts)
+    is_sampled = np.repeat([row.case.is_sampled for row in rollouts.rows], rollouts.counts)
+    for method, kappa in itertools.product(("loo", "shapley"), kappas):  # those ever recommended
+        scaled, rounding = rollouts.scaled(method), 1e-12 * (kappa + np.abs(base))
+        offsets = rollouts.peers.apply(functools.partial(project, kappa=kappa), scaled)
+        known = is_sampled & ~np.isnan(scaled)
+        at_bound = np.abs(offsets) >= kappa - rounding
+        samples.add(("at bound", method, kappa), groups[known], at_bound[known])
         for beta in betas:
-            changed = ((base + beta * offsets) * np.sign(base) < -beta * rounding)[signed]
-            samples.add(("sign", *name, beta), rollouts.groups.repeat(signed.sum(axis=1)), changed)
+            changed = (base + beta * offsets) * np.sign(base) < -beta * rounding
+            signed = known & (base != 0)
+            samples.add(("sign", method, kappa, beta), groups[signed], changed[signed])
 
 
 def summarise_shaping(
-    samples: Samples, method: str, kappas: Sequence[float], betas: Sequence[float]
+    samples: Measurements, method: str, kappas: Sequence[float], betas: Sequence[float]
 ) -> list[Shaping]:
     return [
         Shaping(

@@ -11,7 +11,7 @@ import jinja2
 from casi.audit import tables
 from casi.audit.bootstrap import Interval
 from casi.audit.explanation import READABLE_ACTIONS, Explanation
-from casi.audit.report import Report
+from casi.audit.report import AuditReport
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Axis:
         return round(100 - self.across(number), 2)
 
 
-def render_page(report: Report) -> str:
+def render_page(report: AuditReport) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("casi.audit"),
         autoescape=True,

@@ -8,37 +8,32 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import random
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from casi import limits
-from casi.audit.games import Floats
 from casi.client import Client
-from casi.errors import BudgetError, CasiError, InvalidInputError, UnavailableError
-from casi.files import Entry
-from casi.groups import Group, Rollout
-from casi.options import Backend, Options
-from casi.results import EvaluatorKind, Result, ServerInfo
+from casi.credit.methods import Shapley
+from casi.credit.rules import DEFAULTS, Rules
+from casi.credit.subsets import Floats, Turn, split_turns
+from casi.errors import BudgetError, CasiError, UnavailableError
+from casi.groups import Group
+from casi.options import Backend, Method, Options
+from casi.results import Result, ServerInfo
 
-EXACT_METHODS = ("shapley", "loo", "banzhaf", "singleton")
-METHODS = (*EXACT_METHODS, "permutation")
-RULES = (*METHODS, "pr_filter", "pr_rerun")
+EXACT_METHODS: tuple[Method, ...] = ("shapley", "loo", "banzhaf", "singleton")
+RULES = (*EXACT_METHODS, "permutation", "pr_filter", "pr_rerun")
 """A backend stands for Shapley under it, where the methods are under the other one."""
-SHAPED_METHODS = ("loo", "shapley")
-"""Those that can be recommended, and so are tried at several values of kappa."""
 
 _PIECE_GROUPS = 256
 _PIECE_BYTES = 64 * 2**20
-_PIECE_CACHED_BYTES = 16 * 2**20  # a quarter of a server's default cache
 _ALWAYS_SAMPLED = 250
 _SAMPLED_SHARE = 0.02
 
-Pass = str | tuple[str, float]
-"""A rule, or a method and a kappa."""
+T = TypeVar("T")
 
 
 @dataclass
@@ -49,34 +44,26 @@ class Case:
     number: int
     place: str
     progress: int
-    reference: dict[int, Floats] = field(default_factory=dict)
+    reference: dict[int, Floats]
     """By rollout: the user's subset values, each the median of its replays."""
-    results: dict[Pass, Result] = field(default_factory=dict)
+    results: dict[str, Result] = field(default_factory=dict)
     costs: dict[str, int] = field(default_factory=dict)
     """By rule: the group's calls in training, with nothing cached. Only in the sample."""
 
-    @functools.cached_property
-    def turns(self) -> list[tuple[int, ...]]:
-        """For each rollout, how many actions each of its turns has."""
-        return list(map(_turn_sizes, self.group.rollouts))
-
-    @functools.cached_property
-    def has_turns(self) -> bool:
-        rollouts = self.group.rollouts
-        return any(each.actions[0].turn is not None for each in rollouts if each.actions)
-
-    @property
-    def widest_turn(self) -> int:
-        return max(map(max, self.turns), default=0)
+    def __post_init__(self) -> None:
+        numbers = [tuple(each.turn for each in rollout.actions) for rollout in self.group.rollouts]
+        self.turns: list[tuple[Turn, ...]] = [split_turns(len(each), each) for each in numbers]
+        self.has_turns = any(each and each[0] is not None for each in numbers)
+        self.widest_turn = max((turn.size for turns in self.turns for turn in turns), default=0)
 
     @functools.cached_property
     def is_sampled(self) -> bool:
-        """Figures that need many passes, and vary little, come from a seeded sample."""
+        """Figures that take long, and vary little, come from a seeded sample."""
         return self.number < _ALWAYS_SAMPLED or random.Random(self.number).random() < _SAMPLED_SHARE
 
 
-class Request(NamedTuple):
-    name: Pass
+class _Pass(NamedTuple):
+    rule: str
     case: Case
     options: Options
     cached_only: bool = False
@@ -90,7 +77,6 @@ class Request(NamedTuple):
 class Passes:
     client: Client
     backend: Backend
-    kappas: tuple[float, ...]
     set_done: Callable[[int], None]
     errors: list[str]
     """One for each group that is left out."""
@@ -99,152 +85,104 @@ class Passes:
 
     def __post_init__(self) -> None:
         self._server = self.client.describe()
-        self._other_backend = "pr_filter" if self.backend == "pr_rerun" else "pr_rerun"
-        self._most_cached = _PIECE_CACHED_BYTES
+        self._most_groups = _PIECE_GROUPS
 
-    def evaluator(self, case: Case) -> ServerInfo:
-        """The one that the case names, or the first. The server refuses a name that it lacks."""
-        return self._server.evaluators.get(case.group.options.evaluator or "", self._server)
+    def evaluator(self, group: Group) -> ServerInfo:
+        """The one that the group names, or the default. The server refuses a name that it lacks."""
+        return self._server.evaluators.get(group.options.evaluator or "", self._server)
 
     def pieces(self, cases: Iterable[Case]) -> Iterator[list[Case]]:
-        """Lists small enough for our memory, and for the server's cache to hold their values."""
+        """Lists that fit in memory. They shrink if the server's cache drops values too soon."""
         piece: list[Case] = []
-        size = cached = 0
+        size = 0
         for case in cases:
             piece.append(case)
-            size += _rough_bytes(case.group)
-            cached += _rough_cached_bytes(case, self.evaluator(case).kind)
-            if len(piece) == _PIECE_GROUPS or size > _PIECE_BYTES or cached > self._most_cached:
+            size += _rough_bytes(case)
+            if len(piece) >= self._most_groups or size > _PIECE_BYTES:
                 yield piece
-                piece, size, cached = [], 0, 0
+                piece, size = [], 0
         if piece:
             yield piece
 
     def answer(self, cases: list[Case]) -> list[Case]:
         """The cases that the server accepts, with their results and, in the sample, their costs."""
         passes = defaultdict(list)
-        for request in itertools.chain.from_iterable(map(self._requests, cases)):
-            passes[request.name, request.cached_only].append(request)
-        self._ask(passes.pop(("shapley", False), []))
-        # The passes at other values of kappa repeat earlier ones, so they come last.
-        for key in sorted(passes, key=lambda key: isinstance(key[0], tuple)):
-            if self._ask([request for request in passes[key] if request.case.results]):
-                sizes = (_rough_cached_bytes(case, self.evaluator(case).kind) for case in cases)
-                self._most_cached = sum(sizes) // 4
+        for case in cases:
+            for each in self._passes(case):
+                passes[each.rule, each.cached_only].append(each)
+        for (rule, cached_only), alike in passes.items():
+            asked = [each for each in alike if rule == "shapley" or each.case.results]
+            groups = (each.group for each in asked)
+            replies = self.client.stream(groups, return_exceptions=True, cached_only=cached_only)
+            for (_, case, *_), reply in self._paired(asked, replies):
+                if isinstance(reply, Result):
+                    case.results[rule] = reply
+                elif rule != "shapley":
+                    self.uncompared[rule].append(f"{case.place}: {reply}")
+                    if cached_only and isinstance(reply, BudgetError):
+                        self._most_groups = len(cases) // 4
         cases = [case for case in cases if case.results]
         priced = [case for case in cases if case.is_sampled] or cases[:1]
-        for request, calls in self._plan(map(self._requests_in_training, priced)):
+        training = [_Pass(r, case, own) for case in priced for r, own in self._rules(case).items()]
+        for (rule, case, *_), calls in zip(training, self._plans(training), strict=True):
             if isinstance(calls, int):
-                request.case.costs[str(request.name)] = calls
+                case.costs[rule] = calls
         return cases
 
     def most_calls(self, cases: list[Case]) -> list[int]:
         """For each accepted case, the most calls that `answer` makes, whatever the cache keeps."""
         most: dict[int, int] = {}
-        paying = ([each for each in self._requests(case) if not each.cached_only] for case in cases)
-        for (name, case, *_), calls in self._plan(paying):
-            self.set_done(case.progress)
-            if isinstance(calls, int) and (name == "shapley" or case.number in most):
+        paying = [each for case in cases for each in self._passes(case) if not each.cached_only]
+        for (rule, case, *_), calls in self._paired(paying, self._plans(paying)):
+            if isinstance(calls, int) and (rule == "shapley" or case.number in most):
                 most[case.number] = most.get(case.number, 0) + calls
-            elif name == "shapley":
-                self.errors.append(f"{case.place}: {calls}")
         return list(most.values())
 
-    def _requests(self, case: Case) -> Iterator[Request]:
-        """All that the audit asks about a case. Shapley is first."""
-        is_builtin, is_exact = self.evaluator(case).kind == "builtin", self._is_exact(case)
+    def _rules(self, case: Case) -> dict[str, Options]:
+        """The options of each rule that can be compared on a case. Shapley is first."""
+        own = _changed(case.group.options, backend=self.backend, return_subset_values=False)
+        methods = (each for each in RULES[:-2] if each != "banzhaf" or self._is_exact(case))
+        other = "pr_filter" if self.backend == "pr_rerun" else "pr_rerun"
+        rules = {method: _changed(own, method=method) for method in methods}
+        return rules | {other: _changed(own, method="shapley", backend=other)}
+
+    def _passes(self, case: Case) -> Iterator[_Pass]:
+        """All that the audit asks about a case."""
+        is_builtin, is_exact = self.evaluator(case.group).kind == "builtin", self._is_exact(case)
         # With several turns, a table would hold subsets that no rule needs, each of them a call.
-        has_tables = (
-            is_exact
-            and all(len(turns) == 1 for turns in case.turns)
-            and sum(2 ** turns[0] for turns in case.turns) <= limits.MAX_RETURNED_SUBSETS
-        )
-        own = _changed(case.group.options, backend=self.backend, return_subset_values=has_tables)
-        yield Request("shapley", case, _changed(own, method="shapley"))
-        # These can be read off a table, and they equal Shapley on a turn of one action.
-        known = EXACT_METHODS if has_tables or case.widest_turn == 1 else ["shapley"]
+        has_tables = is_exact and 0 < _subsets(case) <= limits.MAX_RETURNED_SUBSETS
         # The built-in evaluator caches whole snapshots, and the others each pool or candidate.
         is_paid_for = has_tables or (is_exact and not is_builtin)
-        for method in self._methods(case):
-            if method not in known and (method != "permutation" or case.is_sampled):
-                yield Request(method, case, _changed(own, method=method), is_paid_for)
-        other = _changed(own, method="shapley", backend=self._other_backend)
-        yield Request(
-            self._other_backend, case, other, self.backend == "pr_rerun" and not is_builtin
-        )
-        kappas = self.kappas if case.is_sampled else ()
-        for method, kappa in itertools.product(SHAPED_METHODS, kappas):
-            # With beta at 1, an advantage is its base plus its offset.
-            shaped = _changed(own, method=method, beta=1.0, kappa=kappa)
-            yield Request((method, kappa), case, shaped, cached_only=True)
-
-    def _requests_in_training(self, case: Case) -> Iterator[Request]:
-        own = _changed(case.group.options, backend=self.backend, return_subset_values=False)
-        for method in self._methods(case):
-            yield Request(method, case, _changed(own, method=method))
-        other = _changed(own, method="shapley", backend=self._other_backend)
-        yield Request(self._other_backend, case, other)
-
-    def _methods(self, case: Case) -> list[str]:
-        return [method for method in METHODS if method != "banzhaf" or self._is_exact(case)]
+        # The exact methods can be read off a table, and equal Shapley on a turn of one action.
+        known = EXACT_METHODS if has_tables or case.widest_turn == 1 else ()
+        for rule, given in self._rules(case).items():
+            options = _changed(given, return_subset_values=has_tables)
+            if rule == "shapley":
+                yield _Pass(rule, case, options)
+            elif rule == options.backend:
+                yield _Pass(rule, case, options, rule == "pr_filter" and not is_builtin)
+            elif rule not in known and (rule != "permutation" or case.is_sampled):
+                yield _Pass(rule, case, options, is_paid_for)
 
     def _is_exact(self, case: Case) -> bool:
-        """Whether the server will value every subset of each turn."""
-        evaluator, most = self.evaluator(case), 1 << limits.MAX_EXACT_ACTIONS
-        if evaluator.kind == "evaluator":
-            options = case.group.options
-            most = options.max_evaluations or evaluator.defaults.max_evaluations or most
-        return (1 << case.widest_turn) - 1 <= most
+        server = self.evaluator(case.group)
+        rules = _rerun_rules(case.group.options, server.defaults, server.kind != "evaluator")
+        return Shapley.is_exact(case.widest_turn, rules)
 
-    def _ask(self, requests: list[Request]) -> bool:
-        """Adds one pass's results to its cases. Returns whether the cache had lost some values."""
-        cached_only, evicted = any(each.cached_only for each in requests), False
-        groups = (each.group for each in requests)
-        outcomes = self.client.stream(groups, return_exceptions=True, cached_only=cached_only)
-        for (name, case, *_), outcome in zip(requests, outcomes, strict=True):
-            if isinstance(outcome, UnavailableError):
-                raise outcome
-            if isinstance(outcome, Result):
-                case.results[name] = outcome
-            elif name == "shapley":
-                self.errors.append(f"{case.place}: {outcome}")
-            else:
-                evicted |= cached_only and isinstance(outcome, BudgetError)
-                rule = name if isinstance(name, str) else "the figures on beta and kappa"
-                self.uncompared[rule].append(f"{case.place}: {outcome}")
-            if name == "shapley":
-                self.set_done(case.progress)
-        return evicted
+    def _plans(self, passes: list[_Pass]) -> Iterator[int | CasiError]:
+        groups = (each.group for each in passes)
+        return self.client.stream_plans(groups, return_exceptions=True, cached=False)
 
-    def _plan(
-        self, by_case: Iterable[Iterable[Request]]
-    ) -> Iterator[tuple[Request, int | CasiError]]:
-        requests = list(itertools.chain.from_iterable(by_case))
-        groups = (each.group for each in requests)
-        plans = self.client.stream_plans(groups, return_exceptions=True, cached=False)
-        for request, plan in zip(requests, plans, strict=True):
-            if isinstance(plan, UnavailableError):
-                raise plan
-            yield request, plan
-
-
-def readable_cases(entries: Iterable[Entry], errors: list[str]) -> Iterator[Case]:
-    """The errors of the other entries go to `errors`."""
-    for number, entry in enumerate(entries):
-        if isinstance(entry.content, InvalidInputError):
-            errors.append(str(entry.content))
-            continue
-        for rollout in entry.content.rollouts:
-            if rollout.advantage is None:  # an audit may come before any training
-                rollout.advantage = 0.0
-        yield Case(entry.content, number, entry.place, entry.progress)
-
-
-def _turn_sizes(rollout: Rollout) -> tuple[int, ...]:
-    actions = rollout.actions
-    if not actions or actions[0].turn is None:
-        return (len(actions),)
-    return tuple(Counter(action.turn for action in actions).values())
+    def _paired(self, passes: list[_Pass], replies: Iterable[T]) -> Iterator[tuple[_Pass, T]]:
+        """A case whose first pass is refused is left out."""
+        for each, reply in zip(passes, replies, strict=True):
+            if isinstance(reply, UnavailableError):
+                raise reply
+            if each.rule == "shapley":
+                self.set_done(each.case.progress)
+                if isinstance(reply, CasiError):
+                    self.errors.append(f"{each.case.place}: {reply}")
+            yield each, reply
 
 
 @functools.lru_cache(maxsize=1024)  # building options checks every one of them
@@ -252,25 +190,22 @@ def _changed(options: Options, **changes: object) -> Options:
     return Options.from_mapping(options.given() | changes)
 
 
-def _rough_cached_bytes(case: Case, kind: EvaluatorKind | None) -> int:
-    """The cache holds a few numbers for each call, and for a user's evaluator the pool's gains."""
-    size = 0
-    for rollout, turns in zip(case.group.rollouts, case.turns, strict=True):
-        candidates = sum(len(action.keys) for action in rollout.actions)
-        pools = sum(2 ** min(actions, limits.MAX_EXACT_ACTIONS) for actions in turns)
-        size += 8 * pools * (4 + candidates * (kind == "evaluator"))
-        size += 32 * candidates * (kind == "scorer")
-    return size
+@functools.lru_cache(maxsize=64)
+def _rerun_rules(options: Options, defaults: Options, built_in: bool) -> Rules:
+    in_force = _changed(options, backend="pr_rerun").over(defaults).over(DEFAULTS)
+    return Rules(in_force, built_in, depth=None, tolerance=0.0)
 
 
-def _rough_bytes(group: Group) -> int:
+def _subsets(case: Case) -> int:
+    """Of all the rollouts together, or 0 if one has several turns."""
+    is_flat = all(len(turns) == 1 for turns in case.turns)
+    return sum(1 << turns[0].size for turns in case.turns) if is_flat else 0
+
+
+def _rough_bytes(case: Case) -> int:
     """What the group, its subset values and the work on them take in memory."""
-    size = 0
-    for rollout in group.rollouts:
-        size += 256 * 2 ** min(len(rollout.actions), limits.MAX_EXACT_ACTIONS)
-        for action in rollout.actions:
-            size += 160 * len(action.keys)
-            for column in (action.texts, action.payloads):
-                if column is not None:
-                    size += sum(map(len, filter(None, column)))
-    return size
+    actions = [action for rollout in case.group.rollouts for action in rollout.actions]
+    columns = [each for a in actions for each in (a.texts, a.payloads) if each is not None]
+    texts = sum(len(text) for column in columns for text in column if text)
+    subsets = min(_subsets(case), len(case.turns) << limits.MAX_EXACT_ACTIONS)
+    return 256 * subsets + 160 * sum(len(action.keys) for action in actions) + texts

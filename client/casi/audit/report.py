@@ -1,9 +1,8 @@
-"""Runs an audit. `Report` is its result, and the shape of `casi audit --json`."""
+"""Runs an audit. `AuditReport` is its result, and the shape of `casi audit --json`."""
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,13 +14,13 @@ from casi.audit import measures
 from casi.audit.bootstrap import Interval
 from casi.audit.explanation import Explainer, Explanation
 from casi.audit.interactions import Interactions, InteractionSurvey
-from casi.audit.measures import ActionKinds, Agreement, Shaping, Signal
-from casi.audit.no_signal import SignalCheck
-from casi.audit.passes import RULES, Case, Passes, readable_cases
+from casi.audit.measurements import Measurements
+from casi.audit.measures import ActionKinds, Shaping, Signal, Similarity
+from casi.audit.no_signal import why_no_signal
+from casi.audit.passes import RULES, Case, Passes
 from casi.audit.recommendation import BEST, PAPER, Recommendation, Run, recommend
 from casi.audit.reference import Reference
 from casi.audit.rollouts import Rollouts
-from casi.audit.samples import Samples
 from casi.check.noise import check_noise, most_noise_calls
 from casi.client import Client
 from casi.errors import InvalidInputError
@@ -35,7 +34,7 @@ _BETAS = (0.2, 0.5, 1.0, 2.0)
 
 
 @dataclass(frozen=True)
-class Report:
+class AuditReport:
     recommendation: Recommendation
     evaluator: str
     options: dict[str, Any]
@@ -50,7 +49,7 @@ class Report:
     """For TREC runs, over the value of each topic's ideal ranking: with `dcg`, this is nDCG."""
     calls_per_rollout: dict[str, float]
     signal: dict[str, Signal]
-    agreement: dict[str, Agreement]
+    agreement: dict[str, Similarity]
     interactions: Interactions
     actions: ActionKinds
     actions_by_position: list[ActionKinds]
@@ -84,23 +83,26 @@ class Audit:
         entries: Iterable[Entry],
         topics: Collection | None,
         flags: Options,
+        reference: Reference,
         set_done: Callable[[int], None],
     ) -> None:
         errors: list[str] = []
-        cases = readable_cases(entries, errors)
+        cases = _readable_cases(entries, reference, errors)
         if (first := next(cases, None)) is None:
             raise _nothing_to_audit(errors)
         kappa = flags.kappa or (PAPER if flags.backend == "pr_filter" else BEST).kappa or 1
-        kappas = kappa / 2, kappa, kappa * 2
+        self._kappas = kappa / 2, kappa, kappa * 2
         self._betas = sorted({*_BETAS, flags.beta or _BETAS[0]})
-        self._passes = Passes(client, flags.backend or "pr_rerun", kappas, set_done, errors)
+        self._passes = Passes(client, flags.backend or "pr_rerun", set_done, errors)
         self._pieces = self._passes.pieces(itertools.chain([first], cases))
-        self._topics, self._evaluator = topics, self._passes.evaluator(first)
+        self._reference = reference
+        self._topics, self._evaluator = topics, self._passes.evaluator(first.group)
         self._evaluator_name = first.group.options.evaluator
-        self._samples = Samples()
+        self._samples = Measurements()
         self._actions = measures.ActionSurvey(self._samples)
         self._interactions = InteractionSurvey(self._samples)
         self._counts: Counter[str] = Counter()
+        self._remarks: Counter[str] = Counter()
         self._options: Options | None = None  # those in force for the first group
 
     def dry_run(self) -> DryRun:
@@ -113,12 +115,11 @@ class Audit:
             groups, calls = groups + len(most), calls + sum(most) + len(self._ideals(piece))
         return DryRun(self._evaluator.evaluator, groups, calls, passes.errors)
 
-    def run(self, run: Run, reference: Reference, explainer: Explainer) -> Report:
+    def run(self, run: Run, explainer: Explainer) -> AuditReport:
         passes, samples = self._passes, self._samples
-        check = SignalCheck(self._evaluator.kind == "builtin")
-        remark = None
+        remark, causes = None, []
         for number, piece in enumerate(self._pieces):
-            cases = passes.answer(reference.attach(piece, passes.errors))
+            cases = passes.answer(piece)
             if number == 0 and self._evaluator.kind == "evaluator":
                 remark = check_noise(passes.client, [case.group for case in piece]).remark
             self._measure_groups(cases)
@@ -126,21 +127,16 @@ class Audit:
             if any(case.widest_turn for case in cases):
                 rollouts = Rollouts(cases)
                 measures.measure_rules(rollouts, samples)
-                measures.measure_shaping(rollouts, samples, passes.kappas, self._betas)
+                measures.measure_shaping(rollouts, samples, self._kappas, self._betas)
                 self._actions.measure(rollouts)
                 self._interactions.measure(rollouts)
-                check.look_at(rollouts)
+                causes.append(why_no_signal(rollouts, self._evaluator.kind == "builtin"))
                 explainer.consider(rollouts, passes.client)
-        if self._options is None or ("cosine", "shapley") not in samples:
+        if self._options is None or not causes:
             raise _nothing_to_audit(passes.errors)
-        check.refuse_if_none()
-        notes = [*filter(None, [remark]), *self._notes(reference, explainer)]
-        return self._report(_stated(self._options), run, explainer.example, notes)
-
-    def _report(
-        self, options: dict[str, Any], run: Run, example: Explanation | None, notes: list[str]
-    ) -> Report:
-        passes, samples, counts = self._passes, self._samples, self._counts
+        if all(causes):
+            raise InvalidInputError(f"the data carries no signal: {causes[0]}")
+        options, counts = _stated(self._options), self._counts
         rules = [r for r in RULES if ("cosine", r) in samples and ("calls", r) in samples]
         signal = {rule: measures.summarise_signal(samples, rule) for rule in rules}
         costs = {rule: samples.mean(("calls", rule)).estimate for rule in rules}
@@ -148,13 +144,11 @@ class Audit:
             rules.append("reference")
         # A name that the user did not give may mean nothing to the server that they train with.
         in_force = options | {"evaluator": self._evaluator_name}
-        has_turns, size = (
-            2 * counts["turns"] > counts["groups"],
-            counts["rollouts"] / counts["groups"],
-        )
+        has_turns = 2 * counts["turns"] > counts["groups"]
+        size = counts["rollouts"] / counts["groups"]
         recommendation = recommend(in_force, has_turns, signal, costs, run, size)
         method = recommendation.options["method"]
-        return Report(
+        return AuditReport(
             recommendation,
             self._evaluator.evaluator,
             options,
@@ -166,14 +160,14 @@ class Audit:
             samples.mean("normalised value") if "normalised value" in samples else None,
             costs,
             signal,
-            {rule: measures.summarise_agreement(samples, rule) for rule in rules},
+            {rule: measures.summarise_similarity(samples, rule) for rule in rules},
             self._interactions.summarise(),
             self._actions.overall(),
             self._actions.by_position(),
             self._actions.by_turn(),
-            measures.summarise_shaping(samples, method, passes.kappas, self._betas),
-            example,
-            notes,
+            measures.summarise_shaping(samples, method, self._kappas, self._betas),
+            explainer.example,
+            [*filter(None, [remark]), *self._notes(explainer)],
             passes.errors,
         )
 
@@ -190,17 +184,7 @@ class Audit:
             counts["rollouts"] += len(values)
             counts["turns"] += case.has_turns
             counts["without reward"] += not any(values)
-            counts["without actions"] += case.turns.count((0,))
-            counts["estimated"] += sum(not rollout.exact for rollout in result.rollouts)
-            counts["without tables"] += not (result.options.return_subset_values or case.has_turns)
-            if not case.has_turns:  # an agent is rewarded for its answer, so it is no fault there
-                counts["other rewards"] += sum(
-                    rollout.reward is not None
-                    and not math.isclose(rollout.reward, value, rel_tol=1e-6, abs_tol=1e-12)
-                    for rollout, value in zip(case.group.rollouts, values, strict=True)
-                )
-            if result.options is not self._options:
-                counts["other options"] += _stated(result.options) != _stated(self._options)
+            self._remarks.update(dict(_remarks(case, self._options)))
 
     def _ideals(self, cases: list[Case]) -> list[tuple[Case, Group]]:
         """Each judged topic, and its ideal ranking."""
@@ -216,25 +200,47 @@ class Audit:
             value = case.results["shapley"].rollouts[0].value / ideal if ideal else 0
             self._samples.add("normalised value", np.array([case.number]), value)
 
-    def _notes(self, reference: Reference, explainer: Explainer) -> Iterator[str]:
+    def _notes(self, explainer: Explainer) -> Iterator[str]:
         if self._topics:
             yield from self._topics.gaps()
-        counts = self._counts
-        for count, note in (
-            (counts["without actions"], "Rollouts with no action, which count only by value"),
-            (counts["estimated"], "Rollouts where Shapley itself is an estimate"),
-            (counts["without tables"], "Groups with too many subsets to measure interactions"),
-            (counts["other options"], "Groups whose options are not those of the first"),
-            (counts["other rewards"], "Rollouts whose reward is not the value of all actions"),
-            (counts["turns"] % counts["groups"], "Groups that have turns, though others do not"),
-            (len(reference.replays) - len(reference.used), "Reference ids that match no group"),
-        ):
-            if count:
-                yield f"{note}: {count:,}."
+        mixed = self._counts["turns"] % self._counts["groups"]
+        self._remarks["Groups that have turns, though others do not"] = mixed
+        self._remarks["Reference ids that match no group"] = len(self._reference.unused)
+        yield from (f"{note}: {count:,}." for note, count in self._remarks.items() if count)
         for rule, errors in self._passes.uncompared.items():
             yield f"Groups refused for {rule}: {len(errors):,}. The first: {errors[0]}"
         if explainer.example is None:
             yield f"No rollout is explained: {explainer.failure}"
+
+
+def _readable_cases(
+    entries: Iterable[Entry], reference: Reference, errors: list[str]
+) -> Iterator[Case]:
+    """The errors of the other entries go to `errors`."""
+    for number, entry in enumerate(entries):
+        try:
+            if isinstance(group := entry.content, InvalidInputError):
+                raise group
+            for rollout in group.rollouts:
+                rollout.advantage = rollout.advantage or 0.0  # it may come before any training
+            yield Case(group, number, entry.place, entry.progress, reference.medians(group))
+        except InvalidInputError as error:
+            errors.append(entry.locate(error))
+
+
+def _remarks(case: Case, first: Options) -> Iterator[tuple[str, int]]:
+    """What the notes count."""
+    result = case.results["shapley"]
+    rollouts, options = result.rollouts, result.options
+    idle = sum(not len(each.credits) for each in rollouts)
+    yield "Rollouts with no action, which count only by value", idle
+    yield "Rollouts where Shapley itself is an estimate", sum(not each.exact for each in rollouts)
+    differs = options is not first and _stated(options) != _stated(first)
+    yield "Groups whose options are not those of the first", differs
+    if not case.has_turns:  # an agent is rewarded for its answer, so that is no fault there
+        has_tables = options.return_subset_values
+        yield "Groups with too many subsets to measure interactions", not has_tables
+        yield "Rollouts whose reward is not the value of all actions", result.reward_mismatches
 
 
 def _stated(options: Options) -> dict[str, Any]:

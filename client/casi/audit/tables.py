@@ -10,7 +10,7 @@ from casi.audit.bootstrap import Interval
 from casi.audit.interactions import Pair
 from casi.audit.measures import AGREEING_COSINE
 from casi.audit.recommendation import Recommendation, calls
-from casi.audit.report import Report
+from casi.audit.report import AuditReport
 
 _ERRORS_SHOWN = 10
 _BACKENDS = {
@@ -37,7 +37,7 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     title: str
     caption: str
     header: Sequence[str]
@@ -67,7 +67,7 @@ def rule_name(rule: str) -> str:
     return f"shapley, {rule}" if rule.startswith("pr_") else rule
 
 
-def scope(report: Report) -> str:
+def scope(report: AuditReport) -> str:
     shown = ("backend", "fusion", "top_k", "discount")
     options = ", ".join(
         f"{name} {report.options[name]}" for name in shown if name in report.options
@@ -107,7 +107,7 @@ def refusals(errors: list[str]) -> list[str]:
     return lines
 
 
-def tables(report: Report) -> dict[str, Table]:
+def tables(report: AuditReport) -> dict[str, ReportTable]:
     """By name, in the order of reading. Those with no rows are left out."""
     every = {
         "rules": _rules(report),
@@ -122,13 +122,13 @@ def tables(report: Report) -> dict[str, Table]:
     return {name: table for name, table in every.items() if table.rows}
 
 
-def _rules(report: Report) -> Table:
+def _rules(report: AuditReport) -> ReportTable:
     costs = report.calls_per_rollout
     by_turn = (
         " Each turn is credited given the earlier turns, so on a turn of one action the rules "
         "differ only in their backend."
     )
-    return Table(
+    return ReportTable(
         "What each rule gives training",
         "A rule gives each action a credit, and moves a rollout if that shifts the advantage of "
         "any of its actions. Where it moves nothing, training is plain GRPO. Calls are the mean "
@@ -147,8 +147,8 @@ def _rules(report: Report) -> Table:
     )
 
 
-def _reference(report: Report) -> Table:
-    return Table(
+def _reference(report: AuditReport) -> ReportTable:
+    return ReportTable(
         "How far the evaluator can be trusted",
         "Each rule is applied to the evaluator's values and to your reference values. The cosine "
         "is 1 if both favour the same actions in the same proportion, 0 if they are unrelated, and "
@@ -162,8 +162,8 @@ def _reference(report: Report) -> Table:
     )
 
 
-def _agreement(report: Report) -> Table:
-    return Table(
+def _agreement(report: AuditReport) -> ReportTable:
+    return ReportTable(
         "How closely each rule follows Shapley",
         "The cosine is 1 if a rule favours the same actions of a rollout as Shapley, in the same "
         f"proportion, and -1 if it does the opposite. They agree at {AGREEING_COSINE} or more. A "
@@ -183,9 +183,9 @@ def _agreement(report: Report) -> Table:
     )
 
 
-def _sizes(report: Report) -> Table:
+def _sizes(report: AuditReport) -> ReportTable:
     columns = [each.by_size for each in report.agreement.values()]
-    return Table(
+    return ReportTable(
         "Which subsets each rule listens to",
         "The median cosine between a rule's credits and what each action adds to a given number of "
         "other actions. With none, that is singleton, and with all the others it is loo. The other "
@@ -201,7 +201,7 @@ def _sizes(report: Report) -> Table:
     )
 
 
-def _games(report: Report) -> Table:
+def _games(report: AuditReport) -> ReportTable:
     found, normalised = report.interactions, report.mean_normalised_value
     rows: list[list[str | Figure]] = [
         ["Mean value of all of a rollout's actions together", amount(report.mean_value, 5)]
@@ -217,16 +217,16 @@ def _games(report: Report) -> Table:
             ["Pairs worth less together than apart (substitutes)", share(found.substitute_pairs)],
             ["Pairs worth more together than apart (complements)", share(found.complement_pairs)],
         ]
-    return Table("What the actions are worth together", caption, ["Measure", ""], rows)
+    return ReportTable("What the actions are worth together", caption, ["Measure", ""], rows)
 
 
-def _pairs(report: Report) -> Table:
+def _pairs(report: AuditReport) -> ReportTable:
     def row(kind: str, pair: Pair) -> list[str | Figure]:
         index = Figure(f"{pair.interaction_index:+.4g}")
         return [kind, *pair.actions, f"{pair.group}, rollout {pair.rollout}", index]
 
     found = report.interactions
-    return Table(
+    return ReportTable(
         "The pairs that interact most",
         "The Shapley interaction index is how much more two actions are worth together than apart, "
         "averaged over the other actions that may be there.",
@@ -236,8 +236,8 @@ def _pairs(report: Report) -> Table:
     )
 
 
-def _actions(report: Report) -> Table:
-    return Table(
+def _actions(report: AuditReport) -> ReportTable:
+    return ReportTable(
         "Which actions earn credit",
         "Credit here is Shapley's. A duplicate found the same candidates as an earlier action, an "
         "empty action found none, and a harmful one has negative credit.",
@@ -253,7 +253,7 @@ def _actions(report: Report) -> Table:
     )
 
 
-def _shaping(report: Report) -> Table:
+def _shaping(report: AuditReport) -> ReportTable:
     columns = report.shaping
     rows: list[list[str | Figure]] = []
     if columns:
@@ -264,7 +264,7 @@ def _shaping(report: Report) -> Table:
             for beta, changes in columns[0].sign_changes.items()
             if changes.groups
         ]
-    return Table(
+    return ReportTable(
         f"What beta and kappa do under {report.recommendation.options['method']}",
         "An action's advantage is its rollout's plus beta times its offset. The offset is its "
         "credit less that of the actions it is compared with, in standard deviations, and is cut "

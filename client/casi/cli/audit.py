@@ -18,8 +18,8 @@ from casi.audit.explanation import Explainer
 from casi.audit.page import render_page
 from casi.audit.recommendation import Run
 from casi.audit.reference import Reference
-from casi.audit.report import SET_BY_THE_AUDIT, Audit, DryRun, Report
-from casi.audit.tables import Figure, Table, advice, refusals, scope, tables
+from casi.audit.report import SET_BY_THE_AUDIT, Audit, AuditReport, DryRun
+from casi.audit.tables import Figure, ReportTable, advice, refusals, scope, tables
 from casi.cli.connection import connect, local_options, server_options
 from casi.cli.inputs import Inputs, input_options
 from casi.cli.option_flags import option_flags
@@ -113,27 +113,28 @@ def audit(
     threadpoolctl.threadpool_limits(1)  # the products are small, and the server needs a core
     gc.set_threshold(100_000)  # groups are many small lists, and none is in a cycle
     options = options.over(Options(backend="pr_rerun"))
-    replays = Reference.read(reference)
-    outcome: Report | DryRun
+    replays = Reference(reference)
+    outcome: AuditReport | DryRun
     with connect(**connection) as client, progress("Auditing", inputs.total) as set_done:
-        job = Audit(client, inputs.entries(client, options), inputs.collection, options, set_done)
+        entries = inputs.entries(client, options)
+        job = Audit(client, entries, inputs.collection, options, replays, set_done)
         if plan_only:
             outcome = job.dry_run()
         else:
             explainer = Explainer(explain, explain_rollout)
-            outcome = job.run(Run(steps, groups_per_step), replays, explainer)
+            outcome = job.run(Run(steps, groups_per_step), explainer)
     if as_json:
         with_nans = json.dumps(dataclasses.asdict(outcome))
         click.echo(json.dumps(json.loads(with_nans, parse_constant=lambda _: None)))
     else:
         _print(outcome)
-    if html and isinstance(outcome, Report):
+    if html and isinstance(outcome, AuditReport):
         html.write_text(render_page(outcome), encoding="utf-8")
     if outcome.errors:
         raise click.ClickException(f"groups refused and left out: {len(outcome.errors):,}")
 
 
-def _print(outcome: Report | DryRun) -> None:
+def _print(outcome: AuditReport | DryRun) -> None:
     out = console()
     if isinstance(outcome, DryRun):
         calls = f"at most {outcome.most_evaluator_calls:,} calls to {printable(outcome.evaluator)}"
@@ -156,7 +157,7 @@ def _print(outcome: Report | DryRun) -> None:
         out.print(printable(refusal), style="red", soft_wrap=True)
 
 
-def _rich_table(table: Table) -> rich.table.Table:
+def _rich_table(table: ReportTable) -> rich.table.Table:
     shown = rich.table.Table(box=None, pad_edge=False, header_style="none")
     for header, cell in zip(table.header, table.rows[0], strict=True):
         shown.add_column(

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from casi.audit.bootstrap import Interval, median_interval, ratio_interval
-from casi.audit.games import Floats, Indexes
+from casi.credit.subsets import Floats, Indexes
 
 _BINS = 20
 
 
-class Samples:
+class Measurements:
     """A few numbers for each rollout: all that an audit keeps. NaN stands for undefined."""
 
     def __init__(self) -> None:
