@@ -9,6 +9,7 @@ and Redis. Each round times both sides, and the figures are the medians over the
 import argparse
 import asyncio
 import contextlib
+import functools
 import gc
 import statistics
 import subprocess
@@ -85,6 +86,10 @@ class Case:
 CASES = {
     "small": Case(peer.SHAPES["small"], 2000),
     "standard": Case(),
+    "loo": Case(
+        options={"method": "loo"},
+        baseline=functools.partial(peer.assign, credit=peer.leave_one_out),
+    ),
     "spread": Case(spread=8),
     "deep": Case(peer.SHAPES["deep"], 48),
     "wide": Case(peer.SHAPES["wide"], 120),

@@ -17,6 +17,10 @@ _GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, for Fibonacci hashi
 
 def key_spans(packed_keys: bytes) -> tuple[Indexes, Indexes]:
     """Where each key starts, and its length without the zero byte after it."""
+    codes, step = np.frombuffer(packed_keys, np.uint8), packed_keys.find(0) + 1
+    count = len(codes) - np.count_nonzero(codes)
+    if step and count * step == len(codes) and not codes[step - 1 :: step].any():
+        return np.arange(0, len(codes), step), np.full(count, step - 1)  # as with UUIDs and hashes
     ends = np.flatnonzero(np.frombuffer(b"\0" + packed_keys, np.uint8) == 0)
     return ends[:-1], ends[1:] - ends[:-1] - 1
 

@@ -51,7 +51,7 @@ def rank_pools(table: Table, masks: Masks) -> Iterator[Pools]:
     depth = min(table.depth or width, width)
     step = max(_CHUNK_CELLS // (rollouts * width), 1)
     for start in range(0, len(masks), step):
-        ranked = _fuse(combine, strengths, masks[start : start + step])
+        ranked = fuse(combine, strengths, masks[start : start + step])
         np.subtract(np.arange(width), ranked, out=ranked)
         if width > 8 * depth:
             ranked.partition(depth)
@@ -127,7 +127,7 @@ def _strengths(table: Table) -> tuple[NDArray[np.int64], Floats | None]:
     return strengths, np.append(0.0, levels)
 
 
-def _fuse(combine: np.ufunc, strengths: NDArray[np.int64], masks: Masks) -> NDArray[np.int64]:
+def fuse(combine: np.ufunc, strengths: NDArray[np.int64], masks: Masks) -> NDArray[np.int64]:
     """Combines each subset's rows, from a table of the subsets of a few actions at a time."""
     span = min(max((len(masks) - 1).bit_length(), 1), 8)
 

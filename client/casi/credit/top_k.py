@@ -8,8 +8,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from casi.credit.pools import Pools, rank_pools
-from casi.credit.subsets import Floats, Masks, all_actions, fold_subsets, ordered_sum
+from casi.credit.pools import Pools, fuse, rank_pools
+from casi.credit.subsets import Floats, Masks, all_actions, ordered_sum
 from casi.credit.table import Table, rrf_share
 from casi.options import Discount
 
@@ -22,9 +22,8 @@ _CHUNK_CELLS = 2**16
 def subset_values(table: Table, masks: Masks, discount: Discount) -> Floats:
     """(rollouts, subsets) The values of distinct, ascending masks. `top_k` is the table's depth."""
     top_k = table.depth
-    is_every_subset = len(masks) == 2**table.actions
-    if is_every_subset and table.fusion == "none" and top_k and top_k <= _WORD_BITS:
-        return _every_subset_value(table, top_k, discount)
+    if table.actions and table.fusion == "none" and top_k and top_k <= _WORD_BITS:
+        return _bit_set_values(table, masks, top_k, discount)
     rollouts, width = table.values.shape
     step = max(_CHUNK_CELLS // (len(masks) * width), 1)
     parts = (table.take(slice(start, start + step)) for start in range(0, rollouts, step))
@@ -70,34 +69,35 @@ def _ranked_values(table: Table, masks: Masks, discount: Discount) -> Floats:
     return np.concatenate(chunks, axis=1)
 
 
-def _every_subset_value(table: Table, top_k: int, discount: Discount) -> Floats:
+def _bit_set_values(table: Table, masks: Masks, top_k: int, discount: Discount) -> Floats:
     """With one order for all pools, a pool is a bit set, and its top is its lowest bits."""
     found = table.found
-    step = max(_CHUNK_SUBSETS >> table.actions, 1)
+    step = max(_CHUNK_SUBSETS // len(masks), 1)
     # Dividing by infinity drops the candidates past the cut-off.
     divisors = np.append(_divisors(top_k, discount), np.full(top_k, np.inf))
-    chunks = [
-        _sum_lowest_bits(found[start : start + step], table.values[start : start + step], divisors)
-        for start in range(0, len(found), step)
-    ]
-    return np.concatenate(chunks)
+    chunks = [slice(start, start + step) for start in range(0, len(found), step)]
+    return np.concatenate(
+        [_sum_lowest_bits(found[rows], table.values[rows], masks, divisors) for rows in chunks]
+    )
 
 
-def _sum_lowest_bits(found: NDArray[np.bool_], values: Floats, divisors: Floats) -> Floats:
-    rollouts, actions, width = found.shape
+def _sum_lowest_bits(
+    found: NDArray[np.bool_], values: Floats, masks: Masks, divisors: Floats
+) -> Floats:
+    rollouts, _, width = found.shape
     top_k = len(divisors) // 2
-    totals = np.zeros(rollouts << actions)
-    taken = np.zeros(rollouts << actions, np.intp)
+    totals = np.zeros(rollouts * len(masks))
+    taken = np.zeros(len(totals), np.intp)
     for start in range(0, width, _WORD_BITS):
         word = slice(start, min(start + _WORD_BITS, width))
         bits = 1 << np.arange(word.stop - start)
-        pools = fold_subsets(np.bitwise_or, found[:, :, word] @ bits).ravel()
+        pools = fuse(np.bitwise_or, found[:, :, word] @ bits, masks).ravel()
         unfilled = np.flatnonzero((taken < top_k) & (pools != 0))
         pools, total, count = pools[unfilled], totals[unfilled], taken[unfilled]
         # frexp gives bit b the exponent b + 1, and an exhausted pool the exponent 0.
         by_exponent = np.zeros((rollouts, 64))
         by_exponent[:, 1 : 1 + len(bits)] = values[:, word]
-        rows = (unfilled >> actions) * 64
+        rows = unfilled // len(masks) * 64
         for _ in range(top_k - count.min(initial=top_k)):
             lowest = pools & -pools
             pools ^= lowest
