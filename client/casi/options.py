@@ -78,7 +78,7 @@ class Options:
         "auto is group if the actions have turns.",
     )
     evaluator: str | None = _option(
-        str, None, "Which of the server's evaluators to use, if not its first.", "a name", bool
+        str, None, "Which of the server's evaluators to use, if not its default.", "a name", bool
     )
 
     def __post_init__(self) -> None:

@@ -88,7 +88,7 @@ class Budget:
     total: int | None
     spent: int = 0
     reserved: int = 0
-    """Held for groups in progress, and not yet spent."""
+    """Always 0, since a group pays for its calls at once."""
 
     @property
     def remaining(self) -> int | None:
