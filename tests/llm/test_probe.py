@@ -98,6 +98,31 @@ def test_it_follows_a_model_in_training_and_leaves_it_so(device):
     assert after[0] != before[0]
 
 
+def test_a_live_model_is_hashed_once_and_never_gets_a_stale_answer(model, monkeypatch):
+    hashes, fingerprint = [], model.fingerprint
+    monkeypatch.setattr(model, "fingerprint", lambda: hashes.append(1) or fingerprint())
+    action = casi.Action(keys=list(PASSAGES), texts=list(PASSAGES.values()))
+    group = casi.Group(
+        [casi.Rollout([action], 0.0)],
+        query=QUESTION,
+        context={"answer": ANSWER},
+        options=casi.Options(backend="pr_rerun", fusion="rrf"),
+    )
+    weights = model.network.lm_head.weight
+    with casi.Client.local(evaluator=LogProbEvaluator(model)) as client:
+        assert [client.assign(group).evaluator_calls for _ in range(2)] == [1, 0]
+        for fused in False, True:
+            weights.grad = torch.rand_like(weights)
+            torch.optim.AdamW([weights], lr=0.1, fused=fused).step()
+            result = client.assign(group)
+            assert result.evaluator_calls == 1
+            assert result.rollouts[0].value == close(tiny.plain_value(model, PASSAGES))
+        with torch.no_grad():
+            weights[0, 1] += 1
+        assert client.assign(group).evaluator_calls == 1
+    assert hashes == [1]
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_stays_near(folder, device, dtype):
     pools = [tiny.pool(subset) for subset in tiny.subsets(PASSAGES)]

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from casi.context.chat import chat_frame, control_tokens
 from casi.context.families import Reuse, reuse
-from casi.context.prompts import DEFAULT_TEMPLATE, Prompt
+from casi.context.prompts import DEFAULT_TEMPLATE, PromptTemplate
 from casi.errors import CasiError, InvalidInputError
 
 try:
@@ -20,6 +18,8 @@ try:
         PreTrainedModel,
         PreTrainedTokenizerBase,
     )
+
+    from casi.context.weights import weights_digest
 except ModuleNotFoundError as error:
     raise CasiError(f"{error}; in casi's folder, run pip install '.[llm]'") from error
 
@@ -39,7 +39,7 @@ class LanguageModel:
     ) -> None:
         self.network = network
         self.tokenizer = tokenizer
-        self.prompt = Prompt(prompt)
+        self.prompt = PromptTemplate(prompt)
         if not self._is_causal():
             raise InvalidInputError(
                 f"{type(network).__name__} would see the answer that it is to predict; "
@@ -135,8 +135,4 @@ class LanguageModel:
         config.pop("transformers_version", None)
         sample = self._before + self.prompt.render("a", {"b": "c", "d": "e"}) + self._after
         described = [config, self.tokenizer.get_vocab(), self.prompt.template, sample]
-        digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode())
-        for name, weights in self.network.state_dict().items():
-            digest.update(f"{name} {weights.dtype}".encode())
-            digest.update(weights.cpu().reshape(-1).view(torch.uint8).numpy())
-        return digest.hexdigest()[:16]
+        return weights_digest(self.network, described)

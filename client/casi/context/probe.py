@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from casi.context.model import LanguageModel
 from casi.context.prefixes import PrefixCache
+from casi.context.weights import training_stamp
 from casi.errors import CasiError, EvaluatorError, InvalidInputError
 from casi.pools import Pool
 
@@ -44,7 +46,14 @@ class LogProbEvaluator:
 
     @property
     def version(self) -> str:
-        return self.model.fingerprint()
+        """The weights are hashed once. If the model then trains, a stamp tells its steps apart."""
+        first_stamp, fingerprint = self._as_first_seen
+        stamp = training_stamp(self.model.network)
+        return fingerprint if stamp == first_stamp else f"{fingerprint}-{stamp}"
+
+    @functools.cached_property
+    def _as_first_seen(self) -> tuple[str, str]:
+        return training_stamp(self.model.network), self.model.fingerprint()
 
     def evaluate(self, pools: Sequence[Pool]) -> list[float | CasiError]:
         """Each pool's value, or in its place the reason that it has none."""

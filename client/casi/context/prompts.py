@@ -16,7 +16,7 @@ ${passages}Question: $question"""
 
 
 @dataclass(frozen=True)
-class Prompt:
+class PromptTemplate:
     """A user's message, from a template that holds `$passages` and `$question`."""
 
     template: str = DEFAULT_TEMPLATE

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -62,22 +60,19 @@ class CrossEncoderScorer:
 
     def _digest(self) -> str:
         """A name is not enough: a folder is trained over or edited, and a hub's branch moves."""
-        import torch
+        from casi.context.weights import weights_digest
 
-        model, digest = self._model, hashlib.sha256()
-        for weights in model.state_dict().values():
-            digest.update(weights.detach().cpu().reshape(-1).view(torch.uint8).numpy())
-        configuration = [
-            model.config.to_diff_dict() | {"transformers_version": None},
-            [module.get_config_dict() for module in model],
-            [model.max_seq_length, model.prompts, model.default_prompt_name],
-        ]
-        digest.update(json.dumps(configuration, sort_keys=True, default=repr).encode())
+        model = self._model
         with tempfile.TemporaryDirectory() as folder:
             model.processor.save_pretrained(folder)  # the one complete statement of a tokenizer
-            for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
-                digest.update(file.read_bytes())
-        return digest.hexdigest()[:12]
+            files = sorted(filter(Path.is_file, Path(folder).rglob("*")))
+            described = [
+                model.config.to_diff_dict() | {"transformers_version": None},
+                [module.get_config_dict() for module in model],
+                [model.max_seq_length, model.prompts, model.default_prompt_name],
+                [file.read_bytes() for file in files],
+            ]
+        return weights_digest(model, described)
 
 
 def missing_input(candidate: Candidate) -> CasiError | None:
