@@ -62,9 +62,13 @@ class TurnPlan:
 
     masks: Masks
     """Ascending. The last is all of the turn's actions."""
-    credit: Callable[[Game, Indexes], tuple[Floats, Floats]]
+    credit: Callable[[Game, Indexes], tuple[Floats, Floats]] | None
     """(rollouts, actions) credits and standard errors, given the rollouts' table positions."""
     exact: bool = True
+
+
+ALONE = TurnPlan(all_actions(1), None)
+"""Under every rule, an action alone in its turn gets what the turn added."""
 
 
 class Method(Protocol):
@@ -213,8 +217,6 @@ class Permutation:
         return Cost(subsets, subsets, planning + 64 * prefixes)
 
     def plan(self, turn: TurnTable) -> list[TurnPlan]:
-        if turn.turn.size == 1:
-            return Singleton().plan(turn)
         actions, wanted = turn.turn.size, turn.rules.options.permutations
         # Listing the rare subset that the orders miss lets all the rollouts share one plan.
         fits = 2**actions - 1 <= (self._max_pools(turn.rules) or 2**limits.MAX_EXACT_ACTIONS)
@@ -280,6 +282,14 @@ METHODS: dict[options.Method, Method] = {
     "banzhaf": Banzhaf(),
     "broadcast": Broadcast(),
 }
+
+
+def plan_turn(turn: TurnTable) -> list[TurnPlan]:
+    """One for each rollout, by the method in force."""
+    method = turn.rules.options.method if turn.turn.size else "broadcast"
+    if turn.turn.size == 1 and method != "broadcast":
+        return [ALONE] * len(turn)
+    return METHODS[method].plan(turn)
 
 
 def exact_credits(method: options.Method, values: Floats, turns: Sequence[Turn]) -> Floats:

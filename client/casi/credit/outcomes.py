@@ -76,10 +76,11 @@ def credit(plan: Plan, evaluated: Floats) -> Credited:
         firsts = [turn.start for turn in table.turns]
         earlier[:] = np.nan
         earlier[:, 0], earlier[:, firsts[1:]] = 0, after[:, :-1]
-        added[:, firsts] = after - earlier[:, firsts]
+        credits[:, firsts] = added[:, firsts] = after - earlier[:, firsts]
     for turn, each in zip(table.turns, plan.turns, strict=True):
-        within = game.turn(turn) if len(table.turns) > 1 else game
-        credits[:, turn.actions], errors[:, turn.actions] = each.credit(within, table.positions)
+        if each.credit:
+            within = game.turn(turn) if len(table.turns) > 1 else game
+            credits[:, turn.actions], errors[:, turn.actions] = each.credit(within, table.positions)
     magnitudes = game.magnitudes(plan.masks)
     if rules.built_in and not game.needs_gains:
         # Large values that cancel leave their rounding in a small subset value.

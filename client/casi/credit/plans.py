@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from casi.credit.methods import METHODS, TurnPlan
+from casi.credit.methods import TurnPlan, plan_turn
 from casi.credit.rules import Rules
 from casi.credit.snapshot import Snapshot
-from casi.credit.subsets import Masks, Turn, every_subset, masks_of
+from casi.credit.subsets import Masks, Turn, every_subset, lift, masks_of
 from casi.credit.table import Table
 from casi.credit.turns import TurnTable
 
@@ -56,8 +56,7 @@ class Plan:
 
 def plan_table(table: Table, snapshots: Sequence[Snapshot], rules: Rules) -> Iterator[Plan]:
     """One plan for the whole table, unless each rollout's subsets depend on its pools."""
-    method = METHODS[rules.options.method if table.actions else "broadcast"]
-    by_turn = [method.plan(TurnTable(table, turn, snapshots, rules)) for turn in table.turns]
+    by_turn = [plan_turn(TurnTable(table, turn, snapshots, rules)) for turn in table.turns]
     alike: dict[tuple[TurnPlan, ...], list[int]] = defaultdict(list)
     for row, turns in enumerate(zip(*by_turn, strict=True)):
         alike[turns].append(row)
@@ -70,9 +69,12 @@ def plan_table(table: Table, snapshots: Sequence[Snapshot], rules: Rules) -> Ite
 
 def _joined(turns: Sequence[Turn], plans: Sequence[TurnPlan]) -> Masks:
     """A later turn's empty subset is the last subset of the turn before it."""
-    first, *later = (plan.masks for plan in plans)
-    lifted = [turn.lift(masks[masks != 0]) for turn, masks in zip(turns[1:], later, strict=True)]
-    return np.concatenate([first, *lifted]) if later else first
+    if len(plans) == 1:
+        return plans[0].masks
+    masks = np.concatenate([plan.masks for plan in plans])
+    starts = np.array([turn.start for turn in turns], np.uint64)
+    starts = starts.repeat([len(plan.masks) for plan in plans])
+    return lift(masks, starts)[(masks != 0) | (starts == 0)]
 
 
 def _check_pools(plan: Plan, snapshots: Sequence[Snapshot]) -> None:

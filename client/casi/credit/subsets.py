@@ -29,8 +29,13 @@ class Turn(NamedTuple):
         return slice(self.start, self.stop)
 
     def lift(self, masks: Masks) -> Masks:
-        """From subsets S of the turn's own actions to E + S, where E is all the earlier ones."""
-        return masks << np.uint64(self.start) | np.uint64(2**self.start - 1)
+        return lift(masks, np.uint64(self.start))
+
+
+def lift(masks: Masks, starts: Masks | np.uint64) -> Masks:
+    """From subsets S of a turn's own actions to E + S, where E is all before the turn's start."""
+    one = np.uint64(1)
+    return masks << starts | (one << starts) - one
 
 
 @functools.lru_cache(maxsize=4096)
