@@ -192,7 +192,7 @@ def _tidy(labels: pa.Array, name: str, field: str) -> pa.Array:
     if field == "payload":
         labels = labels.cast(pa.large_binary())
     elif field not in ("text", "query", "context"):
-        labels = _without_point_zero(pc.ascii_trim_whitespace(labels), name, field)
+        labels = _without_point_zero(pc.utf8_trim_whitespace(labels), name, field)
     return pc.if_else(pc.equal(pc.binary_length(labels), 0), None, labels)
 
 

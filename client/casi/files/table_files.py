@@ -68,8 +68,9 @@ def _read_csv(file: io.BufferedIOBase, given: Columns) -> CandidateTable:
         del body
     with file:
         cells = _read_cells(file, header, used_columns(columns), header_row, delimiter, is_quoted)
-    if delimiter == ";":  # as spreadsheets save where the decimal mark is a comma
-        numeric = [columns[field][0] for field in NUMBERS if field in columns]
+    # Where the decimal mark is a comma, spreadsheets save with semicolons or tabs.
+    numeric = [columns[field][0] for field in NUMBERS if field in columns]
+    if delimiter == ";" or (delimiter != "," and _has(",", [cells[name] for name in numeric])):
         cells = _with_decimal_points(cells, numeric, header_row + 1)
     return CandidateTable(cells, columns, header_row + 1)
 
@@ -171,7 +172,7 @@ def _with_decimal_points(table: pa.Table, names: list[str], first_row: int) -> p
     """1,250 and 1.250 are fractions only if other numbers show that this is the decimal mark."""
     doubtful = {name: pc.match_substring_regex(table[name], _TWO_READINGS) for name in names}
     sure = [table[name].filter(pc.invert(doubtful[name])) for name in names]
-    marks = [m for m in ",." if any(pc.any(pc.match_substring(c, m)).as_py() for c in sure)]
+    marks = [mark for mark in ",." if _has(mark, sure)]
     for name in names:
         cells, refused = table[name], doubtful[name]
         if len(marks) == 1:
@@ -185,3 +186,7 @@ def _with_decimal_points(table: pa.Table, names: list[str], first_row: int) -> p
         points = pc.replace_substring_regex(cells, r"^([^.,]*\d),(\d[^.,]*)$", r"\1.\2")
         table = table.set_column(table.column_names.index(name), name, points)
     return table
+
+
+def _has(mark: str, columns: list[pa.ChunkedArray]) -> bool:
+    return any(pc.any(pc.match_substring(cells, mark)).as_py() for cells in columns)

@@ -23,6 +23,7 @@ SAVINGS = {
         "utf-8-sig"
     ),
     "decimal commas": FRAME.to_csv(sep=";", decimal=",", index=False).encode(),
+    "tabs and decimal commas": FRAME.to_csv(sep="\t", decimal=",", index=False).encode(),
     "title and empty rows": f"Step 3\n\n{CSV}\n{',' * 13}\n \n".encode(),
     "capitals": FRAME.rename(columns={"key": "KEY", "rank_score": " Rank Score"})
     .to_csv(index=False)
@@ -113,7 +114,7 @@ def test_without_arrow_the_message_names_the_extra(read, monkeypatch):
 
 
 def test_cells_as_people_type_them(read):
-    [group] = read(HEADER + "g, 0, a, x, 1E1, True\ng,0,a,y,+.5,FALSE\ng,0,b,,NA,null\n")
+    [group] = read(HEADER + "g, 0, a, x, 1E1, True\ng,0,a\xa0,y,+.5,FALSE\ng,0,b,,NA,null\n")
     found, empty = group.rollouts[0].actions
     assert (found.keys, *found.rank_scores, *found.values) == (["x", "y"], 10, 0.5, 1, 0)
     assert (empty.key, len(empty.keys)) == ("b", 0)
