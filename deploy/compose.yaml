@@ -13,15 +13,17 @@ services:
       CASI_REDIS_URL: redis://redis:6379
       CASI_INSECURE: "true"
     ports: ["127.0.0.1:50051:50051"]
-    networks: [default, store]
+    networks:
+      default: { aliases: [casi-metrics] }
+      store:
     depends_on:
       redis: { condition: service_healthy }
     read_only: true
     tmpfs: [/tmp]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
-    # Longer than the server's grace of 25 s.
-    stop_grace_period: 35s
+    # Longer than the server's grace of 25 s and its wait for Prometheus's last scrape.
+    stop_grace_period: 50s
     restart: unless-stopped
 
   redis:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import signal
 import socket
 import subprocess
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import casi
 from harness import workload
-from harness.programs import CASI, DEPLOY, output
+from harness.programs import CASI, DEPLOY, attempt, output
 from harness.sabotage import served
 from harness.servers import CasiServer, Process, RedisServer, free_port, wait_until
 
@@ -42,12 +43,25 @@ class Proxy(Process):
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
 
+def for_this_nginx(config, program="nginx"):
+    """Makes the change that the sample's comment asks for, if the program is that old."""
+    version = re.search(r"nginx/([\d.]+)", attempt(program, "-v").stderr)[1]
+    if tuple(map(int, version.split("."))) < (1, 25, 1):
+        return re.sub(r"ssl;\s+http2 on;", "ssl http2;", config)
+    return config
+
+
 class Nginx(Proxy):
     sample = "nginx.conf"
 
+    def __init__(self, *arguments, program="nginx", **keywords):
+        super().__init__(*arguments, **keywords)
+        self.program = program
+        self.config.write_text(for_this_nginx(self.config.read_text(), program))
+
     def spawn(self, **streams):
         settings = f"daemon off; master_process off; pid {self.folder}/pid;"
-        command = ["nginx", "-e", "stderr", "-c", self.config, "-g", settings]
+        command = [self.program, "-e", "stderr", "-c", self.config, "-g", settings]
         return subprocess.Popen(command, **streams)
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 
-from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models.common import (
     BigValueGraphMode,
@@ -17,11 +17,13 @@ from grafana_foundation_sdk.models.common import (
 )
 from grafana_foundation_sdk.models.dashboard import (
     DashboardCursorSync,
+    DataTransformerConfig,
     Threshold,
     ThresholdsMode,
     VariableOption,
     VariableRefresh,
 )
+from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
 ALL = '{job="$job"}'
@@ -29,6 +31,8 @@ RUNS = '{job="$job", run=~"$run"}'
 EVALUATORS = '{job="$job", evaluator=~"$evaluator"}'
 RUNS_AND_EVALUATORS = '{job="$job", run=~"$run", evaluator=~"$evaluator"}'
 
+CALLS = f"casi_evaluator_calls_total{RUNS_AND_EVALUATORS}"
+SAVED = f"casi_calls_saved_total{RUNS_AND_EVALUATORS}"
 LEFT = f"min by (run) (casi_budget_remaining_calls{RUNS})"
 TOTAL = f"max by (run) (casi_budget_total_calls{RUNS})"
 SPENT = f"max by (run) (casi_budget_spent_calls{RUNS})"
@@ -40,16 +44,16 @@ def rate(counter: str, by: str = "") -> str:
     return f"sum by ({by}) (rate({counter}[$__rate_interval]))"
 
 
-def counted(counter: str, by: str = "") -> str:
-    """What a counter counted in the dashboard's time range, step by step.
+def counted(counter: str, by: str) -> str:
+    """Exactly what a counter with a `process` label counted in the dashboard's time range.
 
-    increase() would miss all that a run's series had counted before it was first scraped, which
-    for a short run is everything. Here a series that is new, or was reset, counts from zero.
+    increase() extrapolates, and misses what a series had counted before its first scrape, which
+    for a short run is everything. A process's own series starts from zero and is never reset.
     """
-    now = f"last_over_time({counter}[1d])"
-    before = f"last_over_time({counter}[1d] offset $__interval)"
-    step = f"sum by ({by}) (({now} - {before} >= 0) or {now})"
-    return f"sum_over_time(({step})[$__range:$__interval])"
+    now = f"last_over_time({counter}[$__range])"
+    before = f"last_over_time({counter}[1h] offset $__range)"
+    by_series = f"({now} - {before}) or {now}"
+    return f'sum by ({by}) (label_replace({by_series}, "team", "$1", "run", "([^/]+)/.*"))'
 
 
 def quantile(share: float, histogram: str, by: str = "", among: str = ALL) -> str:
@@ -83,9 +87,29 @@ def figure(
         .text_mode(BigValueTextMode.VALUE_AND_NAME)
         .graph_mode(BigValueGraphMode.NONE)
         .orientation(VizOrientation.HORIZONTAL)
-        .max_data_points(1000)
         .span(4)
         .height(6)
+    )
+
+
+def spending(title: str, description: str, *labels: str) -> table.Panel:
+    """A row for each combination of the labels that made calls."""
+    [query] = queries({"": f"{counted(CALLS, ', '.join(labels))} > 0"})
+    columns = {
+        "excludeByName": {"Time": True},
+        "indexByName": {name: index for index, name in enumerate([*labels, "Value"])},
+        "renameByName": {"Value": "calls"},
+    }
+    return (
+        table.Panel()
+        .title(title)
+        .description(description)
+        .datasource(SOURCE)
+        .targets([query.instant().format(PromQueryFormat.TABLE)])
+        .with_transformation(DataTransformerConfig(id_val="organize", options=columns))
+        .unit("locale")
+        .span(12)
+        .height(8)
     )
 
 
@@ -104,12 +128,21 @@ def graph(title: str, unit: str, description: str, legends: dict[str, str]) -> t
     )
 
 
-CALLS = f"casi_evaluator_calls_total{RUNS_AND_EVALUATORS}"
-SAVED = f"casi_calls_saved_total{RUNS_AND_EVALUATORS}"
 # A run that has made no call, or saved none, may have only one of the two series.
 NEEDED = (
     f'label_replace({counted(SAVED, "run")}, "part", "saved", "", "") or {counted(CALLS, "run")}'
 )
+
+SPENDING = [
+    spending(
+        "Who spent what",
+        "The evaluator calls that each run made in the time range, with or without a budget.",
+        "team",
+        "run",
+        "evaluator",
+    ),
+    spending("Calls by team", "The same, added up over each team's runs.", "team", "evaluator"),
+]
 
 BUDGETS = [
     figure("Calls left", "locale", "The run's allowance, less the calls charged.", LEFT),
@@ -167,6 +200,16 @@ CALL_PANELS = [
 ]
 
 CREDIT_PANELS = [
+    graph(
+        "Agreement with the reward",
+        "none",
+        "How well what a turn added has lately predicted the reward. Near 0 or below it, the "
+        "values say nothing about the reward, and a trainer stops applying their shifts.",
+        {"{{run}}": f"avg by (run) (casi_reward_agreement{RUNS})"},
+    )
+    .min(-1)
+    .max(1)
+    .span(24),
     graph(
         "Projection and efficiency errors",
         "sci",
@@ -234,7 +277,13 @@ FAILURE_PANELS = [
         "ops",
         "Anything but ok is an error that a client received, or a cancellation.",
         {"{{status}}": rate(f"casi_groups_total{ALL}", "status")},
-    ).span(12),
+    ),
+    graph(
+        "Failed groups by run",
+        "short",
+        "Groups that each run has lost on the replicas that are now running.",
+        {"{{run}} {{status}}": f"sum by (run, status) (casi_run_failures_total{RUNS})"},
+    ).no_value("None"),
     graph(
         "Evaluator failures",
         "ops",
@@ -247,9 +296,7 @@ FAILURE_PANELS = [
                 f"casi_evaluator_deferrals_total{EVALUATORS}", "evaluator"
             ),
         },
-    )
-    .no_value("None")
-    .span(12),
+    ).no_value("None"),
 ]
 
 REDIS_PANELS = [
@@ -262,10 +309,9 @@ REDIS_PANELS = [
     graph(
         "Redis faults",
         "ops",
-        "Commands that failed, corrupt entries, and budgets put back after Redis lost them.",
+        "Commands that failed, and budgets put back after Redis lost them.",
         {
             "{{reason}}": rate(f"casi_redis_errors_total{ALL}", "reason"),
-            "corrupt entries": rate('casi_cache_lookups_total{job="$job", outcome="corrupt"}'),
             "budgets restored": rate(f"casi_budgets_restored_total{ALL}"),
         },
     ),
@@ -281,6 +327,7 @@ REDIS_PANELS = [
 ]
 
 ROWS = {
+    "Spending": SPENDING,
     "Budgets": BUDGETS,
     "Evaluator calls": CALL_PANELS,
     "Credit": CREDIT_PANELS,
@@ -310,7 +357,7 @@ def any_of(label: str, series: str) -> dashboard.QueryVariable:
 
 
 def build() -> dashboard.Dashboard:
-    with_runs = '{__name__=~"casi_budget_total_calls|casi_offsets_total", job="$job"}'
+    with_runs = '{__name__=~"casi_.+", job="$job"}'
     board = (
         dashboard.Dashboard("casi")
         .uid("casi")

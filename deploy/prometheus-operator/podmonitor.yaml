@@ -8,4 +8,4 @@ spec:
   selector:
     matchLabels: { app.kubernetes.io/name: casi }
   podMetricsEndpoints:
-    - { port: metrics, interval: 15s }
+    - { port: metrics, interval: 5s }

@@ -1,5 +1,6 @@
 global:
-  scrape_interval: 15s
+  # A replica that stops waits for one more scrape, and one that is killed loses what came after.
+  scrape_interval: 5s
   evaluation_interval: 15s
 
 rule_files: [rules.yml]
@@ -9,4 +10,4 @@ scrape_configs:
   # through a load balancer instead would mix the replicas' counters.
   - job_name: casi
     dns_sd_configs:
-      - { names: [casi], type: A, port: 9464, refresh_interval: 10s }
+      - { names: [casi-metrics], type: A, port: 9464, refresh_interval: 10s }

@@ -37,20 +37,25 @@ tests:
       - { eval_time: 30m, alertname: CasiBudgetLow }
       - { eval_time: 30m, alertname: CasiBudgetRunningOut }
 
-  - name: One group is refused, and one budget is restored
+  - name: A group is refused before and after a restart, and one budget is restored
     interval: 1m
     input_series:
-      - { series: 'casi_groups_total{job="casi", status="budget"}', values: 0x4 1x80 }
+      - series: casi_run_failures_total{job="casi", run="r", status="budget", process="a"}
+        values: _x5 1x20 stale
+      - series: casi_run_failures_total{job="casi", run="r", status="budget", process="b"}
+        values: _x27 1x50
       - { series: 'casi_budgets_restored_total{job="casi"}', values: 0x4 1x80 }
     alert_rule_test:
       - { eval_time: 4m, alertname: CasiBudgetExhausted }
       - eval_time: 5m
         alertname: CasiBudgetExhausted
         exp_alerts:
-          - exp_labels: { job: casi, severity: critical }
+          - &refused
+            exp_labels: { job: casi, run: r, status: budget, severity: critical }
             exp_annotations:
-              summary: Groups are being refused because a run's budget cannot pay for them.
+              summary: Groups of run r are refused, because its budget cannot pay.
       - { eval_time: 16m, alertname: CasiBudgetExhausted }
+      - { eval_time: 28m, alertname: CasiBudgetExhausted, exp_alerts: [*refused] }
       - { eval_time: 4m, alertname: CasiBudgetRestored }
       - eval_time: 5m
         alertname: CasiBudgetRestored
@@ -108,20 +113,73 @@ tests:
           - exp_labels: { job: casi, evaluator: auction, severity: warning }
             exp_annotations: { summary: 25% of calls to auction fail. }
 
-  - name: Groups fail, and those that are the sender's fault do not count
+  - name: One run's groups keep failing, another's did once, and a third's rarely do
     interval: 1m
     input_series:
-      - { series: 'casi_groups_total{job="casi", status="ok"}', values: 0+80x20 }
-      - { series: 'casi_groups_total{job="casi", status="invalid"}', values: 0+10x20 }
-      - { series: 'casi_groups_total{job="casi", status="unavailable"}', values: 0+10x20 }
-      - { series: 'casi_groups_total{job="casi", status="internal"}', values: 0x20 }
+      - series: casi_run_failures_total{job="casi", run="r", status="evaluator"}
+        values: 10+10x30
+      - series: casi_run_failures_total{job="casi", run="once", status="unavailable"}
+        values: _x3 500x30
+      - series: casi_run_failures_total{job="casi", run="rarely", status="evaluator"}
+        values: 1x9 2x9 3x9
     alert_rule_test:
-      - { eval_time: 4m, alertname: CasiGroupsFailing }
-      - eval_time: 15m
+      - { eval_time: 14m, alertname: CasiGroupsFailing }
+      - eval_time: 20m
         alertname: CasiGroupsFailing
         exp_alerts:
-          - exp_labels: { job: casi, status: unavailable, severity: critical }
-            exp_annotations: { summary: 10% of groups end as unavailable. }
+          - exp_labels: { job: casi, run: r, status: evaluator, severity: critical }
+            exp_annotations: { summary: Groups of run r keep ending as evaluator. }
+
+  - name: One evaluator stops serving, one never served, and one is used up to its quota
+    interval: 1m
+    input_series:
+      - { series: 'casi_evaluator_deferrals_total{job="casi", evaluator="a"}', values: 0x9 1+1x20 }
+      - { series: 'casi_evaluator_calls_total{job="casi", evaluator="a"}', values: 0+99x9 891x20 }
+      - { series: 'casi_evaluator_deferrals_total{job="casi", evaluator="b"}', values: 0x9 1+1x20 }
+      - { series: 'casi_evaluator_deferrals_total{job="casi", evaluator="c"}', values: 0+50x30 }
+      - { series: 'casi_evaluator_calls_total{job="casi", evaluator="c"}', values: 0+50x30 }
+    alert_rule_test:
+      - { eval_time: 14m, alertname: CasiRateLimited }
+      - eval_time: 19m
+        alertname: CasiRateLimited
+        exp_alerts:
+          - exp_labels: { job: casi, evaluator: a, severity: critical }
+            exp_annotations: { summary: a keeps turning nearly all calls away. }
+          - exp_labels: { job: casi, evaluator: b, severity: critical }
+            exp_annotations: { summary: b keeps turning nearly all calls away. }
+
+  - name: Two runs have values that mislead, but one has ended
+    interval: 1m
+    input_series:
+      - { series: 'casi_reward_agreement{job="casi", instance="a", run="r"}', values: 0.12x60 }
+      - { series: 'casi_reward_agreement{job="casi", instance="b", run="r"}', values: -0.1x60 }
+      - { series: 'casi_offsets_total{job="casi", run="r"}', values: 0+100x60 }
+      - { series: 'casi_reward_agreement{job="casi", run="ended"}', values: 0x60 }
+      - { series: 'casi_offsets_total{job="casi", run="ended"}', values: 0+100x5 500x55 }
+      - { series: 'casi_reward_agreement{job="casi", run="good"}', values: 0.4x60 }
+      - { series: 'casi_offsets_total{job="casi", run="good"}', values: 0+100x60 }
+    alert_rule_test:
+      - { eval_time: 29m, alertname: CasiAgreementLow }
+      - eval_time: 35m
+        alertname: CasiAgreementLow
+        exp_alerts:
+          - exp_labels: { job: casi, run: r, severity: warning }
+            exp_annotations: { summary: The values of run r do not predict its rewards. }
+
+  - name: One replica was left with the old certificate
+    interval: 1m
+    input_series:
+      - series: casi_certificate_expiry_timestamp_seconds{job="casi", instance="a", certificate="server"}
+        values: 1210200x30
+      - series: casi_certificate_expiry_timestamp_seconds{job="casi", instance="b", certificate="server"}
+        values: 70000000x30
+    alert_rule_test:
+      - { eval_time: 9m, alertname: CasiCertificateExpiring }
+      - eval_time: 20m
+        alertname: CasiCertificateExpiring
+        exp_alerts:
+          - exp_labels: { job: casi, certificate: server, severity: warning }
+            exp_annotations: { summary: The server certificate expires in 13d 23h 50m 0s. }
 
   - name: Redis blinks, and later goes away
     interval: 1m

@@ -15,8 +15,8 @@ spec:
       # A Service named casi with a cluster IP would set CASI_PORT=tcp://..., which is our flag.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      # Longer than CASI_GRACE.
-      terminationGracePeriodSeconds: 35
+      # Longer than CASI_GRACE and the wait for Prometheus's last scrape.
+      terminationGracePeriodSeconds: 50
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001 # so that the server can read its key
@@ -33,9 +33,13 @@ spec:
           envFrom:
             - configMapRef: { name: casi }
           env:
+            - name: CASI_BUDGET_TOKEN
+              valueFrom:
+                secretKeyRef: { name: casi, key: budget-token, optional: true }
+            # For callers that belong to no team.
             - name: CASI_TOKEN
               valueFrom:
-                secretKeyRef: { name: casi, key: token }
+                secretKeyRef: { name: casi, key: token, optional: true }
             - name: REDIS_PASSWORD
               valueFrom:
                 secretKeyRef: { name: casi, key: redis-password }
@@ -68,8 +72,12 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: tmp, mountPath: /tmp }
+            # As whole folders: a file that is mounted by subPath never sees its Secret change.
             - { name: tls, mountPath: /etc/casi/tls, readOnly: true }
+            - { name: teams, mountPath: /etc/casi/teams, readOnly: true }
       volumes:
         - { name: tmp, emptyDir: {} }
         - name: tls
           secret: { secretName: casi-tls, defaultMode: 0440 }
+        - name: teams
+          secret: { secretName: casi-teams, defaultMode: 0440 }

@@ -12,5 +12,6 @@ configMapGenerator:
   - name: casi
     literals:
       - CASI_GRACE=25
+      - CASI_TEAMS=/etc/casi/teams/teams.json
       - CASI_TLS_CERT=/etc/casi/tls/tls.crt
       - CASI_TLS_KEY=/etc/casi/tls/tls.key

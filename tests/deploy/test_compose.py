@@ -1,27 +1,23 @@
 """The Compose files, as Compose itself reads them. No container is started."""
 
 import json
-import os
 import signal
 from pathlib import Path
 
 import redis
+import yaml
 
-from casi.transport.credentials import server_credentials
-from harness.programs import CASI, DEPLOY, attempt, output
-from harness.servers import RedisServer
+import casi
+from harness.programs import CASI, DEPLOY, output
+from harness.servers import CasiServer, RedisServer
+from tests import manual
 
 LOCAL = ["docker-compose", "--file", DEPLOY / "compose.yaml"]
 NETWORK = [*LOCAL, "--file", DEPLOY / "compose.network.yaml"]
 
 
-def configuration(compose, token=""):
-    environment = {**os.environ, "CASI_TOKEN": token}
-    return json.loads(output(*compose, "config", "--format=json", env=environment))
-
-
-def services(compose, token=""):
-    return configuration(compose, token)["services"]
+def services(compose):
+    return json.loads(output(*compose, "config", "--format=json"))["services"]
 
 
 def published(services):
@@ -37,28 +33,33 @@ def test_nothing_is_published_beyond_loopback():
     assert published(services(LOCAL)) == expected
 
 
-def test_only_the_server_can_be_opened_and_only_with_a_token():
-    refused = attempt(*NETWORK, "config", env={**os.environ, "CASI_TOKEN": ""})
-    assert refused.returncode != 0
-    assert "CASI_TOKEN" in refused.stderr
-    opened = services(NETWORK, token="chosen")
-    assert published(opened) == published(services(LOCAL)) | {"casi": ["everywhere"]}
-    assert opened["casi"]["environment"]["CASI_TOKEN"] == "chosen"
+def test_only_the_server_can_be_opened():
+    assert published(services(NETWORK)) == published(services(LOCAL)) | {"casi": ["everywhere"]}
 
 
-def test_the_opened_server_gets_tls_from_the_files_that_one_command_makes(tmp_path):
-    output(CASI, "certificates", "casi.example", "--out", tmp_path / "tls")
-    config = configuration(NETWORK, token="chosen")
-    variables = config["services"]["casi"]["environment"]
-    sources = {each["source"] for each in config["services"]["casi"]["secrets"]}
-    on_host = {
-        f"/run/secrets/{name}": tmp_path / Path(config["secrets"][name]["file"]).relative_to(DEPLOY)
-        for name in sources
+def test_the_opened_server_serves_a_team_from_the_files_that_the_guide_makes(tmp_path):
+    commands = manual.example("guides/operate.md", "teams.json", "sh")
+    output("bash", "-ec", f"PATH={CASI.parent}:$PATH\n{commands}", cwd=tmp_path)
+    service = services(NETWORK)["casi"]
+    (volume,) = service["volumes"]
+    on_host = tmp_path / Path(volume["source"]).relative_to(DEPLOY)
+    variables = {
+        name: value.replace(volume["target"], str(on_host))
+        for name, value in service["environment"].items()
+        if name != "CASI_REDIS_URL"
     }
     assert variables["CASI_INSECURE"] == "false"
-    assert server_credentials(
-        on_host[variables["CASI_TLS_CERT"]], on_host[variables["CASI_TLS_KEY"]]
-    )
+    assert not (on_host / "ca-key.pem").exists()
+    assert all(path.stat().st_mode & 0o004 for path in [on_host, *on_host.iterdir()])
+    files = {"token_file": tmp_path / "tls/search.token", "tls_ca": tmp_path / "tls/ca.pem"}
+    with CasiServer(env=variables) as server, casi.Client(server.address, **files) as client:
+        assert client.describe().evaluator == "builtin@1"
+
+
+def test_prometheus_looks_up_a_name_that_the_server_has():
+    (job,) = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())["scrape_configs"]
+    aliases = services(LOCAL)["casi"]["networks"]["default"]["aliases"]
+    assert job["dns_sd_configs"][0]["names"] == aliases
 
 
 def test_every_mounted_file_exists():

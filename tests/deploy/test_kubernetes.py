@@ -1,7 +1,6 @@
 """The manifests, applied to a real API server and its controllers. There is no node to run pods."""
 
 import json
-import re
 import secrets
 import subprocess
 from contextlib import ExitStack
@@ -10,8 +9,9 @@ import pytest
 import trustme
 import yaml
 
-from harness.programs import CASI, DEPLOY, ROOT, attempt, output
+from harness.programs import CASI, DEPLOY, attempt, output
 from harness.servers import Process, free_port, wait_until
+from tests import manual
 
 
 class Program(Process):
@@ -117,19 +117,35 @@ def test_each_other_service_selects_its_own_pod(kubectl, service):
 
 
 def test_the_guide_makes_every_secret_that_a_pod_names(kubectl, tmp_path):
-    guide = (ROOT / "docs/guides/operate.md").read_text()
-    commands = re.search(r"```sh\nkubectl apply -k deploy\n(.*?)```", guide, re.DOTALL)[1]
-    commands = commands.replace("kubectl -n casi", " ".join(kubectl))
-    output(
-        "bash", "-ec", commands.replace("casi certificates", f"{CASI} certificates"), cwd=tmp_path
+    commands = manual.example("guides/operate.md", "teams.json", "sh")
+    commands += manual.example("guides/operate.md", "kubectl", "sh").removeprefix(
+        "kubectl apply -k ."
     )
+    commands = commands.replace("kubectl -n casi", " ".join(kubectl))
+    output("bash", "-ec", f"PATH={CASI.parent}:$PATH\n{commands}", cwd=tmp_path)
     made = {each["metadata"]["name"]: each["data"] for each in get(kubectl, "secrets")["items"]}
     pod = get(kubectl, "deployment", "casi")["spec"]["template"]["spec"]
-    (mounted,) = [each["secret"]["secretName"] for each in pod["volumes"] if "secret" in each]
-    assert made[mounted].keys() == {"tls.crt", "tls.key"}
-    for variable in pod["containers"][0]["env"]:
-        if source := variable.get("valueFrom"):
+    (container,) = pod["containers"]
+    folders = {each["name"]: each["mountPath"] for each in container["volumeMounts"]}
+    files = {
+        f"{folders[volume['name']]}/{name}"
+        for volume in pod["volumes"]
+        if "secret" in volume
+        for name in made[volume["secret"]["secretName"]]
+    }
+    flags = get(kubectl, "configmap", container["envFrom"][0]["configMapRef"]["name"])["data"]
+    assert files == {flags[name] for name in ("CASI_TEAMS", "CASI_TLS_CERT", "CASI_TLS_KEY")}
+    for variable in container["env"]:
+        if (source := variable.get("valueFrom")) and variable["name"] != "CASI_TOKEN":
             assert source["secretKeyRef"]["key"] in made[source["secretKeyRef"]["name"]]
+
+
+def test_prometheus_finds_the_replicas_until_they_have_stopped(kubectl):
+    (job,) = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())["scrape_configs"]
+    (name,) = job["dns_sd_configs"][0]["names"]
+    service = get(kubectl, "service", name)["spec"]
+    assert (service["clusterIP"], service["publishNotReadyAddresses"]) == ("None", True)
+    assert service["selector"] == get(kubectl, "service", "casi")["spec"]["selector"]
 
 
 def test_every_config_map_that_a_pod_names_exists(kubectl):

@@ -5,7 +5,6 @@ import json
 import math
 import re
 import signal
-import string
 import sys
 import time
 from collections import Counter
@@ -18,23 +17,22 @@ import yaml
 
 import casi
 from harness.programs import CASI, DEPLOY, ROOT, output
+from harness.prometheus import DASHBOARD, OWN_VARIABLES, PANELS, Prometheus, substituted
 from harness.servers import CasiServer, RedisServer, wait_until
-from tests.deploy.prometheus import Prometheus
 
-DASHBOARD = json.loads((DEPLOY / "grafana/casi.json").read_text())
-PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}
 RULE_GROUPS = yaml.safe_load((DEPLOY / "prometheus/rules.yml").read_text())["groups"]
 RULES = {rule.get("alert") or rule["record"]: rule for g in RULE_GROUPS for rule in g["rules"]}
 
-PACE_SECONDS = 12
-GRAFANA_VARIABLES = {"__range": "600s", "__interval": "1s", "__rate_interval": "30s"}
-OWN_VARIABLES = {"job": "casi", "run": ".*", "evaluator": ".*", "window": f"{PACE_SECONDS}s"}
-BUDGETS = {"steady": 1_000_000, "tight": 500, "brief": 1000}
-ROLLOUTS, ACTIONS = 2, 3
+PACE_SECONDS = int(OWN_VARIABLES["window"].removesuffix("s"))
+BUDGETS = {"search/steady": 1_000_000, "search/tight": 500, "ads/brief": 1000}
+STEADY, TIGHT, BRIEF = BUDGETS
+FREE, FAILING = "ads/free", "ads/failing"
+ROLLOUTS, ACTIONS = 4, 2
+OPERATOR = "operator-only-for-this-test"
 
 
-def substituted(text, **chosen):
-    return string.Template(text).substitute(GRAFANA_VARIABLES | OWN_VARIABLES | chosen)
+def token(team):
+    return f"{team}-only-for-this-test"
 
 
 def make_group(seed, query="shoes", **options):
@@ -47,7 +45,8 @@ def make_group(seed, query="shoes", **options):
 
     # As with an agent, the reward is not the rollout's value.
     rollouts = [
-        casi.Rollout([action() for _ in range(ACTIONS)], 0.5, reward=-1) for _ in range(ROLLOUTS)
+        casi.Rollout([action() for _ in range(ACTIONS)], advantage, reward=-1)
+        for advantage in rng.normal(size=ROLLOUTS)
     ]
     return casi.Group(rollouts, query=query, options=casi.Options(**options))
 
@@ -55,59 +54,78 @@ def make_group(seed, query="shoes", **options):
 class Site:
     """Two replicas, their Redis and Prometheus, and the clients' own account of what they sent."""
 
-    def __init__(self, running):
+    def __init__(self, running, folder):
+        output(CASI, "certificates", "localhost", "--out", folder)
+        teams = {team: {"tokens": [token(team)]} for team in ("search", "ads")}
+        (folder / "teams.json").write_text(json.dumps(teams))
+        self.ca = folder / "ca.pem"
         self.redis = running.enter_context(RedisServer())
         flags = ["--redis-url", self.redis.url, "--backend", "pr_rerun"]
+        flags += ["--teams", folder / "teams.json", "--budget-token", OPERATOR]
+        flags += ["--tls-cert", folder / "server.pem", "--tls-key", folder / "server-key.pem"]
         for name in ("main", "trial"):
             flags += ["--evaluator", f"{name}={Path(__file__).with_name('auction.py')}:Auction"]
+        flags += ["--default-evaluator", "main"]
         self.replicas = [running.enter_context(CasiServer(*flags)) for _ in range(2)]
         self.prometheus = running.enter_context(Prometheus(self.replicas))
+
+        def client(replica, team, run):
+            client = casi.Client(replica.address, run=run, token=token(team), tls_ca=self.ca)
+            return running.enter_context(client)
+
         self.clients = {
-            run: [running.enter_context(casi.Client(r.address, run=run)) for r in self.replicas]
-            for run in [*BUDGETS, "failing"]
+            run: [client(replica, *run.split("/")) for replica in self.replicas]
+            for run in [*BUDGETS, FREE, FAILING]
         }
         self.seeds = itertools.count()
-        self.calls, self.needed = Counter(), Counter()
+        self.calls, self.needed, self.spent = Counter(), Counter(), Counter()
         self.steady_spending = []
         self.prometheus.catch_up()
 
     def budget(self, *arguments):
-        command = [CASI, "budget", *arguments, "--json"]
+        command = [CASI, "budget", *arguments, "--json", "--token", OPERATOR, "--tls-ca", self.ca]
         return json.loads(output(*command, "--server", self.replicas[0].address))
 
-    def send(self, run):
+    def send(self, run, evaluator="main"):
         """Sends a new group to one replica, and again to the other, which finds it cached."""
         seed = next(self.seeds)
         for client in self.clients[run][:: 1 if seed % 3 else -1]:
-            self.calls[run] += client.assign(make_group(seed)).evaluator_calls
+            calls = client.assign(make_group(seed, evaluator=evaluator)).evaluator_calls
+            self.calls[run] += calls
+            self.spent[run, evaluator] += calls
             self.needed[run] += ROLLOUTS * (2**ACTIONS - 1)
 
     def load(self):
         for run, total in BUDGETS.items():
             self.budget("set", run, total)
-        # A run that is over before its first scrape, and counters that a restart resets.
+        # One run is over before its first scrape, and a replica is stopped before the next.
         for _ in range(5):
-            self.send("brief")
-            self.send("steady")
-        self.prometheus.catch_up()
+            self.send(BRIEF)
+            self.send(FREE)
+        assert self.replicas[0].stop() == 0
+        self.replicas[0].start()
+        for _ in range(15):  # past the old counts, so that no counter is seen to fall
+            self.send(FREE)
+            self.send(FREE, "trial")
+        self.restarted_at = self.prometheus.catch_up()
+        self.spent_before = self.spent.copy()
         self.replicas[1].stop(signal.SIGKILL)
         self.replicas[1].start()
-        for _ in range(3):  # a reset shows only if each counter is scraped below its old value
-            self.send("steady")
-        self.prometheus.catch_up()
+        for _ in range(40):
+            self.send(FREE)
 
         end = time.time() + PACE_SECONDS + 4
         while time.time() < end:
-            self.send("steady")
-            self.steady_spending.append((time.time(), self.calls["steady"]))
+            self.send(STEADY)
+            self.steady_spending.append((time.time(), self.calls[STEADY]))
             failing = make_group(next(self.seeds), query="fail", evaluator="trial")
             with pytest.raises(casi.EvaluatorError):
-                self.clients["failing"][0].assign(failing)
+                self.clients[FAILING][0].assign(failing)
             time.sleep(0.05)
         self.busy_at = time.time()
         with pytest.raises(casi.BudgetError):  # noqa: PT012
             while True:
-                self.send("tight")
+                self.send(TIGHT)
         self.idle_at = self.prometheus.catch_up()
 
     def panel(self, title, at=None, target=0, **chosen):
@@ -116,9 +134,9 @@ class Site:
 
 
 @pytest.fixture(scope="module")
-def site():
+def site(tmp_path_factory):
     with ExitStack() as running:
-        site = Site(running)
+        site = Site(running, tmp_path_factory.mktemp("site"))
         site.load()
         yield site
 
@@ -131,6 +149,10 @@ def test_every_query_of_the_panel_returns_numbers_that_its_legend_tells_apart(si
         series = site.prometheus.api("query_range", query=query, **span)["result"]
         assert any(math.isfinite(float(v)) for each in series for _, v in each["values"]), query
         labels = re.findall(r"{{(\w+)}}", target["legendFormat"])
+        if target.get("format") == "table":
+            labels = PANELS[title]["transformations"][0]["options"]["indexByName"].keys() - {
+                "Value"
+            }
         assert len({tuple(each["metric"][x] for x in labels) for each in series}) == len(series)
 
 
@@ -144,7 +166,7 @@ def test_the_variables_offer_the_job_and_every_run(site):
     assert offered["job"] == {"casi"}
     assert offered["run"] >= set(BUDGETS)
     assert offered["evaluator"] >= {"main", "trial"}
-    assert set(site.panel("Calls left", run="(tight|brief)")) == {"tight", "brief"}
+    assert set(site.panel("Calls left", run=f"({TIGHT}|{BRIEF})")) == {TIGHT, BRIEF}
 
 
 @pytest.mark.parametrize("run", BUDGETS)
@@ -162,14 +184,34 @@ def test_the_budget_panels_agree_with_casi_budget_show(site, run):
 def test_the_pace_and_the_time_left_match_what_the_clients_spent(site):
     recent = [point for point in site.steady_spending if point[0] > site.busy_at - PACE_SECONDS]
     pace = np.polyfit(*(np.array(recent) - recent[0]).T, 1)[0]
-    left = BUDGETS["steady"] - site.calls["steady"]
-    assert site.panel("Calls an hour", site.busy_at)["steady"] == pytest.approx(3600 * pace, 0.2)
-    assert site.panel("Runs out in", site.busy_at)["steady"] == pytest.approx(left / pace, 0.2)
-    assert site.panel("Calls an hour")["brief"] == 0
-    assert site.panel("Runs out in")["brief"] == math.inf
+    left = BUDGETS[STEADY] - site.calls[STEADY]
+    assert site.panel("Calls an hour", site.busy_at)[STEADY] == pytest.approx(3600 * pace, 0.2)
+    assert site.panel("Runs out in", site.busy_at)[STEADY] == pytest.approx(left / pace, 0.2)
+    assert site.panel("Calls an hour")[BRIEF] == 0
+    assert site.panel("Runs out in")[BRIEF] == math.inf
 
 
-@pytest.mark.parametrize("run", BUDGETS)
+def test_who_spent_what_is_exact_over_short_runs_replicas_and_restarts(site):
+    shown = site.prometheus.spending(at=site.idle_at)
+    failed = shown.pop((FAILING, "trial"))
+    assert shown == site.spent
+    assert failed == sum(each.metric("casi_evaluator_failures_total") for each in site.replicas)
+    by_team = site.prometheus.spending("Calls by team", ("team", "evaluator"), site.idle_at)
+    assert by_team == {
+        ("search", "main"): site.calls[STEADY] + site.calls[TIGHT],
+        ("ads", "main"): site.calls[BRIEF] + site.spent[FREE, "main"],
+        ("ads", "trial"): site.spent[FREE, "trial"] + failed,
+    }
+
+
+def test_who_spent_what_counts_only_the_time_range(site):
+    since = f"{round(1000 * (site.idle_at - site.restarted_at))}ms"
+    shown = site.prometheus.spending(at=site.idle_at, __range=since)
+    del shown[FAILING, "trial"]
+    assert shown == site.spent - site.spent_before
+
+
+@pytest.mark.parametrize("run", [*BUDGETS, FREE])
 def test_the_savings_are_exact_over_short_runs_and_restarts(site, run):
     saved = site.needed[run] - site.calls[run]
     assert site.panel("Calls saved")[run] == saved
@@ -203,8 +245,13 @@ def test_panels_and_alerts_tell_the_evaluators_apart(site):
 
 def test_the_alerts_follow_real_faults(site):
     """This one breaks the site, so it comes last."""
-    raised = site.prometheus.raised
+
+    def raised():  # the advantages are random, so agreement is near the alert's threshold
+        return site.prometheus.raised() - {"CasiAgreementLow"}
+
     budgets = {"CasiBudgetLow", "CasiBudgetRunningOut", "CasiBudgetExhausted"}
+    exhausted = site.prometheus.values('ALERTS{alertname="CasiBudgetExhausted"}', "run")
+    assert exhausted.keys() == {TIGHT}
     from_the_load = budgets | {"CasiEvaluatorFailing", "CasiGroupsFailing"}
     assert site.replicas[0].metric("casi_reward_mismatches_total") > 0  # which raise none
     wait_until(lambda: raised() == from_the_load)
@@ -219,6 +266,7 @@ def test_the_alerts_follow_real_faults(site):
 
 def test_promtool_accepts_the_configuration_and_the_rules_pass_their_tests():
     output("promtool", "check", "config", DEPLOY / "prometheus/prometheus.yml")
+    output("promtool", "check", "config", DEPLOY / "prometheus/local.yml")
     output("promtool", "test", "rules", DEPLOY / "prometheus/rules_test.yml")
 
 

@@ -1,11 +1,14 @@
 """The client behind real proxies: on the shipped configurations, and on nginx's defaults."""
 
+import os
+import shutil
 import signal
 
 import pytest
 
 import casi
 from harness import workload
+from harness.programs import CASI, attempt, output
 from harness.proxies import PROXIES, HAProxy, Nginx, disturbed_run
 from harness.sabotage import served, undisturbed_run
 from harness.servers import CasiServer
@@ -27,6 +30,22 @@ BARE = {
             server one replica-1:50051 proto h2 check
             server two replica-2:50051 proto h2 check\n""",
 }
+
+EVERY_NGINX = sorted({shutil.which("nginx", path=each) for each in os.get_exec_path()} - {None})
+
+
+@pytest.mark.parametrize("program", EVERY_NGINX)
+def test_the_nginx_sample_serves_without_a_warning(program, tmp_path):
+    output(CASI, "certificates", "casi.example", "--out", tmp_path)
+    tls = ["--tls-cert", tmp_path / "server.pem", "--tls-key", tmp_path / "server-key.pem"]
+    with (
+        CasiServer(*tls) as server,
+        Nginx([server.port] * 3, tmp_path, program=program) as proxy,
+        casi.Client(proxy.address, tls_ca=tmp_path / "ca.pem", timeout=60) as client,
+    ):
+        assert client.assign(workload.group(0)).rollouts
+        checked = attempt(program, "-t", "-e", "stderr", "-c", proxy.config)
+    assert (checked.returncode, "[warn]" in checked.stderr) == (0, False), checked.stderr
 
 
 @pytest.mark.parametrize("name", PROXIES)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from casi_server.metrics import LAST_SCRAPE_SECONDS
 from casi_server.settings import read_settings
 from harness.programs import DEPLOY, ROOT, output
 
@@ -14,6 +15,7 @@ DOCKERFILE = (ROOT / "Dockerfile").read_text()
 def test_every_variable_is_one_that_the_server_reads():
     # The server ignores a misspelt one.
     known = {f"CASI_{name.upper()}" for name in type(read_settings([])).model_fields}
+    known.add("CASI_TOKEN_FILE")  # a client's
     files = [*DEPLOY.rglob("*.yaml"), ROOT / "docs/operations.md", ROOT / "docs/guides/operate.md"]
     text = DOCKERFILE + "".join(path.read_text() for path in files)
     assert set(re.findall(r"CASI_[A-Z_]+", text)) - known == set()
@@ -28,11 +30,11 @@ def test_the_probes_ask_the_health_port_and_shutdown_outlasts_the_grace():
         server[f"{kind}Probe"]["grpc"]["port"] for kind in ("startup", "readiness", "liveness")
     }
     assert probed == {int(re.search(r"CASI_HEALTH_PORT=(\d+)", DOCKERFILE)[1])}
-    assert pod["terminationGracePeriodSeconds"] > float(
-        manifests["ConfigMap"]["data"]["CASI_GRACE"]
-    )
+    grace = float(manifests["ConfigMap"]["data"]["CASI_GRACE"])
+    assert pod["terminationGracePeriodSeconds"] > grace + LAST_SCRAPE_SECONDS
     compose = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]["casi"]
-    assert float(compose["stop_grace_period"].removesuffix("s")) > read_settings([]).grace
+    seconds = float(compose["stop_grace_period"].removesuffix("s"))
+    assert seconds > read_settings([]).grace + LAST_SCRAPE_SECONDS
 
 
 def test_the_pods_have_tls_from_a_kubernetes_tls_secret(monkeypatch):
@@ -40,12 +42,12 @@ def test_the_pods_have_tls_from_a_kubernetes_tls_secret(monkeypatch):
     manifests = {manifest["kind"]: manifest for manifest in built}
     for name, value in manifests["ConfigMap"]["data"].items():
         monkeypatch.setenv(name, value)
-    settings = read_settings(["--host", "0.0.0.0", "--token", "from-the-secret"])
+    settings = read_settings(["--host", "0.0.0.0"])
     pod = manifests["Deployment"]["spec"]["template"]["spec"]
-    (secret,) = [volume for volume in pod["volumes"] if "secret" in volume]
+    secrets = [volume["secret"] for volume in pod["volumes"] if "secret" in volume]
     mounts = {each["name"]: each["mountPath"] for each in pod["containers"][0]["volumeMounts"]}
-    folder = Path(mounts[secret["name"]])
+    folder = Path(mounts["tls"])
     assert not settings.insecure
     assert (settings.tls_cert, settings.tls_key) == (folder / "tls.crt", folder / "tls.key")
-    assert secret["secret"]["defaultMode"] == 0o440
+    assert {secret["defaultMode"] for secret in secrets} == {0o440}
     assert f"USER 10001:{pod['securityContext']['fsGroup']}" in DOCKERFILE

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import string
 import subprocess
 import time
 import urllib.parse
@@ -12,10 +13,21 @@ import yaml
 from harness.programs import DEPLOY
 from harness.servers import Process, free_port, wait_until
 
+DASHBOARD = json.loads((DEPLOY / "grafana/casi.json").read_text())
+PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}
+GRAFANA_VARIABLES = {"__range": "1h", "__rate_interval": "30s"}
+OWN_VARIABLES = {"job": "casi", "run": ".*", "evaluator": ".*", "window": "12s"}
+
+
+def substituted(text, **chosen):
+    """A query as Grafana would send it."""
+    return string.Template(text).safe_substitute(GRAFANA_VARIABLES | OWN_VARIABLES | chosen)
+
 
 class Prometheus(Process):
     def __init__(self, replicas):
         super().__init__()
+        self.replicas = replicas
         self.address = f"127.0.0.1:{free_port()}"
         config = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())
         config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
@@ -44,6 +56,12 @@ class Prometheus(Process):
         series = self.api("query", query=query, time=at or time.time())["result"]
         return {each["metric"].get(label): float(each["value"][1]) for each in series}
 
+    def spending(self, title="Who spent what", by=("run", "evaluator"), at=None, **chosen):
+        """The rows of one of the dashboard's tables: the calls, by the labels."""
+        query = substituted(PANELS[title]["targets"][0]["expr"], **chosen)
+        rows = self.api("query", query=query, time=at or time.time())["result"]
+        return {tuple(map(row["metric"].get, by)): float(row["value"][1]) for row in rows}
+
     def rules(self):
         return [rule for group in self.api("rules")["groups"] for rule in group["rules"]]
 
@@ -52,8 +70,8 @@ class Prometheus(Process):
         return {alert["labels"]["alertname"] for alert in self.api("alerts")["alerts"]}
 
     def catch_up(self):
-        """Waits until both replicas are scraped, late enough to have reread their budgets."""
-        since = time.time() + 1
-        wait_until(lambda: self.values(f"count(timestamp(up) > {since} and up == 1)") == {None: 2})
+        """Waits until every replica is scraped, late enough to have reread its budgets."""
+        scraped = f"count(timestamp(up) > {time.time() + 1} and up == 1)"
+        wait_until(lambda: self.values(scraped) == {None: len(self.replicas)})
         time.sleep(1)  # the next step of a subquery
         return time.time()
