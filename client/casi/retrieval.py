@@ -16,13 +16,17 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
 
 from casi.errors import CasiError, InvalidInputError
-from casi.groups import Action
-from casi.labels import Labels, float_type, is_missing, labelled, plain_key
+from casi.groups import Action, Group
+from casi.keys import key_string
+from casi.labels import Labels, float_type, is_missing, labelled
+
+COLUMNS = ("keys", "rank_scores", "values", "texts", "payloads")
 
 _FAISS_PADDING = -1
 _LOOP_LOCK = threading.Lock()
@@ -66,9 +70,7 @@ class Retriever:
         try:
             found = self.retrieve(text)
             if inspect.iscoroutine(found):
-                with _LOOP_LOCK:  # the cache alone would let two threads each make a loop
-                    loop = _event_loop(os.getpid())
-                found = asyncio.run_coroutine_threadsafe(found, loop).result()
+                found = asyncio.run_coroutine_threadsafe(found, background_loop()).result()
         except Exception as error:
             raise CasiError(f"the retriever failed on {text!r:.80}: {error!r:.200}") from error
         try:
@@ -101,53 +103,105 @@ def frozen(found: object) -> Action:
         raise TypeError(
             f"expected casi.Action(keys=..., rank_scores=...), not {type(found).__name__}"
         )
-    keys = _column(found.keys, "keys", object)
-    if not set(map(type, keys)) <= {str, int}:
-        keys = np.array([plain_key(key) for key in keys], object)
-    real = keys != _FAISS_PADDING
+    keys = _listed(found.keys, "keys")
+    kinds = set(map(type, keys))
+    if not (kinds == {int} or (kinds == {str} and "".join(keys).isascii())):
+        keys = list(map(_plain_key, found.keys))
+    real = [key != _FAISS_PADDING for key in keys] if _FAISS_PADDING in keys else None
 
-    def column(name: str, dtype: type) -> Any:
-        given = getattr(found, name)
+    def column(name: str) -> Any:
+        given = keys if name == "keys" else getattr(found, name)
         if given is None:
             return None
-        array = _column(given, name, dtype)
-        if len(array) != len(keys):
-            raise ValueError(f"{len(array)} {name} for {len(keys)} keys")
-        return tuple(array[real]) if dtype is object else _read_only(array[real])
+        if len(entries := _listed(given, name)) != len(keys):
+            raise ValueError(f"{len(entries)} {name} for {len(keys)} keys")
+        return tuple(entries if real is None else itertools.compress(entries, real))
 
-    return dataclasses.replace(
-        found,
-        keys=tuple(keys[real]),
-        rank_scores=column("rank_scores", float),
-        values=None if found.values is None else column("values", float_type(found.values)),
-        texts=_plain_texts(column("texts", object)),
-        payloads=column("payloads", object),
+    real_keys, scores, values, texts, payloads = map(column, COLUMNS)
+    return Action(
+        found.key,
+        real_keys,
+        None if scores is None else _read_only(np.array(scores, float)),
+        None if values is None else _read_only(np.array(values, float_type(found.values))),
+        texts and tuple(map(_plain_text, texts)),
+        payloads,
+        found.turn,
     )
+
+
+def sendable(group: Group) -> Group:
+    """The group with all of its texts well formed, wherever its actions came from."""
+    rollouts = [
+        dataclasses.replace(
+            rollout,
+            actions=list(map(_sendable, rollout.actions)),
+            context={name: _mended(text) for name, text in rollout.context.items()},
+        )
+        for rollout in group.rollouts
+    ]
+    context = {name: _mended(text) for name, text in group.context.items()}
+    return dataclasses.replace(
+        group, rollouts=rollouts, query=_mended(group.query), context=context
+    )
+
+
+def well_formed(text: str) -> str:
+    """With "?" for half of a surrogate pair, which JSON can spell but UTF-8 cannot carry."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def background_loop() -> asyncio.AbstractEventLoop:
+    """One loop for a process's life, because an async client is tied to the loop it first used."""
+    with _LOOP_LOCK:  # the cache alone would let two threads each make a loop
+        return _event_loop(os.getpid())
 
 
 @functools.cache
 def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
-    """One loop for a process's life, because an async client is tied to the loop it first used."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="casi-retriever-loop", daemon=True).start()
+    threading.Thread(target=loop.run_forever, name="casi-loop", daemon=True).start()
     return loop
 
 
-def _column(given: Any, name: str, dtype: type) -> NDArray[Any]:
-    array: NDArray[Any] = np.array(given.tolist() if hasattr(given, "tolist") else given, dtype)
-    if array.ndim != 1:
-        raise ValueError(f"{name} must have one dimension, not shape {array.shape}")
-    return array
+def _sendable(action: Action) -> Action:
+    texts = [] if action.texts is None else list(action.texts)
+    if all(_mended(text) == text for text in (action.key, *texts) if isinstance(text, str)):
+        return action
+    mended = None if action.texts is None else list(map(_mended, texts))
+    return dataclasses.replace(action, key=_mended(action.key), texts=mended)
 
 
-def _plain_texts(texts: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
-    if texts is None or set(map(type, texts)) <= {str}:
-        return texts
-    for text in texts:
-        if not (isinstance(text, str | bytes) or is_missing(text)):
-            raise TypeError(f"a text is a string, not a {type(text).__name__}")
-    decoded = (text.decode(errors="replace") if isinstance(text, bytes) else text for text in texts)
-    return tuple(None if is_missing(text) else text for text in decoded)
+def _mended(cell: Any) -> Any:
+    return well_formed(cell) if isinstance(cell, str) else cell
+
+
+def _listed(column: Any, name: str) -> list[Any]:
+    """FAISS and vector stores give a list of results for each query of a batch."""
+    entries = column.tolist() if hasattr(column, "tolist") else column
+    if isinstance(entries, str | bytes | Mapping | set | frozenset) or not isinstance(
+        entries, Iterable
+    ):
+        raise ValueError(f"{name} must be a list or an array of one dimension")
+    entries = list(entries)
+    if entries and (isinstance(entries[0], list | tuple) or getattr(entries[0], "ndim", 0)):
+        raise ValueError(f"{name} must have one dimension, not shape {np.shape(entries)}")
+    return entries
+
+
+def _plain_key(key: Any) -> str | int:
+    """Numbers stay numbers, since a reward function may compare them with its own."""
+    text = key_string(key)
+    return well_formed(text) if isinstance(key, str | bytes | UUID) else int(text)
+
+
+def _plain_text(text: Any) -> str | None:
+    if isinstance(text, str):
+        return well_formed(text)
+    if isinstance(text, bytes):
+        return text.decode(errors="replace")
+    if is_missing(text):
+        return None
+    raise TypeError(f"a text is a string, not a {type(text).__name__}")
 
 
 def _best_highest(given: Any, distances: bool) -> NDArray[np.float64] | None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from casi.errors import InvalidInputError
 from casi.groups import Action
-from casi.retrieval import frozen
+from casi.retrieval import frozen, well_formed
 
 _logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _MARK = "__casi_search_tool__"
 
 
 @dataclass(slots=True)
-class Call:
+class ToolCall:
     """A tool call that the policy wrote."""
 
     name: str
@@ -35,7 +35,8 @@ class Call:
     failed: bool = False
     truncated: bool = False
     """The policy was shown only part of the output, and `found` has only that part."""
-    output: Any = None
+    wording: Sequence[str] = ()
+    """The texts of the output, if the tool worded it itself."""
     fault: str = ""
     """What is wrong with the tool itself. Trainers would show it to the policy and carry on."""
 
@@ -47,7 +48,7 @@ class Call:
 class ToolCalls:
     """One rollout's tool calls, in the order written. A generation loop of your own fills it."""
 
-    def __init__(self, calls: Iterable[Call] = ()) -> None:
+    def __init__(self, calls: Iterable[ToolCall] = ()) -> None:
         self._calls = list(calls)
 
     @contextlib.contextmanager
@@ -59,7 +60,7 @@ class ToolCalls:
         finally:
             _DESTINATION.reset(token)
 
-    def __iter__(self) -> Iterator[Call]:
+    def __iter__(self) -> Iterator[ToolCall]:
         return iter(self._calls)
 
     def __repr__(self) -> str:
@@ -67,7 +68,7 @@ class ToolCalls:
         return f"<{len(self._calls)} tool calls>"
 
 
-_DESTINATION = contextvars.ContextVar[tuple[list[Call], int] | None](
+_DESTINATION = contextvars.ContextVar[tuple[list[ToolCall], int] | None](
     "casi_tool_calls", default=None
 )
 
@@ -83,11 +84,11 @@ def search_tool(function: Callable[..., Any]) -> Callable[..., Any]:
     reported: set[type] = set()
 
     @contextlib.contextmanager
-    def running(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Call]:
+    def running(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[ToolCall]:
         positional = zip(parameters, args, strict=False)
         named = {name: value for name, value in positional if name not in ("self", "cls")} | kwargs
         calls, position = _DESTINATION.get() or ([], 0)
-        call = Call(tool.__name__, named, position, found=[Action()], failed=True)
+        call = ToolCall(tool.__name__, named, position, found=[Action()], failed=True)
         calls.append(call)  # as failed, until it returns
         token = _DESTINATION.set(None)  # a search that this one makes is part of it
         try:
@@ -127,18 +128,18 @@ def is_search_tool(tool: Callable[..., Any]) -> bool:
     return hasattr(function, _MARK)
 
 
-def as_written(name: str, arguments: Any, position: int, ran: Call | None = None) -> Call:
+def as_written(name: str, arguments: Any, position: int, ran: ToolCall | None = None) -> ToolCall:
     """A call as the trainer parsed it, with what it found if it `ran` a search."""
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
     arguments = arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
     if ran is None:
-        return Call(name, arguments, position)
-    return dataclasses.replace(ran, name=name, arguments=arguments, position=position, output=None)
+        return ToolCall(name, arguments, position)
+    return dataclasses.replace(ran, name=name, arguments=arguments, position=position)
 
 
-def _finish(call: Call, result: Any) -> Any:
+def _finish(call: ToolCall, result: Any) -> Any:
     """Keeps what the function found, and returns what the policy is to be shown."""
     has_output = isinstance(result, tuple) and len(result) == 2
     found = result[1] if has_output else result
@@ -152,8 +153,23 @@ def _finish(call: Call, result: Any) -> Any:
         )
         raise InvalidInputError(call.fault) from None
     call.failed = False
-    call.output = result[0] if has_output else "\n\n".join(map(_shown, call.found))
-    return call.output
+    if not has_output:
+        return "\n\n".join(map(_shown, call.found))
+    call.wording = list(_texts_of(result[0]))
+    return well_formed(result[0]) if isinstance(result[0], str) else result[0]
+
+
+def _texts_of(output: Any) -> Iterator[str]:
+    """Trainers also take JSON, blocks of content, and in verl a response with a reward after it."""
+    if isinstance(output, str):
+        yield well_formed(output)
+    elif isinstance(output, Mapping):
+        yield from _texts_of([value for name, value in output.items() if name != "type"])
+    elif isinstance(output, list | tuple):
+        for part in output if isinstance(output, list) else output[:1]:
+            yield from _texts_of(part)
+    elif hasattr(output, "text"):
+        yield from _texts_of(output.text)
 
 
 def _shown(action: Action) -> str:

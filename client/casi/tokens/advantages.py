@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,7 +56,27 @@ def batch_advantages(
             _fill(batch[index], rollout, row_owners, kept[index])
         except InvalidInputError as error:
             raise InvalidInputError(f"row {index}: {error}") from None
-    return mask.float().new_tensor(batch) if _is_tensor(mask) else batch
+    return _in_form_of_row(mask, batch) if _is_tensor(mask) else batch
+
+
+def rows_of(batch: Any) -> Any:
+    """A tensor's rows are brought to the host all at once. Any other batch is left as it is."""
+    if not _is_tensor(batch):
+        return batch
+    if batch.is_nested:
+        return batch.cpu().unbind()
+    batch = batch.detach().cpu()
+    return (batch.float() if str(batch.dtype) == "torch.bfloat16" else batch).numpy()
+
+
+def in_form_of(mask: Any, rows: list[NDArray[np.float32]]) -> Any:
+    """The rows as float32 in the mask's kind of container, and for tensors on its device."""
+    if isinstance(mask, list | tuple) or (isinstance(mask, np.ndarray) and mask.dtype == object):
+        return list(map(_in_form_of_row, mask, rows))
+    if _is_tensor(mask) and mask.is_nested:
+        nested = sys.modules["torch"].nested.as_nested_tensor
+        return nested(list(map(_in_form_of_row, mask.unbind(), rows)), layout=mask.layout)
+    return _in_form_of_row(mask, np.array(rows, np.float32).reshape(np.shape(mask)))
 
 
 def checked_mask(mask: Any) -> NDArray[np.bool_]:
@@ -76,6 +97,12 @@ def checked_integers(values: Any, name: str) -> NDArray[np.int64]:
             f"{name} must be one row of integers, not {array.dtype} of shape {array.shape}"
         )
     return array.astype(np.int64, copy=False)
+
+
+def _in_form_of_row(mask: Any, advantages: NDArray[np.float32]) -> Any:
+    if _is_tensor(mask):
+        return sys.modules["torch"].from_numpy(advantages).to(mask.device)
+    return advantages.tolist() if isinstance(mask, list | tuple) else advantages
 
 
 def _fill(

@@ -6,76 +6,127 @@ then its value. So no format has to be parsed, or even known.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from casi.tokens.reasoning import reasoning_in
-from casi.tools import Call
+from casi.tools import ToolCall
 
 Range = tuple[int, int]
+_Values = list[tuple[Any, Range]]
 
 _CALL_BLOCK = re.compile(r"<((?:\w+:)?tool_call)>([^<]*(?:<(?!/?\1>)[^<]*)*)</\1>")
 # From a name to its value, or from one value to the next: `": "`, `" type="x">`, `</key><value>`.
 _GAP = re.compile(r"""(?:["'] [^<>]*>)?(?:<!\[CDATA\[|<[^<>]*>|\\[nt]|[^\w<]){0,100}""")
 _TAG_LENGTH = 64
+_TRIES = 64
+_CALL_END = re.compile(
+    r"""\}(?!\s*,\s*["'])|\)(?:\]|[,\s]*\w+\()|</(?:function|invoke|(?:\w+:)?tool_call)>"""
+)
+_NUMBER = re.compile(r"\d+(?:\.\d*)?(?:[eE][-+]?\d+)?", re.ASCII)
 _OPENING_TAG = re.compile(r"[<\[](?!arg_key)[\w|]+[>\]]\s*\Z")  # GLM's holds an argument's name
 _CLOSING_TAG = re.compile(r"\s*(?:[<\[][/|]|\Z)")  # a loop may stop generating before it
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
 _WORD_CHARACTER = re.compile(r"\w", re.ASCII)
 
 
-def locate(text: str, calls: Sequence[Call]) -> list[Range | None]:
-    """For each of a turn's calls, the characters from its first argument's value to its last's.
+class Place(NamedTuple):
+    """Where a call was written."""
+
+    values: list[tuple[Any, Range]]
+    """Its arguments' values, each with its characters, in the order written."""
+
+    @property
+    def whole(self) -> Range:
+        """From its first value to its last."""
+        return self.values[0][1][0], self.values[-1][1][1]
+
+
+def locate(text: str, calls: Sequence[ToolCall]) -> list[Place | None]:
+    """Where each of a turn's calls lies.
 
     Calls are placed from the last one back, since drafts come before the call that they draft.
     """
-    blocks = [match.span(2) for match in _CALL_BLOCK.finditer(text) if _well_formed(match[2])]
-    places: list[Range | None] = []
-    limit = len(text)
+    turn = _TurnText(text)
+    places: list[Place | None] = []
+    limit, misses = len(text), 0
     for call in reversed(calls):
-        place = _first(_places(text, call, blocks, limit))
+        # A miss searches the whole turn, so too many would take quadratic time.
+        place = next(filter(None, _places(turn, call, limit)), None) if misses < _TRIES else None
         places.append(place)
-        limit = place[0] if place else limit
+        limit, misses = (place.whole[0], misses) if place else (limit, misses + 1)
     return places[::-1]
 
 
-def locate_queries(text: str, queries: Sequence[str], within: Range) -> list[Range | None]:
-    """Where each of the queries of one call lies, in the order written."""
+def locate_queries(text: str, queries: Sequence[str], call: Place | None) -> list[Range | None]:
+    """Where each of the queries of one call lies: as a value of its own, or else inside one."""
+    values = defaultdict(list)
+    for value, place in reversed(call.values if call else []):
+        values[str(value).strip()].append(place)
+    start, end = call.whole if call and len(call.values) > 1 else (0, len(text))
     places: list[Range | None] = []
-    start, limit = within
-    for query in reversed(queries):
-        place = _last_value(text, query, start, limit)
-        places.append(place)
-        limit = place[0] if place else limit
-    return places[::-1]
+    for query in queries:
+        own = values[query.strip()]
+        places.append(own.pop() if own else next(_occurrences(text, query, start, end), None))
+    return places
 
 
-def _places(text: str, call: Call, blocks: list[Range], limit: int) -> Iterator[Range | None]:
+class _TurnText:
+    """A turn's text, with what each of its calls needs to know about it worked out once."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._blocks = [m.span(2) for m in _CALL_BLOCK.finditer(text) if _well_formed(m[2])]
+        self._mentions: dict[str, bool] = {}
+
+    def mentions(self, name: str) -> bool:
+        if name not in self._mentions:
+            self._mentions[name] = bool(name) and name in self.text
+        return self._mentions[name]
+
+    def regions(self, name: str, limit: int) -> Iterator[Iterable[Range]]:
+        """Where a call may be, likeliest first: its tool's block, outside reasoning, anywhere."""
+        blocks = _back_from(self._blocks, limit)
+        yield (block for block in blocks if self.text.find(name, *block) >= 0)
+        yield _back_from(self._outside_reasoning, limit)
+        yield [(0, limit)]
+
+    @functools.cached_property
+    def _outside_reasoning(self) -> list[Range]:
+        edges = [0, *itertools.chain.from_iterable(reasoning_in(self.text)[0]), len(self.text)]
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def _back_from(regions: list[Range], limit: int) -> Iterator[Range]:
+    for index in reversed(range(bisect_left(regions, (limit, 0)))):
+        yield regions[index][0], min(regions[index][1], limit)
+
+
+def _places(turn: _TurnText, call: ToolCall, limit: int) -> Iterator[Place | None]:
     """Tries the arguments by name, and then a value alone, as in `<search>tents</search>`."""
+    text = turn.text
     arguments = [(name, list(_leaves(value))) for name, value in call.arguments.items()]
     values = [leaf for _, leaves in arguments for leaf in leaves if isinstance(leaf, str)]
-    for regions in _regions(text, call.name, blocks):
-        regions = [(start, min(end, limit)) for start, end in reversed(regions) if start < limit]
-        for start, end in regions:
+    arguments = [(name, leaves) for name, leaves in arguments if turn.mentions(name)]
+    for regions in turn.regions(call.name, limit):
+        tried = []
+        for start, end in itertools.islice(regions, _TRIES):
+            tried.append((start, end))
             named = _named_arguments(text, arguments, start, end)
             # In `My query: tents. <search>tents</search>`, what looks named is a draft.
-            later = (
-                _occurrences(text, values[0], named[1] if named else start, end) if values else ()
-            )
-            yield next((place for place in later if _is_in_tags(text, *place)), named)
-        for value in values or [call.name]:
-            yield from (_last_value(text, value, *region) for region in regions)
-
-
-def _regions(text: str, name: str, blocks: list[Range]) -> Iterator[list[Range]]:
-    """Where a call may be, likeliest first: a block with its name, outside reasoning, anywhere."""
-    yield [block for block in blocks if text.find(name, *block) >= 0]
-    edges = [0, *itertools.chain.from_iterable(reasoning_in(text)[0]), len(text)]
-    yield list(zip(edges[::2], edges[1::2], strict=True))
-    yield [(0, len(text))]
+            for value in values[:1]:
+                later = _occurrences(text, value, named.whole[1] if named else start, end)
+                for place in itertools.islice(later, _TRIES):
+                    yield Place([(value, place)]) if _is_in_tags(text, *place) else None
+            yield named
+        for value, region in itertools.product(values or [call.name], tried):
+            yield from (Place([(value, place)]) for place in _occurrences(text, value, *region))
 
 
 def _well_formed(block: str) -> bool:
@@ -87,41 +138,51 @@ def _well_formed(block: str) -> bool:
 
 def _named_arguments(
     text: str, arguments: list[tuple[str, list[Any]]], start: int, end: int
-) -> Range | None:
+) -> Place | None:
+    """The last mention of the first argument, and the others on either side of it."""
     for index, (name, leaves) in enumerate(arguments, 1):
-        if place := _last_argument(text, name, leaves, start, end):
-            others = (_next_argument(text, *each, place[1], end) for each in arguments[index:])
-            return place[0], max(last for _, last in [place, *filter(None, others)])
+        if values := _last_argument(text, name, leaves, start, end):
+            first, last = Place(values).whole
+            for other in arguments[index:]:
+                after = _next_argument(text, *other, last, end)
+                values += after or _argument_before(text, *other, start, first)
+            return Place(sorted(values, key=lambda value: value[1]))
     return None
 
 
-def _last_argument(text: str, name: str, leaves: list[Any], start: int, end: int) -> Range | None:
+def _last_argument(text: str, name: str, leaves: list[Any], start: int, end: int) -> _Values:
     at = end
-    while name and (at := text.rfind(name, start, at)) >= 0:
-        if place := _values_at(text, leaves, at + len(name), end):
-            return place
-    return None
+    while (at := text.rfind(name, start, at)) >= 0:
+        if values := _values_at(text, leaves, at + len(name), end):
+            return values
+    return []
 
 
-def _next_argument(text: str, name: str, leaves: list[Any], at: int, end: int) -> Range | None:
-    while name and (at := text.find(name, at, end)) >= 0:
+def _next_argument(text: str, name: str, leaves: list[Any], at: int, end: int) -> _Values:
+    while (at := text.find(name, at, end)) >= 0:
         at += len(name)
-        if place := _values_at(text, leaves, at, end):
-            return place
-    return None
+        if values := _values_at(text, leaves, at, end):
+            return values
+    return []
 
 
-def _values_at(text: str, leaves: list[Any], at: int, end: int) -> Range | None:
-    """The range of these values, if they follow `at` with only gaps before them."""
-    places = []
+def _argument_before(text: str, name: str, leaves: list[Any], start: int, end: int) -> _Values:
+    """Only in the same call, whose brackets or tags have not closed since."""
+    values = _last_argument(text, name, leaves, start, end)
+    return values if values and not _CALL_END.search(text, values[-1][1][1], end) else []
+
+
+def _values_at(text: str, leaves: list[Any], at: int, end: int) -> _Values:
+    """These values, as far as they follow `at` with only gaps before them."""
+    values = []
     for leaf in leaves:
         gap = _GAP.match(text, at, end)
         place = _value_in_gap(text, leaf, at, gap.end() if gap else at, end)
         if place is None:
             break
-        places.append(place)
+        values.append((leaf, place))
         at = place[1]
-    return (places[0][0], places[-1][1]) if places else None
+    return values
 
 
 def _value_in_gap(text: str, leaf: Any, start: int, gap_end: int, end: int) -> Range | None:
@@ -136,11 +197,9 @@ def _value_in_gap(text: str, leaf: Any, start: int, gap_end: int, end: int) -> R
         quoted = _QUOTED.match(text, at, end)
         if quoted and _GAP.fullmatch(text, start, at) and _reads_as(quoted[0], leaf):
             return at + 1, quoted.end() - 1
-    return None
-
-
-def _last_value(text: str, leaf: str, start: int, end: int) -> Range | None:
-    return next(_occurrences(text, leaf, start, end), None)
+    # A parser may have made a number of `0451` or `1.50`.
+    number = _NUMBER.match(text, gap_end, end) if isinstance(leaf, int | float) else None
+    return number.span() if number and float(number[0]) == abs(leaf) else None
 
 
 def _occurrences(text: str, leaf: str, start: int, end: int) -> Iterator[Range]:
@@ -195,7 +254,3 @@ def _reads_as(quoted: str, leaf: Any) -> bool:
         return bool(json.loads(quoted, strict=False) == leaf)
     except ValueError:
         return False
-
-
-def _first(places: Iterator[Range | None]) -> Range | None:
-    return next(filter(None, places), None)

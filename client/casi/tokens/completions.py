@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,15 +16,20 @@ from numpy.typing import ArrayLike, NDArray
 
 from casi.errors import InvalidInputError
 from casi.groups import Action
-from casi.limits import MAX_ACTIONS
+from casi.limits import MAX_ACTIONS, MAX_MASK_ACTIONS, MAX_TURN_ACTIONS
+from casi.retrieval import well_formed
 from casi.tokens import reasoning
-from casi.tokens.advantages import SHARED, checked_integers
-from casi.tokens.calls import Range, locate, locate_queries
+from casi.tokens.advantages import SHARED
+from casi.tokens.calls import Place, Range, locate, locate_queries
+from casi.tokens.decoding import Decoded, Decoder, Ids
 from casi.tokens.finders import Finder, Span, checked_spans, merged
-from casi.tokens.turns import Decoded, Decoder, Turn, turns_in
-from casi.tools import Call, ToolCalls
+from casi.tokens.outputs import Splitter, call_in, found_in, outputs_in
+from casi.tokens.shown import as_shown
+from casi.tokens.turns import PolicyTurn, TokenRow, turns_in
+from casi.tools import ToolCall
 
 _SAMPLE_TOKENS = 256
+_TAIL_TOKENS = 48  # enough for the longest mark that opens reasoning, a byte at a time
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,18 +38,16 @@ class Completion:
 
     actions: list[str]
     owners: NDArray[np.int64]
-    aligned: bool = True
-    """False if invalid bytes hid where its tokens lie. They are then all shared."""
     excess_actions: int = 0
-    """Actions past the most that a rollout may have. They are left as shared text."""
+    """Actions past the most that a turn or a rollout may have. They are left as shared text."""
     turns: Sequence[int] | None = None
     """Each action's turn, if there is tool output. Only turns that hold an action are counted."""
     snapshot: Sequence[Action] = ()
-    """What the actions found, if they were read from tool calls."""
+    """What the actions found, if that was read from tool calls or from their output."""
     failed_calls: int = 0
     truncated_calls: int = 0
-    unexplained_output: bool = False
-    """It has tool output, but no action or other call that accounts for it."""
+    unexplained_outputs: int = 0
+    """Turns with output after them, but no action or recorded call that accounts for it."""
     sample: str = ""
     """If no token has an owner: how it starts, to show in a message."""
 
@@ -64,26 +68,26 @@ class Completion:
 
 
 class _Written(NamedTuple):
-    """An action, and where the policy wrote it."""
+    """An action, and which of its turn's tokens wrote it."""
 
     text: str
-    turn: Turn
-    decoded: Decoded
-    characters: Range | None
+    turn: PolicyTurn
+    tokens: Range | None
     found: Action | None = None
 
 
 class CompletionReader:
-    """Reads completions with a Hugging Face tokenizer, which must be a fast one.
+    """Reads completions with the policy's tokenizer.
 
-    With a finder, the actions are what it finds in the text. With none, they are the searches among
-    the tool calls that `read` is given. `stop_ids` are the tokens that end a turn, besides the
-    tokenizer's `eos_token_id`.
+    The actions are what the finder finds in the text, or the searches among the tool calls that
+    `read` is given. Both need a fast Hugging Face tokenizer. With neither, each turn that has
+    output is one action. `stop_ids` are the tokens that end a turn, besides `eos_token_id`.
     """
 
     def __init__(
-        self, tokenizer: Any, find: Finder | None = None, *, stop_ids: Iterable[int] = ()
+        self, tokenizer: Any, find: Finder | None = None, stop_ids: Iterable[int] = ()
     ) -> None:
+        self.tokenizer = tokenizer
         self._decoder = Decoder(tokenizer, stop_ids)
         self._find = find
 
@@ -91,17 +95,26 @@ class CompletionReader:
         self,
         ids: ArrayLike,
         mask: ArrayLike | None = None,
-        *,
-        calls: ToolCalls | None = None,
-        prompt_ids: Sequence[int] | NDArray[np.int64] = (),
+        calls: Iterable[ToolCall] | None = None,
+        prompt_ids: Sequence[int] | Ids = (),
     ) -> Completion:
-        """Finds the actions in `ids`. Tool output and padding, whose `mask` is 0, are not read.
+        """Finds the actions in `ids`, but not in tool output or padding, whose `mask` is 0.
 
         `prompt_ids` show whether the prompt has opened the policy's reasoning. Given both a finder
         and `calls`, only what it finds inside a call that succeeded is an action.
         """
-        tokens = checked_integers(ids, "token ids")
-        turns = turns_in(tokens, mask)
+        return self.read_rows([TokenRow.checked(ids, mask)], calls, prompt_ids)
+
+    def read_rows(
+        self,
+        rows: Sequence[TokenRow],
+        calls: Iterable[ToolCall] | None = None,
+        prompt_ids: Sequence[int] | Ids = (),
+    ) -> Completion:
+        """As `read`, for an episode's rows. Owners and calls' positions run through them all."""
+        if self._find is None and calls is None:
+            return self.read_outputs(rows)
+        tokens, turns = _joined(rows), turns_in(rows, self._decoder)
         by_turn = _calls_by_turn(calls or (), turns)
         if self._find is None:
             written = list(self._searches(tokens, by_turn))
@@ -109,88 +122,116 @@ class CompletionReader:
             written = list(self._found(self._find, tokens, turns, prompt_ids))
         else:
             written = list(self._found_in_calls(self._find, tokens, by_turn))
-        kept = written[:MAX_ACTIONS]
-        owners = _owners(len(tokens), kept)
-        has_output = any(turn.answered for turn in turns)
+        return self._completion(tokens, turns, written, by_turn)
+
+    def read_outputs(self, rows: Sequence[TokenRow], split: Splitter | None = None) -> Completion:
+        """Reads an episode whose calls nobody recorded: a turn found the text that follows it."""
+        tokens, turns = _joined(rows), turns_in(rows, self._decoder)
+        if self._find is None:
+            asked: Iterable[_Written] = (
+                _Written(call_in(self._text(tokens, turn)), turn, (0, turn.end - turn.start))
+                for turn in turns
+                if turn.answered
+            )
+        else:
+            asked = (e for e in self._found(self._find, tokens, turns, ()) if e.turn.answered)
+        by_turn = itertools.groupby(asked, key=lambda each: each.turn)
+        written = [each for _, together in by_turn for each in _answered(list(together), split)]
+        return self._completion(tokens, turns, written, {})
+
+    def question_in(self, row: TokenRow) -> str:
+        """The last message of the row's prompt, if the row has one."""
+        return "".join(outputs_in(self._decoder.text(row.prompt))[-1:])
+
+    def _completion(
+        self,
+        tokens: Ids,
+        turns: list[PolicyTurn],
+        written: list[_Written],
+        by_turn: dict[PolicyTurn, list[ToolCall]],
+    ) -> Completion:
+        kept = _within_limits(written)
         numbers = {turn: n for n, turn in enumerate(dict.fromkeys(each.turn for each in kept))}
-        searches = [(turn, c) for turn, each in by_turn.items() for c in each if c.found]
+        owners = np.full(len(tokens), SHARED, np.int64)
+        for index, each in reversed(list(enumerate(kept))):  # the first action wins a token
+            if each.tokens:
+                owners[each.turn.start : each.turn.end][slice(*each.tokens)] = index
+        searches = [call for calls in by_turn.values() for call in calls if call.found]
+        answered = [turn for turn in turns if turn.answered]
         # Calls of other tools, and misspelt ones, explain their output. A search must be found.
-        explained = bool(written or (by_turn and all(call.failed for _, call in searches)))
+        explained = numbers.keys() | {
+            turn for turn, calls in by_turn.items() if all(c.failed for c in calls if c.found)
+        }
+        is_idle = turns and not any(each.tokens for each in kept)
         return Completion(
             [each.text for each in kept],
             owners,
-            aligned=all(each.decoded.offsets is not None for each in kept),
             excess_actions=len(written) - len(kept),
-            turns=[numbers[each.turn] for each in kept] if has_output or searches else None,
+            turns=[numbers[each.turn] for each in kept] if answered or searches else None,
             snapshot=[
                 dataclasses.replace(each.found, key=each.text, turn=numbers[each.turn])
                 for each in kept
                 if each.found
             ],
-            failed_calls=sum(call.failed for _, call in searches),
-            truncated_calls=sum(call.truncated or not turn.answered for turn, call in searches),
-            unexplained_output=has_output and not explained,
-            sample="" if (owners != SHARED).any() or not turns else self._sample(tokens, turns[0]),
+            failed_calls=sum(call.failed for call in searches),
+            truncated_calls=sum(call.truncated for call in searches),
+            unexplained_outputs=sum(bool(each.shown) for each in answered if each not in explained),
+            sample=self._text(tokens, turns[0], _SAMPLE_TOKENS) if is_idle else "",
         )
 
     def _searches(
-        self, tokens: NDArray[np.int64], by_turn: dict[Turn, list[Call]]
+        self, tokens: Ids, by_turn: dict[PolicyTurn, list[ToolCall]]
     ) -> Iterator[_Written]:
         for turn, decoded, call, place in self._located(tokens, by_turn):
-            texts, places = [str(call)], [place]
+            texts, places = [str(call)], [place and place.whole]
             if len(call.found) > 1:
                 texts = [str(action.key) for action in call.found]
-                places = locate_queries(decoded.text, texts, place or (0, len(decoded.text)))
+                places = locate_queries(decoded.text, texts, place)
             for text, characters, found in zip(texts, places, call.found, strict=True):
-                sendable = text.encode(errors="replace").decode()  # JSON can spell half an emoji
-                # Output that did not fit in the completion was never read.
-                read = found if turn.answered else Action()
-                yield _Written(sendable, turn, decoded, characters, read)
+                owned = decoded.tokens_of(*characters) if characters else None
+                yield _Written(well_formed(text), turn, owned, found)
 
     def _found_in_calls(
-        self, find: Finder, tokens: NDArray[np.int64], by_turn: dict[Turn, list[Call]]
+        self, find: Finder, tokens: Ids, by_turn: dict[PolicyTurn, list[ToolCall]]
     ) -> Iterator[_Written]:
+        spans = functools.cache(functools.partial(checked_spans, find))
         for turn, decoded, call, place in self._located(tokens, by_turn):
             if place and turn.answered and not call.failed:
-                for span in checked_spans(find, decoded.text):
-                    if span.overlaps(*place):
-                        yield _Written(span.text, turn, decoded, (span.start, span.end))
+                for span in spans(decoded.text):
+                    if span.overlaps(*place.whole):
+                        yield _Written(span.text, turn, decoded.tokens_of(span.start, span.end))
 
     def _located(
-        self, tokens: NDArray[np.int64], by_turn: dict[Turn, list[Call]]
-    ) -> Iterator[tuple[Turn, Decoded, Call, Range | None]]:
+        self, tokens: Ids, by_turn: dict[PolicyTurn, list[ToolCall]]
+    ) -> Iterator[tuple[PolicyTurn, Decoded, ToolCall, Place | None]]:
         for turn, calls in by_turn.items():
             if any(call.found for call in calls):
-                decoded = self._decoder.decode(tokens[turn.start : turn.end].tolist())
+                decoded = self._decoder.placed(tokens[turn.start : turn.end])
                 places = locate(decoded.text + decoded.ending, calls)
                 for call, place in zip(calls, places, strict=True):
                     if call.found:
                         yield turn, decoded, call, place
 
     def _found(
-        self,
-        find: Finder,
-        tokens: NDArray[np.int64],
-        turns: list[Turn],
-        prompt_ids: Sequence[int] | NDArray[np.int64],
+        self, find: Finder, tokens: Ids, turns: list[PolicyTurn], prompt_ids: Sequence[int] | Ids
     ) -> Iterator[_Written]:
         still_reasoning = False
         for turn in turns:
-            before = self._decoder.tail(tokens[: turn.start] if turn.start else prompt_ids)
-            decoded = self._decoder.decode(tokens[turn.start : turn.end].tolist())
+            before = (tokens[: turn.start] if turn.start else prompt_ids)[-_TAIL_TOKENS:]
+            context = self._decoder.text(np.array([int(token) for token in before], np.int64))
+            decoded = self._decoder.placed(tokens[turn.start : turn.end])
             text, ending = decoded.text, decoded.ending
-            opened = still_reasoning or reasoning.opens_reasoning(before)
+            opened = still_reasoning or reasoning.opens_reasoning(context)
             drafts, still_reasoning = reasoning.reasoning_in(text, opened)
             find_closed = functools.partial(_closed_by, ending, find) if ending else find
             if ending and still_reasoning:  # any stop token but a closing tag ends the message
                 still_reasoning = checked_spans(find_closed, text) != checked_spans(find, text)
             for span in reasoning.actions_in(text, find_closed, drafts, turn.answered):
                 if span.closed or ending or turn.answered:
-                    yield _Written(span.text, turn, decoded, (span.start, span.end))
+                    yield _Written(span.text, turn, decoded.tokens_of(span.start, span.end))
 
-    def _sample(self, tokens: NDArray[np.int64], turn: Turn) -> str:
-        decoded = self._decoder.decode(tokens[turn.start : turn.end][:_SAMPLE_TOKENS].tolist())
-        return decoded.text + decoded.ending
+    def _text(self, tokens: Ids, turn: PolicyTurn, most: int | None = None) -> str:
+        return self._decoder.text(tokens[turn.start : turn.end][:most])
 
 
 def find_actions(text: str, find: Finder) -> list[str]:
@@ -199,7 +240,8 @@ def find_actions(text: str, find: Finder) -> list[str]:
     spans = reasoning.actions_in(text, find, drafts, answered=False)
     if drafts:
         spans = merged(spans, reasoning.shown_to_run(text, find))
-    return [span.text for span in spans[:MAX_ACTIONS]]
+    is_agent = len(spans) > MAX_MASK_ACTIONS and reasoning.shown_to_run(text, find)
+    return [span.text for span in spans[: MAX_ACTIONS if is_agent else MAX_MASK_ACTIONS]]
 
 
 def _closed_by(ending: str, find: Finder, text: str) -> list[Span]:
@@ -208,25 +250,42 @@ def _closed_by(ending: str, find: Finder, text: str) -> list[Span]:
     return merged(checked_spans(find, text), closed)
 
 
-def _calls_by_turn(calls: Iterable[Call], turns: list[Turn]) -> dict[Turn, list[Call]]:
-    """A call belongs to the last turn that began before it was made."""
+def _joined(rows: Sequence[TokenRow]) -> Ids:
+    return rows[0].ids if len(rows) == 1 else np.concatenate([row.ids for row in rows])
+
+
+def _within_limits(written: list[_Written]) -> list[_Written]:
+    if len(written) <= MAX_MASK_ACTIONS or written[0].turn is written[-1].turn:
+        return written[:MAX_MASK_ACTIONS]
+    by_turn = itertools.groupby(written, key=lambda each: each.turn)
+    kept = [each for _, same in by_turn for each in itertools.islice(same, MAX_TURN_ACTIONS)]
+    return kept[:MAX_ACTIONS]
+
+
+def _answered(asked: list[_Written], split: Splitter | None) -> list[_Written]:
+    """A turn's actions, each with its own output. If they do not pair up, they become one."""
+    turn = asked[0].turn
+    outputs = outputs_in(turn.shown)
+    if len(outputs) == len(asked):
+        return [
+            _Written(each.text, turn, each.tokens, found_in([output], split))
+            for each, output in zip(asked, outputs, strict=True)
+        ]
+    edges = [edge for each in asked for edge in each.tokens or ()]
+    text = "\n".join(each.text for each in asked)
+    return [_Written(text, turn, (min(edges), max(edges)), found_in(outputs, split))]
+
+
+def _calls_by_turn(
+    calls: Iterable[ToolCall], turns: list[PolicyTurn]
+) -> dict[PolicyTurn, list[ToolCall]]:
+    """A call belongs to the last turn that began before it was made, and found what that showed."""
     starts = [turn.start for turn in turns]
-    by_turn: dict[Turn, list[Call]] = {}
+    by_turn: dict[PolicyTurn, list[ToolCall]] = {}
     for call in sorted(calls, key=lambda call: call.position):
         if call.fault:
             raise InvalidInputError(call.fault)
         # A search that came before the policy's first token is no action of the policy's.
         if begun := bisect_left(starts, call.position):
             by_turn.setdefault(turns[begun - 1], []).append(call)
-    return by_turn
-
-
-def _owners(length: int, actions: Sequence[_Written]) -> NDArray[np.int64]:
-    """Gives each token to the first action that it overlaps."""
-    owners = np.full(length, SHARED, np.int64)
-    if all(each.decoded.offsets is not None for each in actions):
-        for index, (_, turn, decoded, characters, _) in reversed(list(enumerate(actions))):
-            if characters:
-                first, end = decoded.tokens_of(*characters)
-                owners[turn.start : turn.end][first:end] = index
-    return owners
+    return {turn: as_shown(each, turn.shown) for turn, each in by_turn.items()}

@@ -10,6 +10,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 
+from casi.retrieval import well_formed
 from casi.tokens.finders import Span
 
 # A string ends at the first quote that comes before one of these, or failing that at its first.
@@ -58,8 +59,7 @@ def json_field(name: str) -> Callable[[str], list[Span]]:
 
 def _strings(text: str, start: int, end: int) -> Iterator[Span]:
     for match in _ONE_STRING.finditer(text, start, end):
-        # An escape can name half of a surrogate pair, which UTF-8 cannot carry.
-        if action := _decoded(match[0]).strip().encode(errors="replace").decode():
+        if action := well_formed(_decoded(match[0]).strip()):
             yield Span(match.start() + 1, match.end() - 1, action)
 
 

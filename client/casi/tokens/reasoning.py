@@ -42,6 +42,10 @@ def reasoning_in(text: str, opened: bool = False) -> tuple[list[tuple[int, int]]
     return (ranges, False) if start is None else ([*ranges, (start, len(text))], True)
 
 
+def without_reasoning(text: str) -> str:
+    return _blanked(text, reasoning_in(text)[0])
+
+
 def actions_in(
     text: str, find: Finder, reasoning: list[tuple[int, int]], answered: bool
 ) -> list[Span]:

@@ -1,130 +1,113 @@
-"""Splits generated token ids into the policy's turns, and maps each turn's text to its tokens.
-
-Text is never tokenised again, because that does not always give back the ids that were generated.
-"""
+"""Splits an episode's token ids into the policy's turns, each with the text that follows it."""
 
 from __future__ import annotations
 
-import functools
 import itertools
-import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from casi.errors import InvalidInputError
-from casi.tokens.advantages import checked_mask
+from casi.tokens.advantages import checked_integers, checked_mask
+from casi.tokens.decoding import Decoder, Ids
+from casi.tokens.outputs import outputs_in
+from casi.tokens.reasoning import without_reasoning
 
-_TAIL_TOKENS = 48  # enough for the longest mark that opens reasoning, a byte at a time
-_PARTIAL_TOKENS = re.compile(b"\0+")  # among a byte for each token, which is 1 if it has a text
+_TURN_ENDING = 64  # the characters by which a turn is known when a later prompt repeats it
 
 
-@dataclass(frozen=True, slots=True)
-class Turn:
+@dataclass(frozen=True, slots=True, eq=False)
+class TokenRow:
+    """One sequence: perhaps a prompt, the policy's turns and their output, and perhaps padding."""
+
+    ids: Ids
+    kept: NDArray[np.bool_]
+    runs: list[tuple[int, int]]
+    """Where `kept` is true."""
+
+    @classmethod
+    def checked(cls, ids: ArrayLike, mask: ArrayLike | None) -> TokenRow:
+        tokens = checked_integers(ids, "token ids")
+        kept = np.ones(len(tokens), bool) if mask is None else checked_mask(mask)
+        if kept.shape != tokens.shape:
+            raise InvalidInputError(f"the mask has shape {kept.shape}, for {len(tokens)} token ids")
+        if (tokens[kept] >> 32).any():
+            raise InvalidInputError("a token id is out of range; mask any padding")
+        return cls(tokens, kept, runs_in(kept))
+
+    @property
+    def prompt(self) -> Ids:
+        """What comes before the first turn, less any padding."""
+        return _unpadded(self.ids[: self.runs[0][0] if self.runs else 0])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PolicyTurn:
     """An unbroken run of tokens that the policy wrote. An action cannot straddle two."""
 
     start: int
     end: int
+    shown: str
+    """The masked text that follows it."""
     answered: bool
-    """Tool output follows it."""
+    """Tool output or another turn follows it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Decoded:
-    """A turn's text."""
-
-    text: str
-    ending: str
-    """The stop tokens that follow `text`. With none, the turn was cut off or interrupted."""
-    offsets: list[int] | None
-    """How many characters are complete after each token. None if invalid bytes hide that."""
-
-    def tokens_of(self, start: int, end: int) -> tuple[int, int]:
-        """The range of tokens that overlap a range of characters.
-
-        A token that ends inside a character adds no text. It goes with the token that completes it.
-        """
-        if self.offsets is None:
-            return 0, 0
-        before = bisect_right(self.offsets, start)
-        edge = self.offsets[before - 1] if before else 0
-        first = bisect_left(self.offsets, edge) + 1 if edge else 0
-        return first, bisect_left(self.offsets, end) + 1
-
-
-def turns_in(tokens: NDArray[np.int64], mask: ArrayLike | None) -> list[Turn]:
-    """The runs that `mask` keeps. One token repeated to the end is padding, and not tool output."""
-    kept = np.ones(len(tokens), bool) if mask is None else checked_mask(mask)
-    if kept.shape != tokens.shape:
-        raise InvalidInputError(f"the mask has shape {kept.shape}, for {len(tokens)} token ids")
-    if (tokens[kept] >> 32).any():
-        raise InvalidInputError("a token id is out of range; mask any padding")
+def runs_in(kept: NDArray[np.bool_]) -> list[tuple[int, int]]:
     padded = np.concatenate(([False], kept, [False]))
-    edges = np.flatnonzero(padded[1:] != padded[:-1]).tolist()
-    return [
-        Turn(start, end, end < edges[-1] or bool((tokens[end:] != tokens[-1]).any()))
-        for start, end in zip(edges[::2], edges[1::2], strict=True)
-    ]
+    edges = (padded[1:] != padded[:-1]).nonzero()[0].tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-class Decoder:
-    """Decodes ids, special tokens included, with a fast Hugging Face tokenizer."""
+def turns_in(rows: Sequence[TokenRow], decoder: Decoder) -> list[PolicyTurn]:
+    """An episode's turns, placed as if its rows were laid end to end."""
+    starts = itertools.accumulate((len(row.ids) for row in rows), initial=0)
+    written = [(at, row) for at, row in zip(starts, rows, strict=False) if row.runs]
+    turns = []
+    for (at, row), later in itertools.zip_longest(written, written[1:]):
+        for (start, end), (following, _) in itertools.pairwise(row.runs):
+            shown = decoder.text(row.ids[end:following])
+            turns.append(PolicyTurn(at + start, at + end, shown, answered=True))
+        start, end = row.runs[-1]
+        shown = decoder.text(_unpadded(row.ids[end:][::-1])[::-1])
+        has_output = bool(outputs_in(shown))
+        if later and not has_output:
+            shown = _added_by_prompt(row, later[1], decoder)
+        turns.append(PolicyTurn(at + start, at + end, shown, has_output or bool(later)))
+    return turns
 
-    def __init__(self, tokenizer: Any, stop_ids: Iterable[int]) -> None:
-        from tokenizers import Tokenizer  # here, so that `import casi` does not need it
-        from tokenizers.decoders import ByteLevel, DecodeStream
 
-        self._tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
-        if not isinstance(self._tokenizer, Tokenizer):
-            raise InvalidInputError(
-                f"a {type(tokenizer).__name__} cannot say where its tokens lie; "
-                "use a fast tokenizer, or a tokenizers.Tokenizer"
-            )
-        self._new_stream = DecodeStream
-        self._is_byte_level = isinstance(self._tokenizer.decoder, ByteLevel)
-        self._piece = functools.cache(self._whole_characters)
-        self._run = functools.lru_cache(2**14)(self._streamed)
-        self._stop_ids = {*stop_ids, getattr(tokenizer, "eos_token_id", None)}
+def in_order_written(rows: Sequence[TokenRow]) -> list[int]:
+    """The order of an episode's rows: that of their prompts, if each holds the one before."""
+    prompts = [row.prompt[1:].tobytes() for row in rows]  # the first token may be padding
+    order = sorted(range(len(rows)), key=lambda index: len(prompts[index]))
+    chain = itertools.pairwise(prompts[index] for index in order)
+    extends = all(earlier and earlier != later and earlier in later for earlier, later in chain)
+    return order if extends else list(range(len(rows)))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy for another process starts with empty caches."""
-        return Decoder, (self._tokenizer, self._stop_ids)
 
-    def decode(self, ids: list[int]) -> Decoded:
-        length = len(ids)
-        while length and ids[length - 1] in self._stop_ids:
-            length -= 1
-        ids, ending = ids[:length], self._text(ids[length:])
-        try:
-            chunks = self._looked_up(ids) if self._is_byte_level else self._streamed(ids)
-        except Exception:  # a byte-fallback tokenizer raises a bare one on invalid UTF-8
-            return Decoded(self._text(ids), ending, None)
-        return Decoded("".join(chunks), ending, list(itertools.accumulate(map(len, chunks))))
+def _unpadded(ids: Ids) -> Ids:
+    """Without a first token that is repeated, or is all that there is."""
+    if len(ids) > 1 and ids[0] != ids[1]:
+        return ids
+    others = (ids != ids[:1]).nonzero()[0]
+    return ids[others[0] :] if len(others) else ids[:0]
 
-    def tail(self, ids: Sequence[int] | NDArray[np.int64]) -> str:
-        """How a prompt or a tool's output ends."""
-        return self._text([int(token) for token in ids[-_TAIL_TOKENS:] if 0 <= token < 2**32])
 
-    def _streamed(self, ids: Sequence[int]) -> list[str]:
-        """The text that each token completes."""
-        step, tokenizer = self._new_stream(skip_special_tokens=False).step, self._tokenizer
-        return [step(tokenizer, token) or "" for token in ids]
+def _added_by_prompt(row: TokenRow, later: TokenRow, decoder: Decoder) -> str:
+    """What the next row's prompt shows after this row's last turn.
 
-    def _looked_up(self, ids: list[int]) -> list[str]:
-        """The same, faster: a byte-level token of whole characters reads the same anywhere."""
-        chunks = list(map(self._piece, ids))
-        for run in _PARTIAL_TOKENS.finditer(bytes(map(bool, chunks))):
-            start, end = run.span()
-            chunks[start:end] = self._run(tuple(ids[start:end]))
-        return chunks
-
-    def _whole_characters(self, token: int) -> str:
-        text = self._text([token])
-        return "" if "\ufffd" in text else text
-
-    def _text(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=False)) if ids else ""
+    The prompt may repeat the whole row, or rewrite it, as templates that drop reasoning do, or
+    replace it with a summary.
+    """
+    start, end = row.runs[-1]
+    prompt, history = decoder.text(later.prompt), decoder.text(_unpadded(row.ids[:end])[1:])
+    if history and history in prompt:
+        return prompt.partition(history)[2]
+    ending = without_reasoning(decoder.text(row.ids[start : end - 1])).strip()[-_TURN_ENDING:]
+    if ending and ending in prompt:
+        return prompt.rpartition(ending)[2].removeprefix(decoder.text(row.ids[end - 1 : end]))
+    known = set(decoder.text(row.ids).splitlines())
+    return "\n".join(line for line in prompt.splitlines() if line not in known)

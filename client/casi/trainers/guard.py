@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -19,8 +20,19 @@ _logger = logging.getLogger(__name__)
 _FINDER_ADVICE = "check that the finder matches what the policy writes"
 _TOOL_ADVICE = (
     "mark the search tool with @casi.search_tool, and in a loop of your own call it inside "
-    "`with calls.after(completion_ids)`"
+    "`with calls.after(completion_ids)`, on the thread that enters that block"
 )
+
+
+@functools.cache
+def warn_of_dropped_groups(setting: str) -> None:
+    """For an adapter whose trainer has this setting on. Each setting is logged once."""
+    _logger.warning(
+        "With %s, groups whose rewards are all equal are dropped before casi sees them. GRPO "
+        "learns nothing from those, but casi could tell their actions apart; to train on them, "
+        "turn the setting off",
+        setting,
+    )
 
 
 class Guard:
@@ -31,6 +43,7 @@ class Guard:
             raise InvalidInputError(f"patience must be at least 1 step, not {patience}")
         self._patience = patience
         self._has_worked = False
+        self._has_met_unexplained_output = False
         self._unshaped_steps = 0
         self._streaks: Counter[str] = Counter()
         self._once_absent: set[str] = set()
@@ -45,6 +58,8 @@ class Guard:
         """Once an action has reached its tokens the wiring is right, and a miss is only counted."""
         self._has_worked = self._has_worked or any((each != SHARED).any() for each in owners)
         if self._has_worked:
+            if not has_finder:
+                self._warn_of_unexplained_output(completions)
             return
         for completion, snapshot in zip(completions, snapshots, strict=True):
             if problem := _miswired(completion, snapshot, has_finder):
@@ -76,6 +91,17 @@ class Guard:
                 self._patience,
             )
 
+    def _warn_of_unexplained_output(self, completions: Sequence[Completion]) -> None:
+        count = sum(each.unexplained_outputs for each in completions)
+        if count and not self._has_met_unexplained_output:
+            self._has_met_unexplained_output = True
+            _logger.warning(
+                "%d turns were followed by output for which no search was recorded, and get no "
+                "credit; casi/unexplained_outputs counts later ones. If they were searches, %s",
+                count,
+                _TOOL_ADVICE,
+            )
+
     def _count(self, problem: str, evidence: str | bool) -> None:
         streak = self._streaks[problem] = self._streaks[problem] + 1 if evidence is not False else 0
         if streak >= self._patience:
@@ -92,8 +118,6 @@ class Guard:
 
 
 def _miswired(completion: Completion, snapshot: Sequence[Action], has_finder: bool) -> str | None:
-    if not completion.aligned:
-        return None
     if len(snapshot):
         return "no action of any snapshot was found in its completion; " + (
             f"an action's key, such as {snapshot[0].key!r:.80}, must be the text that `find` gives "
@@ -108,7 +132,7 @@ def _miswired(completion: Completion, snapshot: Sequence[Action], has_finder: bo
             "snapshot has none; if it was made from decoded text, check that the decoding keeps "
             "special tokens"
         )
-    if completion.unexplained_output:
+    if completion.unexplained_outputs:
         advice = _FINDER_ADVICE if has_finder else _TOOL_ADVICE
         return f"tools ran, but no action was found; {advice}"
     return None
@@ -123,4 +147,4 @@ def _showing_keys(snapshots: Sequence[Sequence[Action]]) -> str:
         for action in snapshot:
             if len(action.keys):
                 return f". For example, {action.key!r:.80} found {list(action.keys[:3])!r:.200}"
-    return ". Every search failed or found nothing"
+    return ". Every search failed, or found nothing that the policy was shown"

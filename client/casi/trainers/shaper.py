@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +18,17 @@ from numpy.typing import NDArray
 from casi.client import Client
 from casi.errors import CasiError, InvalidInputError
 from casi.groups import Action, Group
+from casi.labels import Labels, labelled
 from casi.options import Options
-from casi.results import Result, RolloutResult
-from casi.tokens import Completion, Finder
-from casi.trainers.agents import AgentPools, has_turns, with_turns
+from casi.results import Result, RolloutResult, ServerInfo
+from casi.retrieval import sendable
+from casi.tokens import Completion, CompletionReader, Finder
+from casi.tokens.outputs import Splitter
+from casi.tokens.pools import KEEP_ALL, as_read
+from casi.tokens.turns import TokenRow
+from casi.trainers.agents import has_turns, with_turns
 from casi.trainers.budget import BudgetWait
+from casi.trainers.episodes import Episode, TokenBatch, labelled_outputs, scored
 from casi.trainers.guard import Guard
 from casi.trainers.record import CreditedAction, Record
 from casi.trainers.scale import scaled, units_of_advantage
@@ -39,6 +47,8 @@ class Shaped:
     owners: list[NDArray[np.int64]]
     metrics: dict[str, float]
     actions: list[list[CreditedAction]]
+    advantages: Any = None
+    """From `shape_tokens`: one for each token, in the mask's form. The lists then go by row."""
 
 
 class Shaper:
@@ -60,7 +70,7 @@ class Shaper:
         Args:
             client: Its timeout is how long a step waits for a service that is unreachable.
             find: Finds the actions in a completion's text. Leave it out for an agent, whose actions
-                are the calls of its `casi.search_tool`, and whose pool is all that it read.
+                are its turns, or the calls of its `casi.search_tool`.
             options: These apply where a group does not set its own. Unless they, or the
                 server's flags, name a `backend` or a `method`, the rule that trains best is used.
             trust: The share of the shifts to apply, from 0 to 1. By default it follows, for each
@@ -77,7 +87,7 @@ class Shaper:
         self._options = options or Options()
         self._fall_back_on = fall_back_on
         self._budget = BudgetWait(wait_for_budget, client.run)
-        self._pools = AgentPools(client)
+        self._reader: CompletionReader | None = None
         self._guard = Guard(patience)
         self._trust = Trust(trust, patience)
         self._with_defaults: dict[Options, Options] = {}
@@ -88,7 +98,7 @@ class Shaper:
         """Every rollout's v(all), in order. A reward has nothing to fall back on, so it raises."""
         self._rewards_are_values = True
         values: list[float] = []
-        groups = self._prepared(groups)
+        groups = [self._prepared(sendable(group)) for group in groups]
         replies = self._budget.ask(self.client.stream_values, groups)
         for group, reply in zip(groups, replies, strict=True):
             if isinstance(reply, CasiError):
@@ -110,12 +120,14 @@ class Shaper:
         that the shifts take their unit. Pass `training=False` for a batch of an evaluation.
         """
         started = time.perf_counter()
-        groups = list(map(with_turns, groups, _by_group(completions, groups)))
+        groups = with_turns(groups, completions)
         snapshots = [rollout.actions for group in groups for rollout in group.rollouts]
         owners = list(map(Completion.owners_in, completions, snapshots))
         self._guard.check_wiring(completions, snapshots, owners, self.find is not None)
         if training:
             self._guard.check_actions(completions, snapshots)
+        groups = list(map(sendable, groups))
+        snapshots = [rollout.actions for group in groups for rollout in group.rollouts]
         results, offsets = self._credited(groups)
         if training:
             self._trust.update([result for result in results if result])
@@ -141,11 +153,79 @@ class Shaper:
         metrics = {f"casi/{name}": number for name, number in statistics.items()}
         return Shaped(rollouts, owners, metrics, actions)
 
+    def shape_tokens(
+        self,
+        ids: Any,
+        mask: Any,
+        advantages: Any,
+        *,
+        groups: Any,
+        tokenizer: Any = None,
+        labels: Sequence[Labels] | None = None,
+        scores: Any = None,
+        rollouts: Any = None,
+        split: Splitter | None = None,
+        query: Sequence[str] | None = None,
+        context: Sequence[Mapping[str, Any]] | None = None,
+        standardised: bool = True,
+        training: bool = True,
+    ) -> Shaped:
+        """Credits a step from its token ids: a turn found the masked text that follows it.
+
+        Args:
+            ids: Rows as lists, arrays or tensors, ragged or padded on either side.
+            mask: 1 for the policy's tokens, and 0 for the prompt, tool output and padding.
+            advantages: One for each row, as are `groups` and the other columns.
+            groups: Rows with equal entries were sampled for one prompt.
+            labels: What a row's passages are worth. Leave it out for a scorer or an evaluator.
+            scores: In place of `tokenizer` and `labels`: the credit of each of a row's first turns.
+            rollouts: A group's rows with equal entries are one episode.
+            split: From one tool's output to its passages. By default the output is one passage.
+            query: For a scorer or an evaluator. By default, the last message of the prompt.
+        """
+        started = time.perf_counter()
+        if (tokenizer is None) == (scores is None) or (scores is not None and labels is not None):
+            raise InvalidInputError(
+                "pass either `tokenizer`, with any `labels`, or your own `scores` for the turns"
+            )
+        batch = TokenBatch(ids, mask, advantages, groups, rollouts)
+        reader = None if tokenizer is None else self._reader_for(tokenizer)
+        own_labels, own_scores = batch.column("labels", labels), batch.column("scores", scores)
+        queries, contexts = batch.column("query", query), batch.column("context", context)
+
+        def read(rows: list[TokenRow], episode: Episode) -> Completion:
+            if reader is None:
+                return scored(rows, [own_scores[row] for row in episode])
+            completion = reader.read_outputs(rows, split)
+            if labels is None:
+                return completion
+            label = labelled if split else labelled_outputs
+            snapshot = label(completion.snapshot, own_labels[episode[-1]])
+            return dataclasses.replace(completion, snapshot=snapshot)
+
+        def query_of(row: int) -> str:
+            return str(queries[row] or (reader.question_in(batch.rows[row]) if reader else ""))
+
+        completions = batch.read(read)
+        options = KEEP_ALL if reader is None else Options()
+        grouped = batch.groups(completions, query_of, contexts.__getitem__, options)
+        shaped = self.shape(grouped, completions, standardised=standardised, training=training)
+        results, owners = batch.by_row(shaped.rollouts), batch.owners_by_row(shaped.owners)
+        by_token = batch.advantages(results, owners)
+        metrics = shaped.metrics | {"casi/seconds": time.perf_counter() - started}
+        return Shaped(results, owners, metrics, batch.by_row(shaped.actions), by_token)
+
+    def _reader_for(self, tokenizer: Any) -> CompletionReader:
+        """A reader learns its tokenizer's vocabulary as it goes, so it is kept between steps."""
+        if self._reader is None or self._reader.tokenizer is not tokenizer:
+            self._reader = CompletionReader(tokenizer, self.find)
+        return self._reader
+
     def _credited(self, groups: list[Group]) -> tuple[list[Result | None], list[int]]:
         """The groups' results (None to fall back), and their places in the record."""
         replies: list[Result | CasiError] = []
         try:
-            groups = self._prepared(groups)
+            groups = list(map(self._prepared, groups))
         except CasiError as error:  # the service was asked about its evaluator
             replies = [error] * len(groups)
         # Recorded first, so that a group that fails can be looked at.
@@ -153,9 +233,7 @@ class Shaper:
         groups = list(map(self._without_unrelated_rewards, groups))
         replies = replies or self._budget.ask(self.client.stream, groups)
         for group, reply in zip(groups, replies, strict=True):
-            if isinstance(reply, Result):
-                self._pools.warn_if_cut_off(group, reply)
-            elif not isinstance(reply, self._fall_back_on):
+            if isinstance(reply, CasiError) and not isinstance(reply, self._fall_back_on):
                 raise _naming(group, reply)
         if failures := [reply for reply in replies if isinstance(reply, CasiError)]:
             message = "%d of %d groups keep their plain advantages: %r"
@@ -186,13 +264,32 @@ class Shaper:
         if given not in self._with_defaults:
             options = given.over(self._options)
             if not (options.backend or options.method):
-                options = with_trainer_defaults(options, self.client.describe().flags)
+                options = with_trainer_defaults(options, self._server.flags)
             self._with_defaults[given] = options
         return self._with_defaults[given]
 
-    def _prepared(self, groups: Sequence[Group]) -> list[Group]:
-        groups = [dataclasses.replace(g, options=self._in_force(g.options)) for g in groups]
-        return groups if self.find else list(map(self._pools.as_read, groups))
+    @functools.cached_property
+    def _server(self) -> ServerInfo:
+        return self.client.describe()
+
+    def _prepared(self, group: Group) -> Group:
+        """With the options in force, and for an agent, with a pool of all that it read."""
+        are_scores = group.options is KEEP_ALL
+        group = dataclasses.replace(group, options=self._in_force(group.options))
+        if self.find and not has_turns(group):
+            return group
+        kind = self._server.evaluators.get(group.options.evaluator or "", self._server).kind
+        if are_scores and kind != "builtin":
+            raise InvalidInputError(
+                f"`scores` need the built-in evaluator, but the server would use its {kind}"
+            )
+        actions = (action for rollout in group.rollouts for action in rollout.actions)
+        if kind == "builtin" and any(each.values is None and len(each.keys) for each in actions):
+            raise InvalidInputError(
+                "nothing says what a passage is worth; give `labels`, such as "
+                "casi.HoldsAnswer(answers), or use a scorer or an evaluator"
+            )
+        return as_read(group, kind != "evaluator", keep_scores=self.find is not None)
 
     def _without_unrelated_rewards(self, group: Group) -> Group:
         """An agent is rewarded for its answer, so a reward that is not v(all) is no mismatch."""
@@ -205,14 +302,6 @@ class Shaper:
         """Since the last step. The client counts those for `values` too, which are often all."""
         before, self._calls_reported = self._calls_reported, self.client.evaluator_calls
         return self._calls_reported - before
-
-
-def _by_group(completions: Sequence[Completion], groups: Sequence[Group]) -> list[list[Completion]]:
-    sizes = [len(group.rollouts) for group in groups]
-    if sum(sizes) != len(completions):
-        raise InvalidInputError(f"{len(completions)} completions, for {sum(sizes)} rollouts")
-    each = iter(completions)
-    return [list(itertools.islice(each, size)) for size in sizes]
 
 
 def _credited_actions(

@@ -53,9 +53,9 @@ def token_statistics(
             tokenless += int((~owning).sum())
     return {
         "shaped_rollouts": shaped,
-        "unaligned_rollouts": sum(not each.aligned for each in completions),
         "actions_without_tokens": tokenless,
         "excess_actions": sum(each.excess_actions for each in completions),
         "failed_calls": sum(each.failed_calls for each in completions),
+        "unexplained_outputs": sum(each.unexplained_outputs for each in completions),
         "truncated_calls": sum(each.truncated_calls for each in completions),
     }

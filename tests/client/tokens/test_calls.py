@@ -1,14 +1,19 @@
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import casi
 from casi.tokens import CompletionReader
-from casi.tokens.calls import locate
-from casi.tools import Call
+from casi.tokens import calls as placing
+from casi.tools import ToolCall
 from harness.small_tokenizers import bytewise, transcript
+
+
+def locate(text, calls):
+    return [place and place.whole for place in placing.locate(text, calls)]
 
 
 def hermes(name, arguments, **style):
@@ -54,7 +59,7 @@ QUERIES = st.sampled_from(["search", "query", "e", "tents", 'a "b" c', "跑 👟
 @pytest.mark.parametrize("write", FORMATS.values(), ids=FORMATS)
 @given(st.lists(st.tuples(st.sampled_from(["search", "sql"]), QUERIES), min_size=1, max_size=4))
 def test_each_call_is_placed_in_its_own_text_whatever_the_format(write, written):
-    calls = [Call(name, {"query": query}, 1) for name, query in written]
+    calls = [ToolCall(name, {"query": query}, 1) for name, query in written]
     text = f"<think>Perhaps {write('search', calls[0].arguments)}</think>"
     expected = []
     for call in calls:
@@ -80,7 +85,7 @@ def test_each_call_is_placed_in_its_own_text_whatever_the_format(write, written)
     ],
 )
 def test_a_call_owns_all_of_its_arguments(text, arguments, owned):
-    [(start, end)] = locate(text, [Call("next_page", arguments, 1)])
+    [(start, end)] = locate(text, [ToolCall("next_page", arguments, 1)])
     assert (start, text[start:end]) == (text.rindex(owned), owned)
 
 
@@ -99,13 +104,13 @@ def test_a_call_owns_all_of_its_arguments(text, arguments, owned):
 def test_prose_around_a_call_in_tags_does_not_take_its_place(text):
     place = text.index("«"), text.index("»") - 1
     plain = text.replace("«", "").replace("»", "")
-    assert locate(plain, [Call("search", {"query": "tents"}, 1)]) == [place]
+    assert locate(plain, [ToolCall("search", {"query": "tents"}, 1)]) == [place]
 
 
 def test_a_later_quotation_or_malformed_copy_does_not_take_the_calls_place():
     call = hermes("search", {"query": "tents"})
     text = call + 'I sent {"query": "tents"}' + call.replace("}}", "")
-    assert locate(text, [Call("search", {"query": "tents"}, 1)]) == [
+    assert locate(text, [ToolCall("search", {"query": "tents"}, 1)]) == [
         (call.index("tents"), call.index("tents") + 5)
     ]
 
@@ -117,24 +122,22 @@ def search(query):
     return casi.Action(keys=[f"{query}1"])
 
 
-def roll_out(*turns, last_output="out"):
+def roll_out(*turns, last_shown=True):
     """Each turn is its text, and the queries that a loop then searches for."""
     tokenizer, calls, parts = bytewise(), casi.ToolCalls(), []
     for text, queries in turns:
         parts.append(text)
         with calls.after(transcript(tokenizer, *parts)[0]):
-            for query in queries:
-                search(query)
-        parts.append("out")
-    parts[-1] = last_output
-    completion = CompletionReader(tokenizer).read(*transcript(tokenizer, *parts), calls=calls)
-    owners = "".join(str(owner) if owner >= 0 else "." for owner in completion.owners)
-    return completion, owners
+            parts.append("".join(map(search, queries)) or "Eh?")
+    ids, mask = transcript(tokenizer, *parts if last_shown else parts[:-1])
+    completion = CompletionReader(tokenizer).read(ids, mask, calls)
+    written = completion.owners[np.array(mask, bool)]
+    return completion, "".join(str(owner) if owner >= 0 else "." for owner in written)
 
 
 def test_turns_come_from_where_the_output_falls_and_skip_those_with_no_search():
     completion, owners = roll_out(("oops", []), ("[a] [b]", "ab"), ("a? [c] [a]", "ca"))
-    assert owners == "........0...1........2...3...."
+    assert owners == ".....0...1.....2...3."
     assert [(action.key, action.turn, action.keys) for action in completion.snapshot] == [
         ("search(query='a')", 0, ("a1",)),
         ("search(query='b')", 0, ("b1",)),
@@ -145,15 +148,66 @@ def test_turns_come_from_where_the_output_falls_and_skip_those_with_no_search():
 
 def test_a_call_of_several_queries_is_an_action_for_each():
     completion, owners = roll_out(('{"query": ["ab", "a"]} a', [["ab", "a"]]))
-    assert (completion.actions, owners) == (["ab", "a"], "............00....1........")
+    assert (completion.actions, owners) == (["ab", "a"], "............00....1.....")
 
 
 def test_output_that_the_policy_never_saw_is_nothing_found():
-    completion, _ = roll_out(("a", "a"), ("b", "b"), last_output="")
+    completion, _ = roll_out(("a", "a"), ("b", "b"), last_shown=False)
     assert [action.keys for action in completion.snapshot] == [("a1",), ()]
     assert completion.truncated_calls == 1
 
 
 def test_half_an_emoji_in_a_query_keeps_its_tokens_and_can_be_sent():
     completion, owners = roll_out((r'{"query": ["\ud83d", "a"]}', [["\ud83d", "a"]]))
-    assert (completion.actions, owners) == (["?", "a"], "............000000....1......")
+    assert (completion.actions, owners) == (["?", "a"], "............000000....1...")
+
+
+def owned_text(text, run):
+    """For each action of the searches that `run` makes after `text`, the text that it owns."""
+    tokenizer, calls = bytewise(), casi.ToolCalls()
+    with calls.after(tokenizer.encode(text).ids):
+        output = run()
+    owners = CompletionReader(tokenizer).read(*transcript(tokenizer, text, output), calls).owners
+    places = [np.flatnonzero(owners == action) for action in range(owners.max() + 1)]
+    return [(int(each[0]), text[each[0] : each[-1] + 1]) for each in places]
+
+
+@casi.search_tool
+def search_all(query, **_):
+    """Answers in an order of its own."""
+    return [casi.Action(str(each), [f"on {each}"]) for each in sorted(query, reverse=True)]
+
+
+@pytest.mark.parametrize("write", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("names", [("query", "goal"), ("goal", "query")])
+def test_listed_queries_own_their_tokens_and_not_an_echo_in_another_argument(write, names):
+    given = {"query": ["clay", "kiln", "glaze"], "goal": "how a kiln sets a glaze on clay"}
+    text = write("search_all", {name: given[name] for name in names})
+    listed = text.index("clay", text.index("query"))
+    assert owned_text(text, lambda: search_all(**given)) == [
+        (text.index(query, listed), query) for query in ("kiln", "glaze", "clay")
+    ]
+
+
+def test_every_json_escape_is_read_in_a_list_of_queries():
+    text = r'{"query": ["cr\u00E8me", "km\/h"]}'
+    owned = owned_text(text, lambda: search_all(query=["crème", "km/h"]))
+    assert [each for _, each in owned] == [r"km\/h", r"cr\u00E8me"]
+
+
+@pytest.mark.parametrize("write", FORMATS.values(), ids=FORMATS)
+def test_arguments_may_be_passed_in_another_order_and_with_ones_that_were_not_written(write):
+    first, second = write("s", {"query": "kiln", "limit": 3}), write("s", {"query": "clay"})
+    calls = [ToolCall("s", {"limit": 3, "query": "kiln"}, 1)]
+    calls.append(ToolCall("s", {"query": "clay", "limit": 3}, 1))
+    clay = len(first) + second.index("clay")
+    assert locate(first + second, calls) == [
+        (first.index("kiln"), first.index("3") + 1),
+        (clay, clay + 4),
+    ]
+
+
+@pytest.mark.parametrize(("written", "parsed"), [("0451", 451), ("1.50", 1.5), ("1e3", 1000.0)])
+def test_a_value_that_the_parser_made_a_number_keeps_its_tokens(written, parsed):
+    text = FORMATS["qwen"]("search", {"query": written})
+    assert owned_text(text, lambda: search(query=parsed)) == [(text.index(written), written)]

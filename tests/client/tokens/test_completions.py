@@ -1,6 +1,7 @@
 import itertools
 import pickle
 import re
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -99,25 +100,39 @@ def test_tool_output_is_not_read_and_no_action_straddles_it():
     assert completion.owners.tolist() == [0, -1, -1, -1, 1]
 
 
-def test_invalid_bytes_leave_the_actions_found_and_every_token_shared():
-    ids = BYTE_FALLBACK.encode("<search>a</search>跑").ids
-    ids += [BYTE_FALLBACK.token_to_id(token) for token in ("<0xFF>", "a")]
+def test_invalid_bytes_do_not_hide_where_an_action_lies():
+    ids = [BYTE_FALLBACK.token_to_id(token) for token in ("<0xFF>", "<0xE8>", "a")]
+    ids += BYTE_FALLBACK.encode("<search>z</search>跑").ids
     completion = CompletionReader(BYTE_FALLBACK, SEARCH).read(ids)
-    assert (completion.actions, completion.aligned) == (["a"], False)
-    assert completion.owners.tolist() == [-1] * len(ids)
+    assert completion.actions == ["z"]
+    assert completion.owners.tolist() == [
+        (each == BYTE_FALLBACK.token_to_id("z")) - 1 for each in ids
+    ]
 
 
-def test_actions_past_the_limit_are_shared_text_and_counted():
-    completion = read_pieces(["<search>a</search>"] * 71, mask=[1] * 60 + [0] + [1] * 10)
-    assert (len(completion.actions), completion.excess_actions) == (64, 6)
-    assert completion.owners.tolist() == [*range(60), -1, *range(60, 64), *[-1] * 6]
-    assert find_actions("<search>a</search>" * 70, SEARCH) == completion.actions
+@pytest.mark.parametrize(
+    ("turns", "kept"),
+    [([70], [64]), ([63, 1], [63, 1]), ([70, 10], [62, 10]), ([1] * 901, [1] * 900 + [0])],
+)
+def test_actions_past_a_limit_are_shared_text_and_counted(turns, kept):
+    mask = [flag for size in turns for flag in [1] * size + [0]][:-1]
+    completion = read_pieces(["<search>a</search>"] * len(mask), mask=mask)
+    assert (len(completion.actions), completion.excess_actions) == (
+        sum(kept),
+        sum(turns) - sum(kept),
+    )
+    owned = [n < most for size, most in zip(turns, kept, strict=True) for n in range(size + 1)]
+    assert (completion.owners >= 0).tolist() == owned[:-1]
+
+
+def test_text_alone_has_the_limit_of_one_turn_unless_it_shows_tool_output():
+    assert len(find_actions("<search>a</search>" * 70, SEARCH)) == 64
+    assert len(find_actions("<search>a</search><information>b</information>" * 70, SEARCH)) == 70
 
 
 def test_an_empty_completion_has_no_actions():
     for completion in read_pieces([]), read_pieces([END]), read_pieces(["a"], mask=[0]):
         assert completion.actions == []
-        assert completion.aligned
 
 
 def test_a_users_finder_returns_pairs_in_any_order():
@@ -151,8 +166,10 @@ def test_bad_ids_masks_and_tokenizers_are_refused():
     assert reader.read([5, -100], [1, 0]).owners.tolist() == [-1, -1]
     with pytest.raises(casi.InvalidInputError, match="for 2 token ids"):
         reader.read([5, 6], [1])
-    with pytest.raises(casi.InvalidInputError, match="use a fast tokenizer"):
+    with pytest.raises(casi.InvalidInputError, match="cannot decode token ids"):
         CompletionReader(object(), SEARCH)
+    with pytest.raises(casi.InvalidInputError, match="use a fast tokenizer"):
+        CompletionReader(SimpleNamespace(decode=str), SEARCH).read([5])
 
 
 def test_owners_follow_a_snapshots_keys():

@@ -22,7 +22,7 @@ def search(query):
     return casi.Action(keys=list(INDEX[query]), texts=list(INDEX[query].values()))
 
 
-def shape(shaper, *rollouts, labels=casi.HoldsAnswer("answer"), reward=1.0):  # noqa: B008
+def shape(shaper, *rollouts, labels=("a", "last"), reward=1.0):
     """A rollout is its turns, and a turn its queries."""
     completions = []
     for turns in rollouts:
@@ -58,7 +58,8 @@ def test_the_jobs_own_fusion_and_cut_off_are_kept(client):
 
 
 def test_another_snippet_of_a_document_is_worth_only_what_it_adds(client):
-    assert credits(shape(Shaper(client), ["good", "cut", "cut"])) == [[1, 1, 0]]
+    answers = casi.HoldsAnswer(["an answer", "show"])
+    assert credits(shape(Shaper(client), ["good", "cut", "cut"], labels=answers)) == [[1, 1, 0]]
     assert credits(shape(Shaper(client), ["good", "cut"], labels={"a", "b"})) == [[2, 0]]
 
 
@@ -105,8 +106,10 @@ def test_with_a_finder_turns_follow_tool_output_and_never_the_order_of_a_list(cl
     assert with_finder(client, ["[a]", "out", "[c]"], own)[0] == [("a", 0), ("c", 0)]
 
 
-def test_with_a_finder_a_cut_off_below_what_was_read_is_reported(client, caplog):
-    with_finder(client, ["[a]", "out"], [found("a", 11)])
-    assert caplog.messages == [
-        "An agent read 11 candidates, but only the best 10 earn credit; set top_k"
-    ]
+def test_with_a_finder_all_that_an_agent_read_counts_and_a_rewriter_keeps_its_cut_off(client):
+    def credit(*parts):
+        completion = CompletionReader(TOKENIZER, BRACKETS).read(*transcript(TOKENIZER, *parts))
+        group = casi.Group([casi.Rollout([found("a", 11)], 0.0)])
+        return Shaper(client, BRACKETS).shape([group], [completion]).actions[0][0].credit
+
+    assert (credit("[a]", "out"), credit("[a]")) == (11, 10)

@@ -11,7 +11,10 @@ TENTS = "<search>tents</search>"
 
 
 def step(shaper, *parts, labels=frozenset("d"), texts=None, **settings):
-    completion = CompletionReader(TOKENIZER, shaper.find).read(*transcript(TOKENIZER, *parts))
+    calls = None if shaper.find else casi.ToolCalls()
+    completion = CompletionReader(TOKENIZER, shaper.find).read(
+        *transcript(TOKENIZER, *parts), calls
+    )
     retriever = casi.Retriever(lambda _: casi.Action(keys=["d"], rank_scores=[1]))
     [snapshot] = retriever.capture([completion.actions if texts is None else texts], [labels])
     return shaper.shape([casi.Group([casi.Rollout(snapshot, 0.0)])], [completion], **settings)

@@ -37,9 +37,9 @@ def test_a_draft_in_reasoning_takes_none_of_the_real_calls_credit(client):
 
 
 def test_a_step_is_credited_and_counted(client):
-    unaligned = Completion(["good", "bad"], np.array([-1]), aligned=False, excess_actions=3)
+    tokenless = Completion(["good", "bad"], np.array([-1]), excess_actions=3)
     groups = [group(GOOD, BAD, reward=2.0), group(reward=1.0), group(GOOD, BAD)]
-    shaped = shaper(client).shape(groups, [BOTH, NEITHER, unaligned])
+    shaped = shaper(client).shape(groups, [BOTH, NEITHER, tokenless])
     assert shaped.rollouts[0].advantages.tolist() == [0.7, 0.3]
     assert shaped.owners[0].tolist() == [-1, 0, 1]
     metrics = {name.removeprefix("casi/"): value for name, value in shaped.metrics.items()}
@@ -61,7 +61,7 @@ def test_a_step_is_credited_and_counted(client):
             "credit_std": 4 / 3,
             "mean_abs_shift": 0.2,
             "shaped_rollouts": 1,
-            "unaligned_rollouts": 1,
+            "unexplained_outputs": 0,
             "actions_without_tokens": 2,
             "excess_actions": 3,
             "failed_calls": 0,

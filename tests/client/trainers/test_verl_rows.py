@@ -10,7 +10,7 @@ from casi.tokens import CompletionReader, tagged
 from casi.trainers import Shaper
 from casi.trainers.verl import reward, value_reward
 from casi.trainers.verl.rewards import carried_group
-from casi.trainers.verl.rows import Job, Row, shape_rows
+from casi.trainers.verl.rows import CreditFile, LoopOutput, shape_rows
 from harness.small_tokenizers import byte_fallback
 
 TOKENIZER, FIND = byte_fallback(), tagged("[", "]")
@@ -26,7 +26,7 @@ def shaper(server):
 def row(key, text, advantage, extras):
     ids = np.array([TOKENIZER.token_to_id(character) for character in text])
     mask = np.ones_like(ids)
-    return Row(key, ids, mask, mask, advantage * mask, 4.0, {"reward_extra_info": extras})
+    return LoopOutput(key, ids, mask, mask, advantage * mask, 4.0, {"reward_extra_info": extras})
 
 
 def test_rows_in_any_order_are_put_back_into_rollouts_and_groups(shaper):
@@ -39,7 +39,9 @@ def test_rows_in_any_order_are_put_back_into_rollouts_and_groups(shaper):
         row("q_0_0", "no", 0.5, reward(0, [])),
     ]
     for order in itertools.permutations(rows):
-        shaped, metrics = shape_rows(Job(shaper), CompletionReader(TOKENIZER, FIND), order, step=1)
+        shaped, metrics = shape_rows(
+            CreditFile(shaper), CompletionReader(TOKENIZER, FIND), order, step=1
+        )
         assert {key: each.advantages.tolist() for key, each in shaped.items()} == {
             "p_0_2": [1, 1.125, 1, 1],
             "p_0_10": [1, 1, 1, 1, 1],  # a later row is a later turn, and this one has no peer

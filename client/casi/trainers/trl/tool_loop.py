@@ -14,8 +14,8 @@ import numpy as np
 from casi.errors import InvalidInputError
 from casi.groups import Action
 from casi.tokens import Finder, find_actions
-from casi.tokens.turns import turns_in
-from casi.tools import Call, ToolCalls, as_written, search_tool
+from casi.tokens.turns import runs_in
+from casi.tools import ToolCall, ToolCalls, as_written, search_tool
 
 Tool = Callable[..., Any]
 
@@ -80,17 +80,17 @@ def in_written_order(
     The others are kept so that a search is not looked for in their text.
     """
     # A turn's calls of one tool begin in the order written, even if they are async.
-    begun: dict[tuple[int, str], deque[Call]] = defaultdict(deque)
+    begun: dict[tuple[int, str], deque[ToolCall]] = defaultdict(deque)
     for search in searches:
         begun[search.position, search.name].append(search)
-    turns = turns_in(np.zeros(len(tool_mask), np.int64), tool_mask)
+    turns = runs_in(np.array(tool_mask, bool))
     written = (message for message in messages if message["role"] == "assistant")
     calls = []
-    for turn, message in zip(turns, written, strict=False):
+    for (_, end), message in zip(turns, written, strict=False):
         for parsed in message.get("tool_calls") or ():
             function = parsed.get("function", parsed)
             name, arguments = function["name"], function["arguments"]
             # TRL cannot call a tool with anything but a mapping.
-            same = begun[turn.end, str(name)] if isinstance(arguments, Mapping) else None
-            calls.append(as_written(name, arguments, turn.end, same.popleft() if same else None))
+            same = begun[end, str(name)] if isinstance(arguments, Mapping) else None
+            calls.append(as_written(name, arguments, end, same.popleft() if same else None))
     return ToolCalls(calls)

@@ -18,7 +18,11 @@ from casi.labels import Labels, labelled
 from casi.results import RolloutResult
 from casi.retrieval import Retriever, snapshots
 from casi.tokens import Completion, CompletionReader, batch_advantages
+from casi.tokens.outputs import Splitter
+from casi.tokens.turns import TokenRow
 from casi.tools import ToolCalls, is_search_tool
+from casi.trainers.agents import with_turns
+from casi.trainers.episodes import labelled_outputs
 from casi.trainers.prompts import Row, as_strings, last_message, query_of
 from casi.trainers.record import Record, Split, actions_to_json, group_id
 from casi.trainers.shaper import Shaped, Shaper
@@ -68,12 +72,14 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     Args:
         shaper: The client and the options. With no finder, the actions are the calls of the tools
-            that are marked `casi.search_tool`, or the `calls` that `rollout_func` returns.
+            that are marked `casi.search_tool`, or the `calls` that `rollout_func` returns. With
+            neither, each turn that is followed by output is an action.
         retriever: Retrieves for the actions that the finder finds. Without one, `rollout_func` must
             return a `snapshot` field: each rollout's `casi.Action`s, with their texts as keys.
         labels: Given a row of the dataset, what its candidates are worth.
         query: Given a row, its group's query.
         context: Given a row, its context, for your evaluator.
+        split: From an unmarked tool's output to its passages, as for `Shaper.shape_tokens`.
     """
 
     def __init__(
@@ -84,15 +90,16 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         labels: Callable[[Row], Labels] | None = None,
         query: Callable[[Row], str] | None = None,
         context: Callable[[Row], Mapping[str, str]] = lambda _: {},
+        split: Splitter | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.shaper = shaper
-        self._retriever = retriever
+        self._retriever, self._passages_of = retriever, split
         self._labels_of, self._query_of, self._context_of = labels, query, context
         self._check_settings()
-        self._actions_are_calls = not shaper.find or bool(
-            retriever and tool_loop.stands_in_for_a_tool(self.tools, shaper.find)
+        self._actions_are_calls = any(map(is_search_tool, self.tools)) or bool(
+            shaper.find and retriever and tool_loop.stands_in_for_a_tool(self.tools, shaper.find)
         )
         self._reader = CompletionReader(self._tokenizer, shaper.find, stop_ids=self.eos_token_ids)
         # TRL passes none of these on from generation to the rewards, or from there to advantages.
@@ -116,10 +123,10 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
                 "a casi.search_tool's calls are the actions; leave out the finder and retriever"
             )
         if not self.shaper.find:
-            if self._retriever or not (marked or (self.rollout_func and not self.tools)):
+            if self._retriever or not (self.tools or self.rollout_func):
                 raise InvalidInputError(
-                    "nothing says what the actions are; mark a tool with @casi.search_tool, or "
-                    "give the Shaper a finder"
+                    "nothing says what the actions are; a policy that only writes its searches "
+                    "needs a Shaper with a finder, and a retriever"
                 )
         elif self._retriever is None and self.rollout_func is None:
             raise InvalidInputError(
@@ -158,7 +165,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         columns: dict[str, Any] = {"snapshot": [_Snapshot(each.snapshot) for each in samples]}
         if value_reward in self.reward_funcs:
             groups, order = self._groups(samples, dict.fromkeys(range(len(samples))))
-            values = on_main_rank(lambda: self.shaper.values(groups))
+            completions_read = [samples[row].completion for row in order]
+            values = on_main_rank(lambda: self.shaper.values(with_turns(groups, completions_read)))
             columns["snapshot_value"] = dict(zip(order, values, strict=True))
         rows = [
             {**row, **{name: column[index] for name, column in columns.items()}}
@@ -211,7 +219,13 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _sample(self, index: int, row: Row, prompt: Any, ids: list[int]) -> _Sample:
         mask = self._tool_masks[index] if self._tool_masks else None
         calls = self._tool_calls[index] if self._tool_calls else self._own_calls(row, mask)
-        completion = self._reader.read(ids, mask, calls=calls, prompt_ids=self._prompt_ids[index])
+        tokens = [TokenRow.checked(ids, mask)]
+        if calls is None and not self.shaper.find:
+            completion = self._reader.read_outputs(tokens, self._passages_of)
+            label = labelled if self._passages_of else labelled_outputs
+        else:
+            completion = self._reader.read_rows(tokens, calls, self._prompt_ids[index])
+            label = labelled
         query = query_of(row, row.get("prompt", ""))
         if self.environments:  # what `reset` returned is in `prompt`, and not in the row
             observation = last_message(prompt).removeprefix(last_message(row.get("prompt", "")))
@@ -224,19 +238,18 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             self._query_of(row) if self._query_of else query,
             as_strings(self._context_of(row)),
             labels if self._retriever else {},
-            labelled(snapshot, labels) if self._labels_of else snapshot,
+            label(snapshot, labels) if self._labels_of else snapshot,
         )
 
     def _own_calls(self, row: Row, mask: list[int] | None) -> ToolCalls | None:
         if self.shaper.find:
             return None
-        calls = row.get("calls")
-        if not isinstance(calls, ToolCalls) or mask is None:
+        if mask is None:
             raise InvalidInputError(
-                "with no finder, rollout_func must return `calls`, a casi.ToolCalls for each "
-                "rollout, and an `env_mask` that marks the tools' output"
+                "with no finder, rollout_func must return an `env_mask` that is 0 on tool output"
             )
-        return calls
+        calls = row.get("calls")
+        return calls if isinstance(calls, ToolCalls) else None
 
     def _own_snapshot(self, row: Row, completion: Completion) -> Sequence[Action]:
         if self.shaper.find and "snapshot" not in row:

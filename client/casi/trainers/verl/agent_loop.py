@@ -6,12 +6,10 @@ from typing import Any
 
 from verl.experimental.agent_loop import tool_agent_loop
 from verl.experimental.agent_loop.agent_loop import register
-from verl.tools.function_tool import normalize_function_tool_return
 
 from casi.errors import InvalidInputError
-from casi.tools import Call, ToolCalls, as_written, is_search_tool
+from casi.tools import ToolCall, ToolCalls, as_written, is_search_tool
 from casi.trainers.verl.rows import CALLS
-from casi.trainers.verl.truncation import as_shown
 
 
 @register("tool_agent")
@@ -19,7 +17,7 @@ class ToolAgentLoop(tool_agent_loop.ToolAgentLoop):  # type: ignore[misc]
     """Takes the place of verl's own. An instance serves one rollout."""
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
-        self._calls: list[Call] = []
+        self._calls: list[ToolCall] = []
         self._marked = {
             name for name, tool in self.tools.items() if is_search_tool(_function(tool))
         }
@@ -30,7 +28,7 @@ class ToolAgentLoop(tool_agent_loop.ToolAgentLoop):  # type: ignore[misc]
 
     async def _handle_processing_tools_state(self, agent_data: Any) -> Any:
         position = len(agent_data.response_mask)
-        self._searches: dict[int, Call] = {}
+        self._searches: dict[int, ToolCall] = {}
         state = await super()._handle_processing_tools_state(agent_data)
         # Calls past `max_parallel_calls` do not run. They are kept so as to tell their text apart.
         for parsed in agent_data.tool_calls:
@@ -47,9 +45,6 @@ class ToolAgentLoop(tool_agent_loop.ToolAgentLoop):  # type: ignore[misc]
         for search in searches:
             if search.fault:
                 raise InvalidInputError(search.fault)
-            if not search.failed:  # verl cuts output to `max_tool_response_length`
-                whole = normalize_function_tool_return(search.output)[0].text
-                search = as_shown(search, whole or "", result[0].text or "")
             self._searches[id(tool_call)] = search
         return result
 

@@ -9,6 +9,7 @@ from casi.errors import InvalidInputError
 from casi.files import group_to_json
 from casi.files.schema import group_from_json
 from casi.groups import Action, Group, Rollout
+from casi.retrieval import sendable
 from casi.trainers.shaper import Shaper
 
 KEY = "casi"
@@ -55,4 +56,4 @@ def carried_group(extra_fields: Mapping[str, Any], row: str) -> Group:
 
 
 def _alone(snapshot: Sequence[Action], query: str, context: Mapping[str, str] | None) -> Group:
-    return Group([Rollout(snapshot, context=context or {})], query=query)
+    return sendable(Group([Rollout(snapshot, context=context or {})], query=query))

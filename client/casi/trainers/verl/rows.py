@@ -1,23 +1,23 @@
-"""Puts verl's rows back into rollouts and groups, and their credit back into rows."""
+"""Credits verl's rows, which come in any order, as the episodes and groups that they belong to."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from casi.groups import Group, Rollout
 from casi.labels import Labels, labelled
-from casi.results import RolloutResult
-from casi.tokens import Completion, CompletionReader, batch_advantages
-from casi.tools import ToolCalls
+from casi.options import Options
+from casi.tokens import Completion, CompletionReader
+from casi.tokens.outputs import Splitter
+from casi.tokens.turns import TokenRow
+from casi.tools import ToolCall
 from casi.trainers import prompts
+from casi.trainers.episodes import Episode, TokenBatch, labelled_outputs
 from casi.trainers.record import CreditedAction, group_id
 from casi.trainers.shaper import Shaper
 from casi.trainers.verl.rewards import carried_group
@@ -27,17 +27,18 @@ CALLS = "casi_calls"
 
 
 @dataclass(frozen=True)
-class Job:
-    """What the user's file defines. The functions take a row of the dataset, and serve an agent."""
+class CreditFile:
+    """What the user's file defines. All but `split` take a row of the dataset."""
 
     shaper: Shaper
     labels: Callable[[prompts.Row], Labels] | None = None
     query: Callable[[prompts.Row], str] = lambda row: prompts.last_message(row["raw_prompt"])
     context: Callable[[prompts.Row], Mapping[str, str]] = lambda _: {}
+    split: Splitter | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Row:
+class LoopOutput:
     """One output of an agent loop, with the advantages that verl gave it."""
 
     key: str
@@ -54,6 +55,11 @@ class Row:
     source: prompts.Row = field(default_factory=dict)
     """The row of the dataset."""
 
+    @property
+    def place(self) -> tuple[str, int, int]:
+        uid, session, index = self.key.rsplit("_", 2)
+        return uid, int(session), int(index)
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ShapedRow:
@@ -64,90 +70,70 @@ class ShapedRow:
 
 
 def shape_rows(
-    job: Job, reader: CompletionReader, rows: Sequence[Row], step: int, standardised: bool = True
+    job: CreditFile,
+    reader: CompletionReader,
+    rows: Sequence[LoopOutput],
+    step: int,
+    standardised: bool = True,
 ) -> tuple[dict[str, ShapedRow], dict[str, float]]:
-    """Each row's credit, by key, and the step's metrics. Rows may be in any order."""
-    groups, rollouts, completions = [], [], []
-    for uid, sessions in _rollouts_by_uid(rows).items():
-        read = [_read(reader, each, with_calls=not job.shaper.find) for each in sessions]
-        groups.append(_group(job, group_id("train", step, uid), sessions, read))
-        rollouts += [(groups[-1].id, each) for each in sessions]
-        completions += read
+    """Each row's credit, by key, and the step's metrics."""
+    # Sorted, so that neither credit nor the record depends on how verl balanced the batch.
+    rows = sorted(rows, key=lambda row: row.place)
+    names = [group_id("train", step, row.place[0]) for row in rows]
+    batch = _batch(rows, names)
+    has_calls = any(CALLS in row.extra_fields for row in rows)
+    queries, contexts = {}, {}
+
+    def read(tokens: list[TokenRow], episode: Episode) -> Completion:
+        last = rows[episode[-1]]  # a rollout's reward, and any snapshot with it, is its last row's
+        if job.shaper.find:
+            carried = carried_group(last.extra_fields, last.key)
+            queries[episode[0]], contexts[episode[-1]] = carried.query, carried.rollouts[0].context
+            completion, snapshot = reader.read_rows(tokens), carried.rollouts[0].actions
+            return dataclasses.replace(completion, snapshot=snapshot)
+        queries[episode[0]], contexts[episode[-1]] = (
+            job.query(last.source),
+            job.context(last.source),
+        )
+        if has_calls:
+            completion = reader.read_rows(tokens, _calls([rows[row] for row in episode]))
+        else:
+            completion = reader.read_outputs(tokens, job.split)
+        if job.labels is None:
+            return completion
+        label = labelled if has_calls or job.split else labelled_outputs
+        snapshot = label(completion.snapshot, job.labels(last.source))
+        return dataclasses.replace(completion, snapshot=snapshot)
+
+    completions, rewards = batch.read(read), [row.reward for row in rows]
+    groups = batch.groups(completions, queries.__getitem__, contexts.get, Options(), rewards)
     shaped = job.shaper.shape(groups, completions, standardised=standardised)
-    credit = zip(rollouts, shaped.rollouts, shaped.owners, shaped.actions, strict=True)
+    by_token = batch.advantages(batch.by_row(shaped.rollouts), batch.owners_by_row(shaped.owners))
+    credit = zip(rows, by_token, names, batch.by_row(shaped.actions), strict=True)
     return {
-        key: ShapedRow(advantages, group, actions)
-        for (group, rollout), result, owners, actions in credit
-        for key, advantages in _spread(rollout, result, owners).items()
+        row.key: ShapedRow(advantages[len(row.prompt_ids) :] * (row.trained == 1), name, actions)
+        for row, advantages, name, actions in credit
     }, shaped.metrics
 
 
-def _rollouts_by_uid(rows: Sequence[Row]) -> dict[str, list[list[Row]]]:
-    """Sorted, so that neither credit nor the record depends on how verl balanced the batch."""
-    sessions: dict[str, dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
-    for row in sorted(rows, key=_place):
-        uid, session, _ = _place(row)
-        sessions[uid][session].append(row)
-    return {uid: list(each.values()) for uid, each in sessions.items()}
-
-
-def _place(row: Row) -> tuple[str, int, int]:
-    uid, session, index = row.key.rsplit("_", 2)
-    return uid, int(session), int(index)
-
-
-def _group(job: Job, label: str, rollouts: list[list[Row]], read: list[Completion]) -> Group:
-    if job.shaper.find:  # a rollout's reward, and its snapshot with it, belongs to its last row
-        carried = [carried_group(rows[-1].extra_fields, rows[-1].key) for rows in rollouts]
-        group = Group([each.rollouts[0] for each in carried], query=carried[0].query)
-    else:
-        source = rollouts[0][0].source
-        snapshots = [completion.snapshot for completion in read]
-        if job.labels:
-            labels = job.labels(source)
-            snapshots = [labelled(snapshot, labels) for snapshot in snapshots]
-        unscored = list(map(Rollout, snapshots))
-        context = prompts.as_strings(job.context(source))
-        group = Group(unscored, query=job.query(source), context=context)
-    return dataclasses.replace(
-        group, rollouts=list(map(_scored, group.rollouts, rollouts)), id=label
-    )
-
-
-def _scored(rollout: Rollout, rows: list[Row]) -> Rollout:
+def _batch(rows: Sequence[LoopOutput], groups: list[str]) -> TokenBatch:
+    """With the prompts, in which a rollout of several rows has its tools' output."""
+    rollouts = [row.place[:2] for row in rows]
     # verl keeps the advantage only on the tokens that train. With none, it has no effect.
-    kept = np.concatenate([row.advantages[row.trained == 1] for row in rows])
-    advantage = float(kept[0]) if len(kept) else 0.0
-    return dataclasses.replace(rollout, advantage=advantage, reward=rows[-1].reward)
+    plain = dict.fromkeys(rollouts, 0.0)
+    for row, rollout in zip(rows, rollouts, strict=True):
+        if row.trained.any():
+            plain[rollout] = float(row.advantages[row.trained.argmax()])
+    ids = [np.concatenate([np.asarray(row.prompt_ids, np.int64), row.ids]) for row in rows]
+    mask = [np.concatenate([np.zeros(len(row.prompt_ids), bool), row.written]) for row in rows]
+    return TokenBatch(ids, mask, [plain[each] for each in rollouts], groups, rollouts)
 
 
-def _read(reader: CompletionReader, rows: list[Row], with_calls: bool) -> Completion:
-    calls = ToolCalls(
-        dataclasses.replace(call, position=start + call.position)
-        for row, start in zip(rows, _starts(rows), strict=True)
-        for call in row.extra_fields.get(CALLS, ())
-    )
-    return reader.read(
-        _joined([row.ids for row in rows]),
-        _joined([row.written for row in rows]),
-        calls=calls if with_calls else None,
-        prompt_ids=rows[0].prompt_ids,
-    )
-
-
-def _spread(
-    rows: list[Row], result: RolloutResult | float, owners: NDArray[np.int64]
-) -> dict[str, NDArray[np.float32]]:
-    [joined] = batch_advantages([result], [owners], [_joined([row.trained for row in rows])])
-    starts = zip(rows, _starts(rows), strict=True)
-    return {row.key: joined[start : start + len(row.ids)] for row, start in starts}
-
-
-def _joined(columns: list[NDArray[np.int64]]) -> NDArray[np.int64]:
-    """A rollout's rows as one, with a masked token between them, so that each starts a new turn."""
-    return np.concatenate([np.append(column, 0) for column in columns])[:-1]
-
-
-def _starts(rows: list[Row]) -> list[int]:
-    """Where each row starts in `_joined`."""
-    return list(itertools.accumulate((len(row.ids) + 1 for row in rows[:-1]), initial=0))
+def _calls(rows: list[LoopOutput]) -> Iterator[ToolCall]:
+    """With their positions in the rows' prompts and responses laid end to end."""
+    start = 0
+    for row in rows:
+        start += len(row.prompt_ids)
+        for call in row.extra_fields.get(CALLS, ()):
+            yield dataclasses.replace(call, position=start + call.position)
+        start += len(row.ids)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import torch
@@ -17,9 +18,10 @@ from verl.utils.import_utils import load_module
 
 from casi.errors import InvalidInputError
 from casi.tokens import CompletionReader
+from casi.trainers.guard import warn_of_dropped_groups
 from casi.trainers.shaper import Shaper
 from casi.trainers.verl.failures import raise_when_polled
-from casi.trainers.verl.rows import Job, Row, ShapedRow, shape_rows
+from casi.trainers.verl.rows import CreditFile, LoopOutput, ShapedRow, shape_rows
 
 _DATASET_COLUMNS = ("raw_prompt", "data_source", "reward_model", "extra_info")
 
@@ -34,6 +36,8 @@ def with_credit(trainer: type) -> type:
             self.shaper = self._job.shaper
             self._to_dump: dict[str, ShapedRow] = {}
             super().__init__(config)
+            if (config.algorithm.get("filter_groups") or {}).get("enable"):
+                warn_of_dropped_groups("algorithm.filter_groups.enable")
             raise_when_polled(self.replay_buffer)
 
         def on_train_begin(self) -> None:
@@ -65,7 +69,8 @@ def with_credit(trainer: type) -> type:
                 standardised=self.config.algorithm.get("norm_adv_by_std_in_grpo", True),
             )
             _put_advantages(keys, batch.partition_id, [shaped[key].advantages for key in keys])
-            metrics.update(statistics)
+            # verl averages a step's metrics, and a NaN would spoil that.
+            metrics.update({name: n for name, n in statistics.items() if not math.isnan(n)})
             self._to_dump.update(shaped)
             return batch
 
@@ -108,7 +113,7 @@ def check_config(config: Any) -> None:
         )
 
 
-def _load_job(settings: Any) -> Job:
+def _load_job(settings: Any) -> CreditFile:
     name, defined = settings.get("name", "shaper"), vars(load_module(settings.path))
     if name not in defined:
         raise InvalidInputError(f"{settings.path} does not define `{name}`, a casi.trainers.Shaper")
@@ -116,12 +121,13 @@ def _load_job(settings: Any) -> Job:
         raise InvalidInputError(
             f"{name} in {settings.path} is a {type(shaper).__name__}, not a casi.trainers.Shaper"
         )
-    return Job(
-        shaper, **{key: defined[key] for key in defined.keys() & {"labels", "query", "context"}}
+    return CreditFile(
+        shaper,
+        **{key: defined[key] for key in defined.keys() & {"labels", "query", "context", "split"}},
     )
 
 
-def _rows(keys: list[str], batch: Any, written: list[Any], with_source: bool) -> list[Row]:
+def _rows(keys: list[str], batch: Any, written: list[Any], with_source: bool) -> list[LoopOutput]:
     fields = ("responses", "response_mask", "advantages", "rm_scores", "extra_fields", "prompts")
     columns = [name for name in _DATASET_COLUMNS if with_source and name in batch.fields]
     ids, trained, advantages, scores, extras, prompts, *source = _get(
@@ -133,7 +139,7 @@ def _rows(keys: list[str], batch: Any, written: list[Any], with_source: bool) ->
         for n in range(len(keys))
     ]
     return list(
-        map(Row, keys, ids, written, trained, advantages, rewards, extras, prompts, sources)
+        map(LoopOutput, keys, ids, written, trained, advantages, rewards, extras, prompts, sources)
     )
 
 

@@ -1,0 +1,144 @@
+"""Keeps only what the policy was shown of what a search found.
+
+A loop may cut a tool's output, a template may drop it, and a time-out may replace it. None of them
+has to say so, because the masked tokens hold exactly what the policy read.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from casi.groups import Action
+from casi.retrieval import COLUMNS
+from casi.tokens.outputs import unescaped
+from casi.tools import ToolCall
+
+# From Thai to Chinese, scripts may have no spaces, so each character stands for a word.
+_WORD = re.compile(r"[^\W\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]+|\w")
+_PHRASE = 3  # words in a row that mark part of a passage as shown
+_SURE = 8  # words in a row that no other passage is likely to share
+
+
+def as_shown(calls: Sequence[ToolCall], shown: str) -> list[ToolCall]:
+    """A turn's calls, less the passages and parts of passages that `shown` lacks."""
+    texts = [text for call in calls for action in call.found for text in _texts(action)]
+    if all(text and text in shown for text in texts):
+        return list(calls)
+    screen = _Screen(shown, list(filter(None, texts)))
+    return [_as_shown(call, screen) for call in calls]
+
+
+def _as_shown(call: ToolCall, screen: _Screen) -> ToolCall:
+    parts = [[screen.part_of(text) if text else None for text in _texts(a)] for a in call.found]
+    # A tool that words its own output may name no key, and may even rewrite every passage.
+    arrived = any(call.wording) and all(map(screen.has, call.wording))
+    rewritten = arrived and not any(map(any, parts))
+    found = []
+    for action, seen in zip(call.found, parts, strict=True):
+        kept = {}
+        for index, (key, text) in enumerate(zip(action.keys, _texts(action), strict=True)):
+            if text and (seen[index] or rewritten):
+                kept[index] = seen[index] or "\n".join(call.wording)
+            elif not text and (arrived or screen.has(str(key))):
+                kept[index] = text
+        found.append(_only(action, kept))
+    is_cut = not arrived and any(
+        list(_texts(before)) != list(_texts(after))
+        for before, after in zip(call.found, found, strict=True)
+    )
+    return dataclasses.replace(call, found=found, truncated=is_cut)
+
+
+class _Screen:
+    """The text that followed a turn, in which passages are known by their words alone."""
+
+    def __init__(self, shown: str, passages: Sequence[str]) -> None:
+        self._shown, self._plain = shown, unescaped(shown)
+        self._whole = {text for text in passages if all(map(self._holds, text.splitlines()))}
+
+    def has(self, text: str) -> bool:
+        """Whether all of its words are there in a row, however they are escaped or punctuated."""
+        if len(text.split(maxsplit=_PHRASE)) > _PHRASE and self._holds(text):
+            return True
+        return " ".join(["", *_words(unescaped(text)), ""]) in self._all_words
+
+    def part_of(self, passage: str) -> str | None:
+        """The passage, the parts of it that are there, or None if it cannot be recognised."""
+        if passage in self._whole:
+            return passage
+        words = _words(passage)
+        runs = self._runs(words)
+        if runs == [(0, len(words))]:
+            return passage
+        longest = max((end - start for start, end in runs), default=0)
+        if not runs or (longest < min(_SURE, len(words) / 2) and runs[0][0]):
+            return None
+        spans = [word.span() for word in _WORD.finditer(passage)]
+        return " … ".join(passage[spans[start][0] : spans[end - 1][1]] for start, end in runs)
+
+    def _holds(self, text: str) -> bool:
+        return text.strip() in self._plain or text.strip() in self._shown
+
+    def _runs(self, words: list[str]) -> list[tuple[int, int]]:
+        """The ranges of words that are there as phrases, or lie between them, as a title may."""
+        phrases = self._unexplained_phrases
+        seen = [False] * len(words)
+        for start, phrase in enumerate(_phrases(words)):
+            if phrase in phrases:
+                seen[start : start + _PHRASE] = [True] * _PHRASE
+        for start, end in _ranges(seen, False):
+            if all((word,) in phrases for word in words[start:end]) and end - start < _SURE:
+                seen[start:end] = [True] * (end - start)
+        return _ranges(seen, True)
+
+    @functools.cached_property
+    def _all_words(self) -> str:
+        return " ".join(["", *_words(self._plain), ""])
+
+    @functools.cached_property
+    def _unexplained_phrases(self) -> set[tuple[str, ...]]:
+        """Those that no whole passage accounts for, with their single words."""
+        rest = self._plain
+        for passage in sorted(self._whole, key=len, reverse=True):
+            rest = rest.replace(passage.strip(), " ")
+        words = _words(rest)
+        return {*_phrases(words), *zip(words)}
+
+
+def _words(text: str) -> list[str]:
+    return list(map(str.lower, _WORD.findall(text)))
+
+
+def _phrases(words: list[str]) -> list[tuple[str, ...]]:
+    return list(zip(*(words[start:] for start in range(_PHRASE)), strict=False))
+
+
+def _ranges(flags: list[bool], wanted: bool) -> list[tuple[int, int]]:
+    ranges, start = [], 0
+    for flag, run in itertools.groupby(flags):
+        end = start + len(list(run))
+        ranges += [(start, end)] if flag == wanted else []
+        start = end
+    return ranges
+
+
+def _texts(action: Action) -> Any:
+    return [None] * len(action.keys) if action.texts is None else action.texts
+
+
+def _only(action: Action, texts: dict[int, str | None]) -> Action:
+    """The candidates at these places, with these texts."""
+    columns = {name: getattr(action, name) for name in COLUMNS}
+    kept: dict[str, Any] = {
+        name: column[list(texts)] if hasattr(column, "dtype") else tuple(column[n] for n in texts)
+        for name, column in columns.items()
+        if column is not None
+    }
+    if action.texts is not None:
+        kept["texts"] = tuple(texts.values())
+    return dataclasses.replace(action, **kept)

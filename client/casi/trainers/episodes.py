@@ -1,0 +1,198 @@
+"""Puts a trainer's rows of token ids into episodes and groups, and their credit back into rows."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from casi.errors import InvalidInputError
+from casi.groups import Action, Group, Rollout
+from casi.labels import HoldsAnswer, Labels, float_type, is_missing, labelled
+from casi.limits import MAX_ACTIONS
+from casi.options import Options
+from casi.results import RolloutResult
+from casi.tokens import SHARED, Completion
+from casi.tokens.advantages import in_form_of, rows_of
+from casi.tokens.turns import TokenRow, in_order_written
+from casi.trainers.prompts import as_strings
+
+Episode = list[int]
+"""Its rows' numbers, in the order written."""
+
+
+class TokenBatch:
+    """A step's rows, checked. Each argument has one entry for each row."""
+
+    def __init__(self, ids: Any, mask: Any, advantages: Any, groups: Any, rollouts: Any) -> None:
+        self._mask = mask
+        ids = rows_of(ids)
+        self._count = len(ids)
+        masks = self.column("mask", rows_of(mask))
+        self.rows, self._advantages = [], []
+        for row, advantage in enumerate(self.column("advantages", advantages)):
+            with naming(row):
+                self.rows.append(TokenRow.checked(ids[row], masks[row]))
+                self._advantages.append(_number(advantage, "the advantage"))
+        names = self.column("rollouts", range(len(ids)) if rollouts is None else rollouts)
+        by_group: dict[Any, dict[Any, Episode]] = defaultdict(lambda: defaultdict(list))
+        for row, group in enumerate(self.column("groups", groups)):
+            by_group[_plain(group)][_plain(names[row])].append(row)
+        self._groups = {
+            str(group): list(map(self._in_order, each.values())) for group, each in by_group.items()
+        }
+        self.episodes = [episode for each in self._groups.values() for episode in each]
+
+    def column(self, name: str, given: Any) -> list[Any]:
+        """One entry for each row, which is None if the whole column is."""
+        if given is None:
+            return [None] * self._count
+        if isinstance(given, str | Mapping) or not hasattr(given, "__len__"):
+            raise InvalidInputError(f"{name} needs an entry for each row, not {given!r:.80}")
+        if len(given) != self._count:
+            raise InvalidInputError(f"{name} has {len(given)} entries, for {self._count} rows")
+        return list(rows_of(given))
+
+    def read(self, read: Callable[[list[TokenRow], Episode], Completion]) -> list[Completion]:
+        """Each episode's completion. `read` is given its rows, and their numbers."""
+        completions = []
+        for episode in self.episodes:
+            with naming(episode[-1]):
+                completions.append(read([self.rows[row] for row in episode], episode))
+        return completions
+
+    def groups(
+        self,
+        completions: Sequence[Completion],
+        query_of: Callable[[int], str],
+        context_of: Callable[[int], Mapping[str, Any] | None],
+        options: Options,
+        rewards: Sequence[float] | None = None,
+    ) -> list[Group]:
+        """An episode has the advantage, context and reward of its last row."""
+        snapshots = (completion.snapshot for completion in completions)
+        groups = []
+        for name, episodes in self._groups.items():
+            rollouts = []
+            for *_, row in episodes:
+                with naming(row):
+                    context = as_strings(context_of(row) or {})
+                advantage, reward = self._advantages[row], rewards[row] if rewards else None
+                rollouts.append(Rollout(next(snapshots), advantage, context=context, reward=reward))
+            # A context that all rollouts have is the group's, and is sent once.
+            context = dict(rollouts[0].context)
+            if all(each.context == context for each in rollouts):
+                rollouts = [dataclasses.replace(each, context={}) for each in rollouts]
+            else:
+                context = {}
+            query = query_of(episodes[0][0])
+            groups.append(Group(rollouts, id=name, query=query, context=context, options=options))
+        return groups
+
+    def by_row(self, by_episode: Sequence[Any]) -> list[Any]:
+        entries = zip(self.episodes, by_episode, strict=True)
+        by_row = {row: entry for episode, entry in entries for row in episode}
+        return [by_row[row] for row in range(self._count)]
+
+    def owners_by_row(self, owners: Sequence[NDArray[np.int64]]) -> list[NDArray[np.int64]]:
+        by_row = {}
+        for episode, joined in zip(self.episodes, owners, strict=True):
+            for row in episode:
+                length = len(self.rows[row].ids)
+                by_row[row], joined = joined[:length], joined[length:]
+        return [by_row[row] for row in range(self._count)]
+
+    def advantages(
+        self, results: Sequence[RolloutResult | float], owners: Sequence[NDArray[np.int64]]
+    ) -> Any:
+        """For each token, in the form of the mask: its row's advantage, and its action's shift."""
+        rows = []
+        for row, result, own in zip(range(self._count), results, owners, strict=True):
+            plain: Any = self._advantages[row]
+            if isinstance(result, RolloutResult):  # SHARED indexes the last entry
+                plain = plain + np.append(result.advantages - result.base_advantage, 0.0)[own]
+            rows.append(np.where(self.rows[row].kept, plain, 0.0).astype(np.float32))
+        return in_form_of(self._mask, rows)
+
+    def _in_order(self, rows: Episode) -> Episode:
+        if len(rows) == 1:
+            return rows
+        return [rows[index] for index in in_order_written([self.rows[row] for row in rows])]
+
+
+def scored(rows: Sequence[TokenRow], scores: Any) -> Completion:
+    """An episode whose turns each find one candidate, worth the user's number for that turn.
+
+    A turn whose number is None, or that comes after the last number, is no action.
+    """
+    owners = np.full(sum(len(row.ids) for row in rows), SHARED, np.int64)
+    snapshot: list[Action] = []
+    offset = turn = 0
+    for row, given in zip(rows, scores, strict=True):
+        numbers = _numbers(given, len(row.runs))
+        for (start, end), number in itertools.zip_longest(row.runs, numbers):
+            if number is not None and len(snapshot) < MAX_ACTIONS:
+                owners[offset + start : offset + end] = len(snapshot)
+                snapshot.append(Action(f"turn {turn}", [turn], [0.0], number, turn=turn))
+            turn += 1
+        offset += len(row.ids)
+    return Completion([each.key for each in snapshot], owners, snapshot=snapshot)
+
+
+def labelled_outputs(snapshot: Sequence[Action], labels: Labels) -> list[Action]:
+    """As `labelled`, for candidates that are whole outputs."""
+    if not (labels is None or isinstance(labels, HoldsAnswer)):
+        raise InvalidInputError(
+            f"the labels {labels!r:.80} cannot match a tool's output, which has no keys. For gold "
+            "answers give casi.HoldsAnswer(answers). For labels by key, pass `split`, or mark the "
+            "tool with @casi.search_tool"
+        )
+    return labelled(snapshot, labels)
+
+
+@contextlib.contextmanager
+def naming(row: int) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInputError as error:
+        raise InvalidInputError(f"row {row}: {error}") from None
+
+
+def _numbers(scores: Any, turns: int) -> list[Any]:
+    """Each as a column of one, in the type that tells the service how coarsely it was rounded."""
+    if scores is None:
+        return []
+    if not hasattr(scores, "__len__") or isinstance(scores, str | Mapping):
+        raise InvalidInputError(f"scores has a list of numbers for each row, not {scores!r:.80}")
+    given = list(map(_plain, scores))
+    if not all(map(is_missing, given[turns:])):
+        raise InvalidInputError(
+            f"{len(given)} scores, for {turns} turns; a turn is a run of ones in the mask, and "
+            "scores are padded with NaN or None"
+        )
+    while given and is_missing(given[-1]):
+        given.pop()
+    dtype = float_type([each for each in scores if each is not None])
+    return [
+        None if each is None else np.array([_number(each, f"the score of turn {turn}")], dtype)
+        for turn, each in enumerate(given)
+    ]
+
+
+def _number(given: Any, name: str) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if math.isfinite(number := float(_plain(given))):
+            return number
+    raise InvalidInputError(f"{name} must be one finite number, not {given!r:.80}")
+
+
+def _plain(entry: Any) -> Any:
+    """A tensor of one number is hashed by its identity, so it would be a group of its own."""
+    return entry.item() if hasattr(entry, "item") and math.prod(entry.shape) == 1 else entry
