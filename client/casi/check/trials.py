@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from casi.check.subject import Subject
 from casi.errors import EvaluatorError
 from casi.plugins.calls import Answers, join_answers
-from casi.plugins.protocols import DEFAULT_TOLERANCE
 from casi.pools import Pool
 
 Numbers = NDArray[np.float64]
@@ -23,18 +22,18 @@ _ASKED_ALONE = 6
 
 
 @dataclass(frozen=True)
-class Finding:
+class TrialResult:
     promise: str
     status: Status
     detail: str
 
 
 @dataclass
-class Report:
+class CheckReport:
     name: str
     version: str
     kind: Literal["evaluator", "scorer"]
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[TrialResult] = field(default_factory=list)
     backends: list[str] = field(default_factory=list)
     seconds_in_a_batch: float | None = None
     """For one call, as is the next."""
@@ -46,14 +45,14 @@ class Report:
         return [finding.promise for finding in self.findings if finding.status == "broken"]
 
 
-def run_trials(subject: Subject, pools: Sequence[Pool]) -> Report:
-    declared = subject.declaration
-    report = Report(declared.name, declared.version, "scorer" if subject.provides else "evaluator")
+def run_trials(subject: Subject, pools: Sequence[Pool]) -> CheckReport:
+    info = subject.info
+    report = CheckReport(info.name, subject.version, "scorer" if info.provides else "evaluator")
     try:
         report.findings.extend(_Trials(subject, pools, report).findings())
     except EvaluatorError as error:
         kept = [finding for finding in report.findings if finding.promise != "answers"]
-        report.findings = [Finding("answers", "broken", f"It {error}"), *kept]
+        report.findings = [TrialResult("answers", "broken", f"It {error}"), *kept]
     report.calls = subject.calls
     return report
 
@@ -61,22 +60,15 @@ def run_trials(subject: Subject, pools: Sequence[Pool]) -> Report:
 class _Trials:
     """Changes one thing at a time about the calls that a server would send, and compares."""
 
-    def __init__(self, subject: Subject, pools: Sequence[Pool], report: Report) -> None:
+    def __init__(self, subject: Subject, pools: Sequence[Pool], report: CheckReport) -> None:
         self._subject = subject
         self._report = report
-        self._declared = declared = subject.declaration
-        self._tolerance = (
-            declared.tolerance if declared.HasField("tolerance") else DEFAULT_TOLERANCE
-        )
-        if not (declared.name and (declared.version or declared.unversioned)):
-            raise EvaluatorError("must state its name and its version")
-        if not 0 <= self._tolerance < 1:
-            raise EvaluatorError(f"must state a tolerance from 0 to below 1, not {self._tolerance}")
+        self._info = subject.info
         self._whole = pools
         self._sent = [self._as_sent(pool) for pool in pools]
         self._first = subject.ask(self._sent)
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self) -> Iterator[TrialResult]:
         yield self._answers()
         repeat, self._report.seconds_in_a_batch = self._timed([self._sent])
         steady = self._compare(
@@ -89,22 +81,22 @@ class _Trials:
         yield steady
         alone, self._report.seconds_alone = self._timed([[p] for p in self._sent[:_ASKED_ALONE]])
         promises = ["batch", "uses_query", "uses_context"]
-        if not self._subject.provides:
+        if not self._info.provides:
             promises.insert(1, "depth")
         if steady.status == "broken":
             yield from (
-                Finding(each, "untested", "Its noise would hide this.") for each in promises
+                TrialResult(each, "untested", "Its noise would hide this.") for each in promises
             )
             return
         yield self._batch(alone)
         if "depth" in promises:
             yield self._depth()
-        yield self._use_of("query", self._declared.ignores_query)
-        yield self._use_of("context", self._declared.ignores_context)
+        yield self._use_of("query", self._info.uses_query)
+        yield self._use_of("context", self._info.uses_context)
 
-    def _answers(self) -> Finding:
-        if self._subject.provides:
-            gives, has_gains = "a " + " and a ".join(self._subject.provides), True
+    def _answers(self) -> TrialResult:
+        if self._info.provides:
+            gives, has_gains = "a " + " and a ".join(sorted(self._info.provides)), True
         else:
             has_gains = bool(self._first[:, 1].all())
             gives = "gains" if has_gains else "a total"
@@ -112,13 +104,13 @@ class _Trials:
         detail = f"It gave {gives} for each of {len(self._sent)} calls."
         if len(self._first) > 1 and (self._first == self._first[0]).all():
             detail += " All were the same, so these calls show little."
-        if "value" in self._subject.provides and self._first[:, 1].min() < 0:
+        if "value" in self._info.provides and self._first[:, 1].min() < 0:
             detail += (
                 " Some values are below 0, so finding nothing is worth more than finding them."
             )
-        return Finding("answers", "ok", detail)
+        return TrialResult("answers", "ok", detail)
 
-    def _batch(self, alone: Numbers) -> Finding:
+    def _batch(self, alone: Numbers) -> TrialResult:
         backwards = self._subject.ask(self._sent[::-1])[::-1]
         return self._compare(
             "batch",
@@ -128,17 +120,19 @@ class _Trials:
             remedy="No answer may depend on the other calls, since it is cached without them.",
         )
 
-    def _depth(self) -> Finding:
-        depth = self._declared.depth
+    def _depth(self) -> TrialResult:
+        depth = self._info.depth
         if not depth:
-            return Finding("depth", "ok", "It declares none, and is sent whole pools.")
+            return TrialResult("depth", "ok", "It declares none, and is sent whole pools.")
         if all(len(pool.keys) <= depth for pool in self._whole):
-            return Finding("depth", "untested", f"No pool was longer than its depth of {depth}.")
+            return TrialResult(
+                "depth", "untested", f"No pool was longer than its depth of {depth}."
+            )
         uncut = [self._as_sent(pool, cut=False) for pool in self._whole]
         try:
             answers = self._subject.ask(uncut)
         except EvaluatorError as error:
-            return Finding("depth", "untested", f"On pools longer than {depth}, it {error}")
+            return TrialResult("depth", "untested", f"On pools longer than {depth}, it {error}")
         return self._compare(
             "depth",
             answers,
@@ -147,12 +141,12 @@ class _Trials:
             remedy="A server cuts them off, so raise `depth` or remove it.",
         )
 
-    def _use_of(self, name: str, ignored: bool) -> Finding:
+    def _use_of(self, name: str, used: bool) -> TrialResult:
         promise = f"uses_{name}"
         if not any(getattr(pool, name) for pool in self._whole):
-            return Finding(promise, "untested", f"The groups have no {name}.")
-        if not ignored:
-            return Finding(promise, "ok", f"It is sent the {name}, and cached by it.")
+            return TrialResult(promise, "untested", f"The groups have no {name}.")
+        if used:
+            return TrialResult(promise, "ok", f"It is sent the {name}, and cached by it.")
         told = [
             dataclasses.replace(sent, **{name: getattr(whole, name)})
             for sent, whole in zip(self._sent, self._whole, strict=True)
@@ -166,12 +160,12 @@ class _Trials:
         )
 
     def _as_sent(self, pool: Pool, *, cut: bool = True) -> Pool:
-        end = (self._declared.depth or None) if cut else None
+        end = self._info.depth if cut else None
         whole = pool.keys, pool.rank_scores, pool.values, pool.texts, pool.payloads
         columns: list[Any] = [None if column is None else column[:end] for column in whole]
         return Pool(
-            "" if self._declared.ignores_query else pool.query,
-            {} if self._declared.ignores_context else pool.context,
+            pool.query if self._info.uses_query else "",
+            pool.context if self._info.uses_context else {},
             *columns,
         )
 
@@ -184,7 +178,7 @@ class _Trials:
         """The largest difference from the first answers, as a share of the largest magnitude."""
         both = _stacked([self._first, answers])
         differences = np.abs(both[: len(answers)] - both[len(self._first) :])
-        if self._subject.provides:  # a rank_score and a value each have their own scale
+        if self._info.provides:  # a rank_score and a value each have their own scale
             scale = np.abs(both).max(axis=0)
         else:
             scale = np.abs(np.delete(both, 1, axis=1)).max()
@@ -193,16 +187,14 @@ class _Trials:
 
     def _compare(
         self, promise: str, answers: Numbers, *, kept: str, cause: str, remedy: str
-    ) -> Finding:
-        change = self._change(answers)
-        if change <= max(self._tolerance, 1e-14):
-            return Finding(promise, "ok", kept)
+    ) -> TrialResult:
+        change, tolerance = self._change(answers), self._info.tolerance
+        if change <= max(tolerance, 1e-14):
+            return TrialResult(promise, "ok", kept)
         if change < 0.02:
-            remedy = (
-                f"If that is rounding, raise its `tolerance` from {self._tolerance:g}. {remedy}"
-            )
+            remedy = f"If that is rounding, raise its `tolerance` from {tolerance:g}. {remedy}"
         detail = f"{cause} moved an answer by {change:.2g} of the largest. {remedy}"
-        return Finding(promise, "broken", detail)
+        return TrialResult(promise, "broken", detail)
 
 
 def _stacked(parts: Sequence[Numbers]) -> Numbers:

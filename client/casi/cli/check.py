@@ -14,7 +14,7 @@ import click
 
 from casi.check.samples import made_up_groups, sample_calls
 from casi.check.subject import open_subject
-from casi.check.trials import Report, run_trials
+from casi.check.trials import CheckReport, run_trials
 from casi.cli.connection import tls_options
 from casi.cli.inputs import Inputs, input_options
 from casi.cli.option_flags import option_flags
@@ -54,7 +54,7 @@ def _json_object(_: click.Context, __: click.Parameter, text: str) -> dict[str, 
 )
 @option_flags(*DECLARATIONS.keys() - {"fusion"})
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-@click.option("--timeout", default=300.0, help="Seconds to wait for a remote or a rate limit.")
+@click.option("--timeout", default=300.0, help="Seconds that one batch may take.")
 @click.option("--token", envvar="CASI_EVALUATOR_TOKEN", show_envvar=True, help="A remote's token.")
 @tls_options
 @plain_errors()
@@ -72,19 +72,19 @@ def check(
 
     SPEC is as for casi-server. The report says whether it is deterministic, independent of its
     batch, and true to its depth, uses_query and uses_context; which backends it serves; and its
-    time a call. If it breaks a promise, the exit status is 1.
+    time per call. If it breaks a promise, the exit status is 1.
     """
     with (
-        contextlib.redirect_stdout(sys.stderr),  # a plug-in may print
+        contextlib.redirect_stdout(sys.stderr),  # where the runner logs what a plug-in prints
         open_subject(spec, settings, Credentials(**security), timeout) as subject,
     ):
 
         def entries(client: Client) -> Iterable[Entry]:
             if inputs.files:
                 return inputs.entries(client, options)
-            return made_up_groups(subject.declaration.depth)
+            return made_up_groups(subject.info.depth or 0)
 
-        report = run_trials(subject, sample_calls(entries, sample, subject.provides))
+        report = run_trials(subject, sample_calls(entries, sample, sorted(subject.info.provides)))
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(report)))
     else:
@@ -95,7 +95,7 @@ def check(
         raise click.ClickException(f"broken promises: {', '.join(report.broken)}")
 
 
-def _print(report: Report, source: str) -> None:
+def _print(report: CheckReport, source: str) -> None:
     from rich.table import Table
     from rich.text import Text
 

@@ -6,6 +6,7 @@ from casi.plugins.protocols import (
     ScoreAnswer,
     Scorer,
     TableEvaluator,
+    TryAgain,
     TryLater,
 )
 from casi.plugins.serving import serve
@@ -16,6 +17,7 @@ __all__ = [
     "ScoreAnswer",
     "Scorer",
     "TableEvaluator",
+    "TryAgain",
     "TryLater",
     "serve",
 ]

@@ -6,60 +6,61 @@ import contextlib
 import math
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 import requests
 from requests.adapters import HTTPAdapter
-from urllib3.exceptions import InvalidHeader
+from urllib3.exceptions import ConnectTimeoutError, InvalidHeader, ProxyError
 from urllib3.util import Retry
 
 from casi.errors import CasiError
-from casi.evaluators.throttle import Throttle
-from casi.plugins.protocols import TryLater
+from casi.plugins.protocols import LONGEST_WAIT_SECONDS, TryAgain, TryLater
 from casi.plugins.redaction import redact
 from casi.transport.credentials import check_token, is_loopback
 
-Reply = TypeVar("Reply")
-
 CONNECTION_SETTINGS = (
     "api_key_env",
+    "api_key_header",
     "concurrency",
     "insecure",
     "requests_per_second",
     "timeout",
     "tls_ca",
 )
-RESTART_SECONDS = 120.0  # an endpoint that has worked may be away this long before groups fail
+UNVERSIONED_TTL = 600  # seconds; the weights behind a URL can change with no sign
+PATIENCE_SECONDS = 120.0  # with an endpoint that is away, or that refuses only its largest request
 
 _MAX_REPLY_BYTES = 64 * 2**20
-_AWAY = {502, 503, 529}
-# A 429 is never retried here. The server waits, for all groups at once, and charges nothing.
-_RETRY = Retry(
-    total=2,
-    backoff_factor=0.5,
-    allowed_methods=["POST"],
-    status_forcelist=[408, 500, 504],
-    respect_retry_after_header=False,
-    raise_on_status=False,
-)
+_LONGEST_PACING_SECONDS = 10.0  # a longer wait is left to the server, or the batch could time out
 _API_ROOT = re.compile(r"/(v\d+\w*|api|openai)$")
 _SECRET_NAME = re.compile(r"key|token|secret|password|sig|auth", re.IGNORECASE)
+# Fields that casi can do without, and the words in which endpoints refuse a field.
+_OPTIONAL_FIELDS = ("temperature", "top_n")
+_UNSUPPORTED = re.compile(r"support|only|deprecat|unknown|not permitted", re.IGNORECASE)
+_VLLM_TOO_LONG = re.compile(r"maximum context length is (\d+) tokens")
 
 
 class Endpoint:
-    """`route` is the usual path, such as /v1/rerank. It completes a URL that names only the API."""
+    """Sends each request once. Only the server sends one again, so that it can count and charge it.
+
+    `route` is the usual path, such as /v1/rerank. It completes a URL that names only the API.
+    `request` holds the user's own fields, which are laid over each request. None removes a field.
+    """
 
     def __init__(
         self,
         url: str,
         route: str,
+        request: Mapping[str, Any] | None = None,
         *,
         api_key_env: str | None = None,
+        api_key_header: str | None = None,
         insecure: bool = False,
         tls_ca: str | None = None,
         timeout: float = 60.0,
@@ -72,6 +73,7 @@ class Endpoint:
             raise CasiError("`requests_per_second` must be above 0")
         self.concurrency = concurrency
         self._url = _complete(url, route)
+        self._fields = dict(request or {})
         self._key = _read_key(api_key_env)
         self._timeout = timeout
         local = is_loopback(urlsplit(self._url).hostname or "")
@@ -82,24 +84,29 @@ class Endpoint:
             )
         self._session = _session(self._url, concurrency, tls_ca, use_proxy=not local)
         if self._key:
-            self._session.headers["Authorization"] = f"Bearer {self._key}"
+            value = self._key if api_key_header else f"Bearer {self._key}"
+            self._session.headers[api_key_header or "Authorization"] = value
         self._threads = ThreadPoolExecutor(concurrency, "casi-http")
-        self._throttle = Throttle(concurrency, requests_per_second)
+        self._gap = 1 / requests_per_second if requests_per_second else 0.0
+        self._pacing = threading.Lock()
+        self._next_start = self._closed_until = -math.inf
         self._away_since = math.inf
-        self._has_worked = False
+        self._largest_served = 0
+        """In bytes, and 0 until the endpoint has worked."""
+        self._oversized_since: dict[int, float] = {}
+        """By their hashes, when requests that are larger than that were first refused."""
 
-    def post_all(
-        self, bodies: Sequence[Mapping[str, Any]], reply: type[Reply]
-    ) -> list[Reply | Exception]:
-        """Each request's reply, or what went wrong. After one is turned away, no more are sent."""
-        refusals, begun = self._throttle.refusals, time.monotonic()
+    def post_all(self, bodies: Sequence[Mapping[str, Any]], reply: Any) -> list[Any]:
+        """Each request's `reply`, or its exception. After one is turned away, no more are sent."""
+        begun = time.monotonic()
 
-        def post(body: Mapping[str, Any]) -> Reply | Exception:
+        def post(body: Mapping[str, Any]) -> Any:
             try:
-                with self._throttle.turn(refusals, begun):
-                    return msgspec.json.decode(self._post(body), type=reply)
+                self._take_turn(begun)
+                return msgspec.json.decode(self._post(body), type=reply)
             except (msgspec.DecodeError, UnicodeError) as error:
-                return CasiError(f"the endpoint's reply cannot be read: {self.quote(str(error))}")
+                kind = CasiError if isinstance(error, msgspec.ValidationError) else TryAgain
+                return kind(f"the endpoint's reply cannot be read: {self.quote(str(error))}")
             except (CasiError, TryLater) as error:
                 return error
 
@@ -109,11 +116,25 @@ class Endpoint:
         """The start of some text from the endpoint, which may have echoed the key."""
         return " ".join(redact(text, [self._key or ""])[:2000].split())[:300]
 
+    def _take_turn(self, begun: float) -> None:
+        """Spaces the requests evenly. `begun` is when this one's batch began."""
+        with self._pacing:
+            wait = max(self._next_start - time.monotonic(), 0)
+            if wait and self._next_start > begun + _LONGEST_PACING_SECONDS:
+                raise TryLater(wait, "`requests_per_second` holds them back")
+            if begun > self._closed_until:
+                time.sleep(wait)
+            if begun <= self._closed_until:
+                raise TryLater(self._closed_until - time.monotonic())
+            self._next_start = time.monotonic() + self._gap
+
     def _post(self, body: Mapping[str, Any]) -> bytes:
+        body = {name: each for name, each in {**body, **self._fields}.items() if each is not None}
+        request, begun = msgspec.json.encode(body), time.monotonic()
         try:
             with self._session.post(
                 self._url,
-                msgspec.json.encode(body),
+                request,
                 timeout=(min(self._timeout, 10), self._timeout),
                 allow_redirects=False,  # they could take the texts and the key anywhere
                 stream=True,
@@ -121,32 +142,74 @@ class Endpoint:
                 content = _content(response)
         except requests.RequestException as error:
             cause = getattr(error.args[0] if error.args else None, "reason", error)
-            failure = CasiError(f"no reply from the endpoint: {self.quote(str(cause))}")
-            # A request that timed out was worked on, and may be what the endpoint cannot do.
-            lasting = isinstance(error, requests.exceptions.SSLError) or "Read timed" in str(cause)
-            raise (failure if lasting else self._while_away(failure)) from None
-        if response.status_code != 200:
-            raise self._refusal(response, content.decode(errors="replace"))
-        self._has_worked, self._away_since = True, math.inf
-        return content
+            words = f"no reply from the endpoint: {self.quote(str(cause))}"
+            if isinstance(cause, ConnectTimeoutError | ProxyError):  # which covers a refusal too
+                raise self._while_away(words) from None
+            is_lasting = (
+                isinstance(error, requests.exceptions.SSLError) and not self._largest_served
+            )
+            raise (CasiError if is_lasting else TryAgain)(words) from None
+        status = response.status_code
+        if status == 200:
+            self._largest_served = max(self._largest_served, len(request))
+            self._away_since = math.inf
+            return content
 
-    def _refusal(self, response: requests.Response, text: str) -> Exception:
-        status, wait = response.status_code, _retry_after(response.headers)
-        # OpenAI answers an empty account with a 429 too, and no wait will fill it.
-        if (status == 429 and "insufficient_quota" not in text) or (status in _AWAY and wait):
-            return TryLater(wait)
+        text, wait = content.decode(errors="replace"), _retry_after(response.headers)
+        words = f"the endpoint answered {status}: {self.quote(text)}"
+        if status == 429 or (status in (503, 529) and wait):
+            raise self._rate_limit(request, text, words, wait)
+        if status in (502, 503, 529):
+            # A proxy may have passed on what was sent before the endpoint was seen to be away.
+            was_passed_on = status == 502 and begun < self._away_since
+            away = self._while_away(words)
+            raise TryAgain(words) if was_passed_on else away
+        if status == 408 or status >= 500:
+            raise TryAgain(words)
+        if status in (400, 422) and self._adapt(body, text):
+            raise TryLater(0, words)
         if status in (401, 403):  # such a reply may quote part of the key
-            text = "it refused the key" if self._key else "name its key's variable in `api_key_env`"
+            words = (
+                "it refused the key" if self._key else "name its key's variable in `api_key_env`"
+            )
         elif response.is_redirect:
-            text = "redirects are not followed; give the final URL"
-        failure = CasiError(f"the endpoint answered {status}: {self.quote(text)}")
-        return self._while_away(failure) if status in _AWAY else failure
+            words = "redirects are not followed; give the final URL"
+        else:
+            raise CasiError(words)
+        raise CasiError(f"the endpoint answered {status}: {words}")
 
-    def _while_away(self, failure: CasiError) -> Exception:
+    def _rate_limit(self, request: bytes, text: str, words: str, wait: float | None) -> Exception:
+        """Vendors also answer 429 to an empty account, and to a request over a minute's tokens."""
+        # DashScope's ordinary throttle has the code of OpenAI's empty account, but its own link.
+        is_empty = "insufficient_quota" in text and "#token-limit" not in text
+        # To a request that is too large, Azure says to retry in a day.
+        if is_empty or "Request too large" in text or (wait or 0) > LONGEST_WAIT_SECONDS:
+            return CasiError(words)
+        now = time.monotonic()
+        if len(request) <= self._largest_served:
+            self._oversized_since.clear()  # size is not the reason, then
+        elif now - self._oversized_since.setdefault(hash(request), now) > PATIENCE_SECONDS:
+            return CasiError(f"{words}. It has served no request as large")
+        elif len(request) > 2 * self._largest_served > 0:
+            return TryLater(wait or None, words, alone=True)
+        self._closed_until = max(self._closed_until, now + (wait or 0))
+        return TryLater(wait, words)
+
+    def _while_away(self, words: str) -> Exception:
         """A restart is waited out. A wrong URL, which never worked, is reported at once."""
         self._away_since = min(self._away_since, time.monotonic())
-        patient = self._has_worked and time.monotonic() - self._away_since < RESTART_SECONDS
-        return TryLater() if patient else failure
+        patient = self._largest_served and time.monotonic() - self._away_since < PATIENCE_SECONDS
+        return TryLater(None, words) if patient else CasiError(words)
+
+    def _adapt(self, refused: Mapping[str, Any], text: str) -> bool:
+        """Changes later requests as a refusal asks, if it can. The user's own fields stand."""
+        changes: dict[str, Any] = {}
+        if _UNSUPPORTED.search(text):
+            changes = {name: None for name in _OPTIONAL_FIELDS if name in text}
+        if "documents" in refused and (too_long := _VLLM_TOO_LONG.search(text)):
+            changes["truncate_prompt_tokens"] = int(too_long[1])  # as other vendors do unasked
+        self._fields = changes | self._fields
+        return any(refused.get(name) != self._fields[name] for name in changes)
 
 
 def _complete(url: str, route: str) -> str:
@@ -182,7 +245,7 @@ def _session(url: str, size: int, tls_ca: str | None, *, use_proxy: bool) -> req
     session.verify = usual["verify"]
     session.proxies = usual["proxies"] if use_proxy else {}
     session.headers["Content-Type"] = "application/json"
-    session.mount(url, HTTPAdapter(pool_maxsize=size, max_retries=_RETRY))
+    session.mount(url, HTTPAdapter(pool_maxsize=size))
     return session
 
 
@@ -200,14 +263,9 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
     readers: list[Callable[[], float]] = [
         lambda: float(headers["Retry-After-Ms"]) / 1000,
         lambda: float(headers["Retry-After"]),
-        lambda: _RETRY.parse_retry_after(headers["Retry-After"]),
+        lambda: Retry().parse_retry_after(headers["Retry-After"]),
     ]
     for read in readers:
         with contextlib.suppress(KeyError, ValueError, OverflowError, InvalidHeader):
             return read()
     return None
-
-
-def with_extras(body: Mapping[str, Any], extras: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A request with the user's own fields laid over it. None removes a field."""
-    return {name: value for name, value in {**body, **(extras or {})}.items() if value is not None}

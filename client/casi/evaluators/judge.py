@@ -12,7 +12,8 @@ from typing import Annotated, Any
 import msgspec
 
 from casi.errors import CasiError
-from casi.evaluators.endpoint import CONNECTION_SETTINGS, Endpoint, with_extras
+from casi.evaluators.endpoint import CONNECTION_SETTINGS, UNVERSIONED_TTL, Endpoint
+from casi.plugins.protocols import TryAgain
 from casi.pools import Pool
 
 DEFAULT_PROMPT = """\
@@ -33,9 +34,20 @@ _OPENS_A_TOKEN = re.compile(r"<(?![\s\d=])|\[(?=/?[A-Za-z_]+\])")
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
+class _ContentPart(msgspec.Struct):
+    type: str = "text"
+    text: str | None = None
+
+
 class _Message(msgspec.Struct):
-    content: str | None = None
+    content: str | list[_ContentPart] | None = None
     refusal: str | None = None
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            return "".join(part.text or "" for part in self.content if part.type == "text")
+        return self.content or ""
 
 
 class _Choice(msgspec.Struct):
@@ -43,7 +55,7 @@ class _Choice(msgspec.Struct):
     finish_reason: str | None = None
 
 
-class _Reply(msgspec.Struct):
+class _Completion(msgspec.Struct):
     choices: Annotated[list[_Choice], msgspec.Meta(min_length=1)]
 
 
@@ -52,7 +64,7 @@ class _Verdict(msgspec.Struct):
 
 
 class JudgeEvaluator:
-    """A pool is worth the score, from 0 to `max_score`, that the model gives its first `depth`.
+    """A pool is worth the score, from 0 to `max_score`, that the model gives its passages.
 
     `prompt` holds `$passages`, and may hold `$query` and any name of the group's context. Each is
     filled in as JSON, so that no text can pass for the prompt's own words.
@@ -69,7 +81,7 @@ class JudgeEvaluator:
         version: str | None = None,
         prompt: str = DEFAULT_PROMPT,
         max_score: float = 10,
-        depth: int | None = 10,
+        depth: int | None = None,
         request: Mapping[str, Any] | None = None,
         **connection: Any,
     ) -> None:
@@ -78,10 +90,10 @@ class JudgeEvaluator:
         self._names = _placeholders(prompt)
         self._prompt = Template(prompt)
         self._max_score = max_score
-        usual = {"model": model, "temperature": 0, "response_format": _score_format(max_score)}
-        self._body = with_extras(usual, request)
-        self._endpoint = Endpoint(url, "/v1/chat/completions", **connection)
+        self._body = {"model": model, "temperature": 0, "response_format": _score_format(max_score)}
+        self._endpoint = Endpoint(url, "/v1/chat/completions", request, **connection)
         self.version = version or model or "default"
+        self.cache_ttl = None if version else UNVERSIONED_TTL
         self.depth = depth
         self.uses_query = "query" in self._names
         self.uses_context = bool(self._names - {"query", "passages"})
@@ -91,7 +103,7 @@ class JudgeEvaluator:
     def evaluate(self, pools: list[Pool]) -> list[float | Exception]:
         bodies = [self._request(pool) for pool in pools]
         sent = [body for body in bodies if not isinstance(body, CasiError)]
-        replies = iter(self._endpoint.post_all(sent, _Reply))
+        replies = iter(self._endpoint.post_all(sent, _Completion))
         return [b if isinstance(b, CasiError) else self._score(next(replies)) for b in bodies]
 
     def _request(self, pool: Pool) -> dict[str, Any] | CasiError:
@@ -111,22 +123,24 @@ class JudgeEvaluator:
         ]
         return self._body | {"messages": messages}
 
-    def _score(self, reply: _Reply | Exception) -> float | Exception:
+    def _score(self, reply: _Completion | Exception) -> float | Exception:
         if isinstance(reply, Exception):
             return reply
         choice = reply.choices[0]
-        if choice.message.refusal or choice.finish_reason in ("length", "content_filter"):
+        if choice.finish_reason in ("length", "abort"):
+            return TryAgain(f"the judge was cut off: its finish_reason is {choice.finish_reason}")
+        if choice.message.refusal or choice.finish_reason == "content_filter":
             cause = choice.message.refusal or f"its finish_reason is {choice.finish_reason}"
             return CasiError(f"the judge gave no score: {self._endpoint.quote(cause)}")
         # A server that ignores response_format may leave the reasoning in, or fence the JSON.
-        text = (choice.message.content or "").rpartition("</think>")[2].strip()
+        text = choice.message.text.rpartition("</think>")[2].strip()
         fenced = _FENCED.fullmatch(text)
         try:
             score = msgspec.json.decode(fenced[1] if fenced else text, type=_Verdict).score
         except msgspec.DecodeError:
-            return CasiError(f"the judge's reply has no JSON score: {self._endpoint.quote(text)!r}")
+            return TryAgain(f"the judge's reply has no JSON score: {self._endpoint.quote(text)!r}")
         if not 0 <= score <= self._max_score:
-            return CasiError(f"the judge's score, {score:g}, is not from 0 to {self._max_score}")
+            return TryAgain(f"the judge's score, {score:g}, is not from 0 to {self._max_score}")
         return score
 
 

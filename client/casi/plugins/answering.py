@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from casi.errors import CasiError
 from casi.plugins import arguments
@@ -26,7 +26,7 @@ from casi.plugins.calls import (
     turned_away,
 )
 from casi.plugins.loading import Plugin
-from casi.plugins.protocols import TryLater
+from casi.plugins.protocols import TryAgain, TryLater
 from casi.v1 import evaluator_pb2 as pb
 
 _PLAIN_FLOATS = frozenset({float, np.float64})
@@ -34,16 +34,19 @@ _PLAIN_NUMBERS = _PLAIN_FLOATS | {int, np.float32}
 
 
 def answer(plugin: Plugin, batch: Sequence[Calls], version: str) -> tuple[Answers, pb.Declaration]:
-    """The answers, and who gave them. They are void unless the declaration is of `version`."""
-    declaration = plugin.declaration
+    """The answers, and who gave them. They are void unless the declaration is of `version`.
+
+    A version can be costly to read, so it is read once, afterwards, when it vouches for them.
+    """
     count = sum(map(len, batch))
-    if declaration.version != version or not count:
-        return turned_away(count, None), declaration
+    is_stale = version != plugin.declaration.version and version != plugin.identify().version
+    if is_stale or not count:
+        return turned_away(count, TryLater()), plugin.declaration
     try:
         answers = _ANSWERERS[plugin.method_name](plugin, batch)
-    except TryLater as refusal:
-        answers = turned_away(count, refusal.retry_after)
-    return answers, plugin.declaration
+    except (TryLater, TryAgain) as error:
+        answers = _all_failed(plugin, error, count)
+    return answers, plugin.identify()
 
 
 def _evaluate(plugin: Plugin, batch: Sequence[PoolCalls]) -> Answers:
@@ -58,11 +61,10 @@ def _evaluate_tables(plugin: Plugin, batch: Sequence[PoolCalls]) -> Answers:
         try:
             parts.append(_evaluate_table(plugin, calls))
         except TryLater as refusal:
-            parts.append(turned_away(sum(map(len, batch[index:])), refusal.retry_after))
+            parts.append(_all_failed(plugin, refusal, sum(map(len, batch[index:]))))
             break
         except Exception as error:
-            errors = dict.fromkeys(range(len(calls)), f"failed: {plugin.explain(error)}")
-            parts.append(Answers(np.zeros((len(calls), 2)), errors))
+            parts.append(_all_failed(plugin, error, len(calls)))
     return join_answers(parts)
 
 
@@ -70,17 +72,14 @@ def _score(plugin: Plugin, batch: Sequence[Any]) -> Answers:
     candidates = [each for table in batch for each in arguments.candidates_of(table)]
     count = len(candidates)
     returned = _listed(plugin.call(candidates), count)
-    provided = [plugin.as_loaded.provides_rank_score, plugin.as_loaded.provides_value]
+    provided = [plugin.declaration.provides_rank_score, plugin.declaration.provides_value]
     rows = np.zeros((count, 2))
     if _PLAIN_NUMBERS.issuperset(map(type, returned)):
         rows[:, provided] = np.array(returned, float)[:, None]
         return Answers(rows)
     names = list(itertools.compress(SCORE_COLUMNS, provided))
-    scores, errors, deferred = _read_each(
-        plugin, returned, _scores, [names] * count, [0.0] * len(names)
-    )
-    rows[:, provided] = scores
-    return Answers(rows, errors, deferred)
+    rows[:, provided], failures = _read_each(returned, _scores, [names] * count, [0.0] * len(names))
+    return _with_failures(plugin, rows, failures)
 
 
 _ANSWERERS: Mapping[str, Callable[[Plugin, Any], Answers]] = {
@@ -90,8 +89,25 @@ _ANSWERERS: Mapping[str, Callable[[Plugin, Any], Answers]] = {
 }
 
 
+def _all_failed(plugin: Plugin, error: Exception, count: int) -> Answers:
+    return _with_failures(plugin, np.zeros((count, 2)), dict.fromkeys(range(count), error))
+
+
+def _with_failures(
+    plugin: Plugin, rows: NDArray[np.float64], failures: Mapping[int, BaseException]
+) -> Answers:
+    errors, deferred = {}, {}
+    for row, error in failures.items():
+        if isinstance(error, TryLater):
+            deferred[row] = TryLater(error.retry_after, plugin.quote(error.reason), error.alone)
+        else:
+            errors[row] = f"failed: {plugin.explain(error)}"
+    retriable = frozenset(row for row in errors if isinstance(failures[row], TryAgain))
+    return Answers(rows, errors, deferred, retriable)
+
+
 def _listed(returned: Any, count: int) -> list[Any]:
-    if isinstance(returned, TryLater):
+    if isinstance(returned, TryLater | TryAgain):
         raise returned
     if isinstance(returned, Mapping | str | bytes) or not hasattr(returned, "__iter__"):
         raise CasiError(f"returned {type(returned).__name__}, not a list of answers")
@@ -105,35 +121,34 @@ def _listed(returned: Any, count: int) -> list[Any]:
 
 
 def _read_each(
-    plugin: Plugin,
-    returned: list[Any],
-    read: Callable[[Any, Any], Any],
-    details: Sequence[Any],
-    blank: Any,
-) -> tuple[list[Any], dict[int, str], dict[int, float | None]]:
-    """What `read` makes of each answer, with `blank` for those that failed or were turned away."""
-    results, errors, deferred = [blank] * len(returned), {}, {}
+    returned: list[Any], read: Callable[[Any, Any], Any], details: Sequence[Any], blank: Any
+) -> tuple[list[Any], dict[int, BaseException]]:
+    """What `read` makes of each answer, with `blank` for those that failed, and their failures."""
+    results, failures = [blank] * len(returned), {}
     for row, (each, detail) in enumerate(zip(returned, details, strict=True)):
-        if isinstance(each, TryLater):
-            deferred[row] = each.retry_after
-        elif isinstance(each, BaseException):
-            errors[row] = f"failed: {plugin.explain(each)}"
-        else:
-            try:
-                results[row] = read(each, detail)
-            except Exception as error:
-                errors[row] = f"failed: {plugin.explain(error)}"
-    return results, errors, deferred
+        if isinstance(each, BaseException):
+            failures[row] = each
+            continue
+        try:
+            results[row] = read(each, detail)
+        except Exception as error:
+            failures[row] = error
+    return results, failures
 
 
 def _pool_answers(plugin: Plugin, returned: list[Any], pools: list[LazyPool]) -> Answers:
-    outcomes, errors, deferred = _read_each(plugin, returned, _total_or_gains, pools, 0.0)
-    return Answers(pool_rows(outcomes), errors, deferred)
+    if _PLAIN_FLOATS.issuperset(map(type, returned)):
+        return _totals(returned)
+    outcomes, failures = _read_each(returned, _total_or_gains, pools, 0.0)
+    return _with_failures(plugin, pool_rows(outcomes), failures)
+
+
+def _totals(totals: ArrayLike) -> Answers:
+    totals = np.asarray(totals, float)
+    return Answers(np.column_stack([totals, np.zeros(len(totals))]))
 
 
 def _total_or_gains(returned: Any, pool: LazyPool) -> float | list[float]:
-    if type(returned) in _PLAIN_NUMBERS:
-        return float(returned)
     if type(returned) is not dict and not isinstance(returned, Mapping):
         return _number(returned, "a total, a dict of gains by key, or an exception")
     gains = list(returned.values())
@@ -167,7 +182,7 @@ def _evaluate_table(plugin: Plugin, calls: PoolCalls) -> Answers:
         return _pool_answers(plugin, _listed(returned, len(calls)), arguments.pools_of(calls))
     array = _floats(returned)
     if array.shape == (len(calls),):
-        return Answers(np.column_stack([array, np.zeros(len(calls))]))
+        return _totals(array)
     occupied = arguments.occupied(calls)
     if array.shape != occupied.shape:
         raise CasiError(

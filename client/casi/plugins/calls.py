@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from casi.plugins.protocols import TryLater
+
 SCORE_COLUMNS = ("rank_score", "value")
 
 
@@ -72,14 +74,16 @@ class Answers:
     """
     errors: Mapping[int, str] = field(default_factory=dict)
     """Why a call failed, by its row, which is then ignored. The words follow the plug-in's name."""
-    deferred: Mapping[int, float | None] = field(default_factory=dict)
-    """The calls that were turned away unanswered, with the seconds to wait if those were stated."""
+    deferred: Mapping[int, TryLater] = field(default_factory=dict)
+    """The calls that were turned away, and so not made."""
+    retriable: frozenset[int] = frozenset()
+    """The rows of `errors` that may succeed if they are made again."""
     seconds: float = 0.0
     """How long the batch was worked on, without its wait for a turn. A runner sets it."""
 
 
-def turned_away(count: int, retry_after: float | None) -> Answers:
-    return Answers(np.zeros((count, 2)), deferred=dict.fromkeys(range(count), retry_after))
+def turned_away(count: int, refusal: TryLater) -> Answers:
+    return Answers(np.zeros((count, 2)), deferred=dict.fromkeys(range(count), refusal))
 
 
 def join_answers(parts: Sequence[Answers]) -> Answers:
@@ -89,14 +93,16 @@ def join_answers(parts: Sequence[Answers]) -> Answers:
     shapes = np.array([part.numbers.shape for part in parts])
     numbers = np.zeros((shapes[:, 0].sum(), shapes[:, 1].max()))
     errors: dict[int, str] = {}
-    deferred: dict[int, float | None] = {}
+    deferred: dict[int, TryLater] = {}
+    retriable: frozenset[int] = frozenset()
     start = 0
     for part, (count, width) in zip(parts, shapes.tolist(), strict=True):
         numbers[start : start + count, :width] = part.numbers
         errors |= {start + row: error for row, error in part.errors.items()}
-        deferred |= {start + row: seconds for row, seconds in part.deferred.items()}
+        deferred |= {start + row: refusal for row, refusal in part.deferred.items()}
+        retriable |= {start + row for row in part.retriable}
         start += count
-    return Answers(numbers, errors, deferred, sum(part.seconds for part in parts))
+    return Answers(numbers, errors, deferred, retriable)
 
 
 def pool_rows(outcomes: Sequence[float | list[float]] | NDArray[np.float64]) -> NDArray[np.float64]:

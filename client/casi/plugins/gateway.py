@@ -93,7 +93,7 @@ class Gateway:
 
 
 async def serve(descriptor: int, orders: Mapping[str, Any]) -> None:
-    link = Link(socket.socket(fileno=descriptor), timeout=None)
+    link = Link(socket.socket(fileno=descriptor))
     # If the plug-in dies, its callers must see their connections drop, as with any other server.
     link.reading.add_done_callback(lambda reading: reading.cancelled() or os._exit(1))
     stop = asyncio.Event()

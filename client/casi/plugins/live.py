@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import socket
 import threading
 from collections.abc import Mapping
@@ -13,20 +12,34 @@ from casi.plugins.host import Host
 from casi.plugins.loading import Kind, load
 
 
-def start(
-    target: object,
-    settings: Mapping[str, Any],
-    kind: Kind,
-    *,
-    name: str,
-    concurrency: int,
-    loop: asyncio.AbstractEventLoop | None,
-) -> socket.socket:
-    """The server's end of the link. The plug-in's threads end once it is closed everywhere."""
-    plugin = dataclasses.replace(load(target, settings, kind), loop=loop)
-    plugin.as_loaded.revision += name  # two objects of one class may answer differently
-    plugin.as_loaded.version_changes = True
-    ours, theirs = socket.socketpair()
-    host = Host(plugin, ours)
-    threading.Thread(target=host.run, args=[concurrency], name="casi-plug-in", daemon=True).start()
-    return theirs
+class LivePlugin:
+    """Loaded once, for any number of servers in turn."""
+
+    def __init__(
+        self,
+        target: object,
+        settings: Mapping[str, Any],
+        kind: Kind,
+        *,
+        name: str,
+        concurrency: int,
+        loop: asyncio.AbstractEventLoop | None,
+    ) -> None:
+        self._concurrency = concurrency
+        self._plugin = plugin = load(target, settings, kind)
+        plugin.loop = loop
+        plugin.declaration.revision += name  # two objects of one class may answer differently
+        plugin.declaration.version_changes = True
+
+    def connect(self) -> socket.socket:
+        """The server's end of a new link, whose threads end once that is closed everywhere."""
+        ours, theirs = socket.socketpair()
+        run = Host(self._plugin, ours).run
+        threading.Thread(
+            target=run, args=[self._concurrency], name="casi-plug-in", daemon=True
+        ).start()
+        return theirs
+
+
+def start(*arguments: Any, **more: Any) -> socket.socket:
+    return LivePlugin(*arguments, **more).connect()

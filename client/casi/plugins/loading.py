@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import functools
 import hashlib
 import inspect
@@ -20,8 +21,7 @@ from typing import Any, Literal
 
 from casi.errors import CasiError
 from casi.plugins.calls import SCORE_COLUMNS
-from casi.plugins.failures import explain
-from casi.plugins.redaction import secrets_in, without_secrets
+from casi.plugins.redaction import explain, quote, secrets_in, without_secrets
 from casi.plugins.sources import Sources
 from casi.v1 import evaluator_pb2 as pb
 
@@ -43,26 +43,26 @@ _METHODS: dict[Kind, tuple[str, ...]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plugin:
     instance: object
     method_name: str
     method: Callable[[Any], Any]
-    as_loaded: pb.Declaration
+    declaration: pb.Declaration
+    """With the version as it was last read."""
     secrets: Collection[str] = field(repr=False)
     loop: asyncio.AbstractEventLoop | None = None
     """Runs an async plug-in, while it is running itself."""
 
-    @property
-    def declaration(self) -> pb.Declaration:
-        """With the version as it now stands."""
-        declaration = pb.Declaration()
-        declaration.CopyFrom(self.as_loaded)
-        version = getattr(self.instance, "version", None)
-        if not isinstance(version, str | numbers.Integral | None) or version == "":
-            raise CasiError(f"`version` must be {_VERSION}, not {version!r}")
+    def identify(self) -> pb.Declaration:
+        """Reads the version."""
+        version = _declared(self.instance, "version", str | numbers.Integral | None, _VERSION, None)
+        if version == "":
+            raise CasiError(f"`version` must be {_VERSION}, not ''")
+        declaration = copy.copy(self.declaration)  # another thread may be sending the last one
         declaration.version = "" if version is None else str(version)
         declaration.unversioned = version is None
+        self.declaration = declaration
         return declaration
 
     def call(self, argument: object) -> Any:
@@ -71,46 +71,46 @@ class Plugin:
     def explain(self, error: BaseException) -> str:
         return explain(error, self.secrets)
 
+    def quote(self, text: str) -> str:
+        return quote(text, self.secrets)
+
 
 def load(target: object, settings: Mapping[str, Any], kind: Kind | None = None) -> Plugin:
     """Builds the plug-in that `target` names or is. Without `kind`, its methods decide."""
+    factory, name, instance = target, _name_of(target), None
     try:
-        plugin = _load(target, settings, kind)
-        if plugin.declaration.unversioned and isinstance(target, str):
+        with Sources() as sources:
+            if isinstance(target, str):
+                spec, settings = _expand(target, settings)
+                factory, name = _find(spec, sources)
+            is_function = not settings and _is_function_of_a_batch(target)
+            instance = factory if is_function else _build(factory, settings)
+        plugin = _plugin_of(instance, name, kind, is_function)
+        secret_names = _names(instance, "secret_settings")
+        decisive = without_secrets(settings, secret_names | _names(instance, "operating_settings"))
+        plugin.secrets = list(secrets_in(settings, secret_names))
+        plugin.declaration.revision = _revision(name, decisive, sources.digests(factory, instance))
+        plugin.declaration.version_changes |= instance is target
+        if plugin.identify().unversioned and isinstance(target, str):
             raise CasiError(f"`version` must be {_VERSION}, not None")
     except (Exception, SystemExit) as error:
-        cause = explain(error, list(secrets_in(settings)))
-        title = target if isinstance(target, str) else _name_of(target)
+        names = getattr(factory if instance is None else instance, "secret_settings", ())
+        cause = explain(
+            error, list(secrets_in(settings, names if isinstance(names, Collection) else ()))
+        )
+        title = target if isinstance(target, str) else name
         raise CasiError(f"cannot load {_SECRET_PARTS_OF_A_URL.sub('', title)}: {cause}") from error
     return plugin
 
 
-def _load(target: object, settings: Mapping[str, Any], kind: Kind | None) -> Plugin:
-    with Sources() as sources:
-        if isinstance(target, str):
-            spec, settings = _expand(target, settings)
-            factory, name = _find(spec, sources)
-        else:
-            factory, name = target, _name_of(target)
-        function = not settings and _is_function_of_a_batch(target)
-        instance = factory if function else _build(factory, settings)
-
+def _plugin_of(instance: Any, name: str, kind: Kind | None, is_function: bool) -> Plugin:
     kind = kind or ("scorer" if _is_scorer(instance) else "evaluator")
-    if function:
+    if is_function:
         method_name = name if name in _METHODS[kind] else _METHODS[kind][-1]
     else:
         method_name = _method_name(instance, kind)
-    method: Any = instance if function else getattr(instance, method_name)
-
-    secret_names = _names(instance, "secret_settings", "a list of names", ())
-    operating_names = _names(instance, "operating_settings", "a list of names", ())
-    decisive = without_secrets(settings, secret_names | operating_names)
-    declaration = _declare(instance, kind, name, function)
-    declaration.revision = _revision(name, decisive, sources.digests(factory, instance))
-    computed = isinstance(inspect.getattr_static(instance, "version", None), property)
-    declaration.version_changes = computed or instance is target
-    secrets = list(secrets_in(settings, secret_names))
-    return Plugin(instance, method_name, method, declaration, secrets)
+    method = instance if is_function else getattr(instance, method_name)
+    return Plugin(instance, method_name, method, _declare(instance, kind, name, is_function), ())
 
 
 def _expand(spec: str, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -200,7 +200,9 @@ def _declared(instance: object, attribute: str, kinds: Any, expected: str, defau
     return value
 
 
-def _names(instance: object, attribute: str, expected: str, default: object) -> set[str]:
+def _names(
+    instance: object, attribute: str, expected: str = "a list of names", default: object = ()
+) -> set[str]:
     names = _declared(instance, attribute, str | list | tuple | set | frozenset, expected, default)
     return {names} if isinstance(names, str) else set(names)
 
@@ -231,6 +233,8 @@ def _declare(instance: object, kind: Kind, name: str, function: bool) -> pb.Decl
         provides_rank_score="rank_score" in provides,
         provides_value="value" in provides,
         max_batch_size=limit("max_batch_size"),
+        cache_ttl_seconds=limit("cache_ttl"),
+        version_changes=isinstance(inspect.getattr_static(instance, "version", None), property),
     )
 
 

@@ -5,7 +5,6 @@ A reply that cannot be read raises a `ValueError`, worded to follow the evaluato
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,13 +18,12 @@ from casi.plugins.calls import (
     PoolCalls,
     pool_rows,
 )
-from casi.plugins.failures import MAX_MESSAGE_LENGTH
 from casi.plugins.protocols import TryLater
+from casi.plugins.redaction import MAX_MESSAGE_LENGTH
 from casi.v1 import evaluator_pb2 as pb
 from casi.wire.framing import frame
 
 _FAILED = "failed: "
-_TOO_LARGE = re.compile(r"message (larger than max|exceeds)")
 
 
 def write_calls(batch: Sequence[Calls]) -> bytes:
@@ -102,7 +100,7 @@ def write_values(
 
 def read_values(response: pb.EvaluateResponse, batch: Sequence[Any]) -> Answers:
     sizes = _sizes(batch)
-    errors, deferred = _read_exceptions(response.answers, len(sizes))
+    errors, deferred, retriable = _read_exceptions(response.answers, len(sizes))
     outcomes: list[float | list[float]] = []
     for row, (answer, size) in enumerate(zip(response.answers, sizes, strict=True)):
         kind = answer.WhichOneof("outcome")
@@ -112,7 +110,7 @@ def read_values(response: pb.EvaluateResponse, batch: Sequence[Any]) -> Answers:
             errors[row] = f"returned {len(answer.gains.values)} gains for a pool of {size}"
         usable = kind == "gains" and row not in errors
         outcomes.append(answer.gains.values[:] if usable else answer.total)
-    return Answers(pool_rows(outcomes), errors, deferred)
+    return Answers(pool_rows(outcomes), errors, deferred, retriable)
 
 
 def write_scores(answers: Answers, declaration: pb.Declaration) -> pb.ScoreResponse:
@@ -127,7 +125,7 @@ def write_scores(answers: Answers, declaration: pb.Declaration) -> pb.ScoreRespo
 
 
 def read_scores(response: pb.ScoreResponse, count: int) -> Answers:
-    errors, deferred = _read_exceptions(response.answers, count)
+    errors, deferred, retriable = _read_exceptions(response.answers, count)
     numbers = np.zeros((count, 2))
     name: Any
     for column, name in enumerate(SCORE_COLUMNS):
@@ -136,25 +134,18 @@ def read_scores(response: pb.ScoreResponse, count: int) -> Answers:
             for row in np.flatnonzero(numbers[:, column] == 0).tolist():
                 if not (response.answers[row].HasField(name) or row in deferred):
                     errors.setdefault(row, f"returned no {name}")
-    return Answers(numbers, errors, deferred)
+    return Answers(numbers, errors, deferred, retriable)
 
 
-def read_wait(refusal: pb.TryLater) -> float | None:
-    stated = refusal.HasField("retry_after_seconds")
-    return TryLater(refusal.retry_after_seconds).retry_after if stated else None
-
-
-def says_try_later(error: Any) -> bool:
-    """Of a gRPC error. Only its words tell a rate limit from a request that is too large."""
-    exhausted = error.code().name == "RESOURCE_EXHAUSTED"
-    return exhausted and not _TOO_LARGE.search(error.details() or "")
-
-
-def pushback(error: Any) -> float | None:
-    milliseconds = str(
-        dict(tuple(error.trailing_metadata() or ())).get("grpc-retry-pushback-ms", "")
+def write_refusal(refusal: TryLater) -> pb.TryLater:
+    return pb.TryLater(
+        retry_after_seconds=refusal.retry_after, reason=refusal.reason, alone=refusal.alone
     )
-    return TryLater(int(milliseconds) / 1000).retry_after if milliseconds.isdecimal() else None
+
+
+def read_refusal(message: pb.TryLater) -> TryLater:
+    seconds = message.retry_after_seconds if message.HasField("retry_after_seconds") else None
+    return TryLater(seconds, message.reason[:MAX_MESSAGE_LENGTH], message.alone)
 
 
 def _sizes(batch: Sequence[PoolCalls]) -> list[int]:
@@ -165,14 +156,15 @@ def _write_exceptions(answers: Answers, messages: Sequence[pb.Answer | pb.Score]
     for row, error in answers.errors.items():
         messages[row].Clear()
         messages[row].error = error.removeprefix(_FAILED)
-    for row, seconds in answers.deferred.items():
+        messages[row].retriable = row in answers.retriable
+    for row, refusal in answers.deferred.items():
         messages[row].Clear()
-        messages[row].try_later.CopyFrom(pb.TryLater(retry_after_seconds=seconds))
+        messages[row].try_later.CopyFrom(write_refusal(refusal))
 
 
 def _read_exceptions(
     messages: Sequence[pb.Answer | pb.Score], count: int
-) -> tuple[dict[int, str], dict[int, float | None]]:
+) -> tuple[dict[int, str], dict[int, TryLater], frozenset[int]]:
     if len(messages) != count:
         raise ValueError(f"returned {len(messages)} answers for a batch of {count}")
     errors, deferred = {}, {}
@@ -180,5 +172,5 @@ def _read_exceptions(
         if message.HasField("error"):
             errors[row] = _FAILED + message.error[: 2 * MAX_MESSAGE_LENGTH]
         elif message.HasField("try_later"):
-            deferred[row] = read_wait(message.try_later)
-    return errors, deferred
+            deferred[row] = read_refusal(message.try_later)
+    return errors, deferred, frozenset(row for row in errors if messages[row].retriable)

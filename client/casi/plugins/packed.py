@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from casi.plugins.calls import Answers, Calls, CandidateTable, PoolCalls
-from casi.plugins.messages import read_wait
+from casi.plugins.messages import read_refusal, write_refusal
 from casi.v1 import evaluator_pb2 as pb
 
 Item = TypeVar("Item", str, bytes)
@@ -70,10 +70,8 @@ def write_answers(answers: Answers, declaration: pb.Declaration) -> pb.RunPacked
         numbers=_raw(answers.numbers, "<f8"),
         width=answers.numbers.shape[1],
         errors=answers.errors,
-        try_later={
-            row: pb.TryLater(retry_after_seconds=seconds)
-            for row, seconds in answers.deferred.items()
-        },
+        try_later={row: write_refusal(refusal) for row, refusal in answers.deferred.items()},
+        retriable=answers.retriable,
     )
 
 
@@ -81,10 +79,11 @@ def read_answers(response: pb.RunPackedResponse, count: int) -> Answers:
     """Raises a `ValueError`, worded to follow the plug-in's name, unless there are `count`."""
     numbers, width = response.numbers, response.width
     errors = dict(response.errors)
-    deferred = {row: read_wait(refusal) for row, refusal in response.try_later.items()}
+    deferred = {row: read_refusal(refusal) for row, refusal in response.try_later.items()}
     if width < 2 or len(numbers) != 8 * count * width or max([-1, *errors, *deferred]) >= count:
         raise ValueError(f"returned answers that do not fit a batch of {count}")
-    return Answers(np.frombuffer(numbers, "<f8").reshape(count, width).copy(), errors, deferred)
+    rows = np.frombuffer(numbers, "<f8").reshape(count, width).copy()
+    return Answers(rows, errors, deferred, frozenset(response.retriable).intersection(errors))
 
 
 def _raw(array: NDArray[Any] | None, dtype: str) -> bytes:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63\x61si/v1/evaluator.proto\x12\x07\x63\x61si.v1\"\xd1\x02\n\x0b\x44\x65\x63laration\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\x12\r\n\x05\x64\x65pth\x18\x04 \x01(\r\x12\x16\n\ttolerance\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rignores_query\x18\x06 \x01(\x08\x12\x17\n\x0fignores_context\x18\x07 \x01(\x08\x12\x1b\n\x13provides_rank_score\x18\x08 \x01(\x08\x12\x16\n\x0eprovides_value\x18\t \x01(\x08\x12\x16\n\x0emax_batch_size\x18\n \x01(\r\x12\x19\n\x11max_request_bytes\x18\x0b \x01(\r\x12\x16\n\x0e\x61\x63\x63\x65pts_packed\x18\x0c \x01(\x08\x12\x17\n\x0fversion_changes\x18\r \x01(\x08\x12\x13\n\x0bunversioned\x18\x0e \x01(\x08\x42\x0c\n\n_tolerance\"\x11\n\x0fIdentifyRequest\"=\n\x10IdentifyResponse\x12)\n\x0b\x64\x65\x63laration\x18\x01 \x01(\x0b\x32\x14.casi.v1.Declaration\"\xbd\x01\n\nCandidates\x12\r\n\x05query\x18\x01 \x01(\t\x12\x31\n\x07\x63ontext\x18\x02 \x03(\x0b\x32 .casi.v1.Candidates.ContextEntry\x12\x0c\n\x04keys\x18\x03 \x03(\t\x12\x0e\n\x06values\x18\x04 \x03(\x01\x12\r\n\x05texts\x18\x05 \x03(\t\x12\x10\n\x08payloads\x18\x06 \x03(\x0c\x1a.\n\x0c\x43ontextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"b\n\x05Pools\x12\'\n\ncandidates\x18\x01 \x01(\x0b\x32\x13.casi.v1.Candidates\x12\r\n\x05sizes\x18\x02 \x03(\r\x12\x0c\n\x04rows\x18\x03 \x03(\x07\x12\x13\n\x0brank_scores\x18\x04 \x03(\x01\"3\n\x0f\x45valuateRequest\x12 \n\x08rollouts\x18\x01 \x03(\x0b\x32\x0e.casi.v1.Pools\"_\n\x10\x45valuateResponse\x12)\n\x0b\x64\x65\x63laration\x18\x01 \x01(\x0b\x32\x14.casi.v1.Declaration\x12 \n\x07\x61nswers\x18\x02 \x03(\x0b\x32\x0f.casi.v1.Answer\"~\n\x06\x41nswer\x12\x0f\n\x05total\x18\x01 \x01(\x01H\x00\x12\x1f\n\x05gains\x18\x02 \x01(\x0b\x32\x0e.casi.v1.GainsH\x00\x12\x0f\n\x05\x65rror\x18\x03 \x01(\tH\x00\x12&\n\ttry_later\x18\x04 \x01(\x0b\x32\x11.casi.v1.TryLaterH\x00\x42\t\n\x07outcome\"D\n\x08TryLater\x12 \n\x13retry_after_seconds\x18\x01 \x01(\x01H\x00\x88\x01\x01\x42\x16\n\x14_retry_after_seconds\"\x17\n\x05Gains\x12\x0e\n\x06values\x18\x01 \x03(\x01\"5\n\x0cScoreRequest\x12%\n\x08rollouts\x18\x01 \x03(\x0b\x32\x13.casi.v1.Candidates\"[\n\rScoreResponse\x12)\n\x0b\x64\x65\x63laration\x18\x01 \x01(\x0b\x32\x14.casi.v1.Declaration\x12\x1f\n\x07\x61nswers\x18\x02 \x03(\x0b\x32\x0e.casi.v1.Score\"\x91\x01\n\x05Score\x12\x17\n\nrank_score\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05value\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05\x65rror\x18\x03 \x01(\tH\x02\x88\x01\x01\x12$\n\ttry_later\x18\x04 \x01(\x0b\x32\x11.casi.v1.TryLaterB\r\n\x0b_rank_scoreB\x08\n\x06_valueB\x08\n\x06_error\"i\n\x10RunPackedRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12#\n\x05\x63\x61lls\x18\x02 \x03(\x0b\x32\x14.casi.v1.PackedCalls\x12\r\n\x05texts\x18\x03 \x03(\t\x12\x10\n\x08payloads\x18\x04 \x03(\x0c\"\xa1\x02\n\x0bPackedCalls\x12\r\n\x05query\x18\x01 \x01(\t\x12\x32\n\x07\x63ontext\x18\x02 \x03(\x0b\x32!.casi.v1.PackedCalls.ContextEntry\x12\x0c\n\x04keys\x18\x03 \x01(\x0c\x12\x0e\n\x06values\x18\x04 \x01(\x0c\x12\x14\n\x0ctext_indexes\x18\x05 \x01(\x0c\x12\x17\n\x0fpayload_indexes\x18\x06 \x01(\x0c\x12\r\n\x05sizes\x18\x07 \x01(\x0c\x12\x0c\n\x04rows\x18\x08 \x01(\x0c\x12\x11\n\twide_rows\x18\t \x01(\x08\x12\x13\n\x0brank_scores\x18\n \x01(\x0c\x12\r\n\x05\x66used\x18\x0b \x01(\x08\x1a.\n\x0c\x43ontextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc6\x02\n\x11RunPackedResponse\x12)\n\x0b\x64\x65\x63laration\x18\x01 \x01(\x0b\x32\x14.casi.v1.Declaration\x12\x0f\n\x07numbers\x18\x02 \x01(\x0c\x12\r\n\x05width\x18\x03 \x01(\r\x12\x36\n\x06\x65rrors\x18\x04 \x03(\x0b\x32&.casi.v1.RunPackedResponse.ErrorsEntry\x12;\n\ttry_later\x18\x05 \x03(\x0b\x32(.casi.v1.RunPackedResponse.TryLaterEntry\x1a-\n\x0b\x45rrorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x42\n\rTryLaterEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.casi.v1.TryLater:\x02\x38\x01\x32\x90\x02\n\x10\x45valuatorService\x12?\n\x08Identify\x12\x18.casi.v1.IdentifyRequest\x1a\x19.casi.v1.IdentifyResponse\x12?\n\x08\x45valuate\x12\x18.casi.v1.EvaluateRequest\x1a\x19.casi.v1.EvaluateResponse\x12\x36\n\x05Score\x12\x15.casi.v1.ScoreRequest\x1a\x16.casi.v1.ScoreResponse\x12\x42\n\tRunPacked\x12\x19.casi.v1.RunPackedRequest\x1a\x1a.casi.v1.RunPackedResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63\x61si/v1/evaluator.proto\x12\x07\x63\x61si.v1\"\xec\x02\n\x0b\x44\x65\x63laration\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\x12\r\n\x05\x64\x65pth\x18\x04 \x01(\r\x12\x16\n\ttolerance\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rignores_query\x18\x06 \x01(\x08\x12\x17\n\x0fignores_context\x18\x07 \x01(\x08\x12\x1b\n\x13provides_rank_score\x18\x08 \x01(\x08\x12\x16\n\x0eprovides_value\x18\t \x01(\x08\x12\x16\n\x0emax_batch_size\x18\n \x01(\r\x12\x19\n\x11max_request_bytes\x18\x0b \x01(\r\x12\x16\n\x0e\x61\x63\x63\x65pts_packed\x18\x0c \x01(\x08\x12\x17\n\x0fversion_changes\x18\r \x01(\x08\x12\x13\n\x0bunversioned\x18\x0e \x01(\x08\x12\x19\n\x11\x63\x61\x63he_ttl_seconds\x18\x0f \x01(\rB\x0c\n\n_tolerance\"\x11\n\x0fIdentifyRequest\"=\n\x10IdentifyResponse\x12)\n\x0b\x64\x65\x63laration\x18\x01 \x01(\x0b\x32\x14.casi.v1.Declaration\"\xbd\x01\n\nCandidates\x12\r\n\x05query\x18\x01 \x01(\t\x12\x31\n\x07\x63ontext\x18\x02 \x03(\x0b\x32 .casi.v1.Candidates.ContextEntry\x12\x0c\n\x04keys\x18\x03 \x03(\t\x12\x0e\n\x06values\x18\x04 \x03(\x01\x12\r\n\x05texts\x18\x05 \x03(\t\x12\x10\n\x08payloads\x18\x06 \x03(\x0c\x1a.\n\x0c\x43ontextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"b\n\x05Pools\x12\'\n\ncandidates\x18\x01 \x01(\x0b\x32\x13.casi.v1.Candidates\x12\r\n\x05sizes\x18\x02 \x03(\r\x12\x0c\n\x04rows\x18\x03 \x03(\x07\x12\x13\n\x0brank_scores\x18\x04 \x03(\x01\"3\n\x0f\x45valuateRequest\x12 \n\x08rollouts\x18\x01 \x03(\x0b\x32\x0e.casi.v1.Pools\"_\n\x10\x45valuateResponse\x12)\n\x0b\x64\x65\x63laration\x18\x01 \x01(\x0b\x32\x14.casi.v1.Declaration\x12 \n\x07\x61nswers\x18\x02 \x03(\x0b\x32\x0f.casi.v1.Answer\"\x91\x01\n\x06\x41nswer\x12\x0f\n\x05total\x18\x01 \x01(\x01H\x00\x12\x1f\n\x05gains\x18\x02 \x01(\x0b\x32\x0e.casi.v1.GainsH\x00\x12\x0f\n\x05\x65rror\x18\x03 \x01(\tH\x00\x12&\n\ttry_later\x18\x04 \x01(\x0b\x32\x11.casi.v1.TryLaterH\x00\x12\x11\n\tretriable\x18\x05 \x01(\x08\x42\t\n\x07outcome\"c\n\x08TryLater\x12 \n\x13retry_after_seconds\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\r\n\x05\x61lone\x18\x03 \x01(\x08\x42\x16\n\x14_retry_after_seconds\"\x17\n\x05Gains\x12\x0e\n\x06values\x18\x01 \x03(\x01\"5\n\x0cScoreRequest\x12%\n\x08rollouts\x18\x01 \x03(\x0b\x32\x13.casi.v1.Candidates\"[\n\rScoreResponse\x12)\n\x0b\x64\x65\x63laration\x18\x01 \x01(\x0b\x32\x14.casi.v1.Declaration\x12\x1f\n\x07\x61nswers\x18\x02 \x03(\x0b\x32\x0e.casi.v1.Score\"\xa4\x01\n\x05Score\x12\x17\n\nrank_score\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05value\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05\x65rror\x18\x03 \x01(\tH\x02\x88\x01\x01\x12$\n\ttry_later\x18\x04 \x01(\x0b\x32\x11.casi.v1.TryLater\x12\x11\n\tretriable\x18\x05 \x01(\x08\x42\r\n\x0b_rank_scoreB\x08\n\x06_valueB\x08\n\x06_error\"i\n\x10RunPackedRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12#\n\x05\x63\x61lls\x18\x02 \x03(\x0b\x32\x14.casi.v1.PackedCalls\x12\r\n\x05texts\x18\x03 \x03(\t\x12\x10\n\x08payloads\x18\x04 \x03(\x0c\"\xa1\x02\n\x0bPackedCalls\x12\r\n\x05query\x18\x01 \x01(\t\x12\x32\n\x07\x63ontext\x18\x02 \x03(\x0b\x32!.casi.v1.PackedCalls.ContextEntry\x12\x0c\n\x04keys\x18\x03 \x01(\x0c\x12\x0e\n\x06values\x18\x04 \x01(\x0c\x12\x14\n\x0ctext_indexes\x18\x05 \x01(\x0c\x12\x17\n\x0fpayload_indexes\x18\x06 \x01(\x0c\x12\r\n\x05sizes\x18\x07 \x01(\x0c\x12\x0c\n\x04rows\x18\x08 \x01(\x0c\x12\x11\n\twide_rows\x18\t \x01(\x08\x12\x13\n\x0brank_scores\x18\n \x01(\x0c\x12\r\n\x05\x66used\x18\x0b \x01(\x08\x1a.\n\x0c\x43ontextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd9\x02\n\x11RunPackedResponse\x12)\n\x0b\x64\x65\x63laration\x18\x01 \x01(\x0b\x32\x14.casi.v1.Declaration\x12\x0f\n\x07numbers\x18\x02 \x01(\x0c\x12\r\n\x05width\x18\x03 \x01(\r\x12\x36\n\x06\x65rrors\x18\x04 \x03(\x0b\x32&.casi.v1.RunPackedResponse.ErrorsEntry\x12;\n\ttry_later\x18\x05 \x03(\x0b\x32(.casi.v1.RunPackedResponse.TryLaterEntry\x12\x11\n\tretriable\x18\x06 \x03(\r\x1a-\n\x0b\x45rrorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x42\n\rTryLaterEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.casi.v1.TryLater:\x02\x38\x01\x32\x90\x02\n\x10\x45valuatorService\x12?\n\x08Identify\x12\x18.casi.v1.IdentifyRequest\x1a\x19.casi.v1.IdentifyResponse\x12?\n\x08\x45valuate\x12\x18.casi.v1.EvaluateRequest\x1a\x19.casi.v1.EvaluateResponse\x12\x36\n\x05Score\x12\x15.casi.v1.ScoreRequest\x1a\x16.casi.v1.ScoreResponse\x12\x42\n\tRunPacked\x12\x19.casi.v1.RunPackedRequest\x1a\x1a.casi.v1.RunPackedResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,45 +40,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNPACKEDRESPONSE_TRYLATERENTRY']._loaded_options = None
   _globals['_RUNPACKEDRESPONSE_TRYLATERENTRY']._serialized_options = b'8\001'
   _globals['_DECLARATION']._serialized_start=37
-  _globals['_DECLARATION']._serialized_end=374
-  _globals['_IDENTIFYREQUEST']._serialized_start=376
-  _globals['_IDENTIFYREQUEST']._serialized_end=393
-  _globals['_IDENTIFYRESPONSE']._serialized_start=395
-  _globals['_IDENTIFYRESPONSE']._serialized_end=456
-  _globals['_CANDIDATES']._serialized_start=459
-  _globals['_CANDIDATES']._serialized_end=648
-  _globals['_CANDIDATES_CONTEXTENTRY']._serialized_start=602
-  _globals['_CANDIDATES_CONTEXTENTRY']._serialized_end=648
-  _globals['_POOLS']._serialized_start=650
-  _globals['_POOLS']._serialized_end=748
-  _globals['_EVALUATEREQUEST']._serialized_start=750
-  _globals['_EVALUATEREQUEST']._serialized_end=801
-  _globals['_EVALUATERESPONSE']._serialized_start=803
-  _globals['_EVALUATERESPONSE']._serialized_end=898
-  _globals['_ANSWER']._serialized_start=900
-  _globals['_ANSWER']._serialized_end=1026
-  _globals['_TRYLATER']._serialized_start=1028
-  _globals['_TRYLATER']._serialized_end=1096
-  _globals['_GAINS']._serialized_start=1098
-  _globals['_GAINS']._serialized_end=1121
-  _globals['_SCOREREQUEST']._serialized_start=1123
-  _globals['_SCOREREQUEST']._serialized_end=1176
-  _globals['_SCORERESPONSE']._serialized_start=1178
-  _globals['_SCORERESPONSE']._serialized_end=1269
-  _globals['_SCORE']._serialized_start=1272
-  _globals['_SCORE']._serialized_end=1417
-  _globals['_RUNPACKEDREQUEST']._serialized_start=1419
-  _globals['_RUNPACKEDREQUEST']._serialized_end=1524
-  _globals['_PACKEDCALLS']._serialized_start=1527
-  _globals['_PACKEDCALLS']._serialized_end=1816
-  _globals['_PACKEDCALLS_CONTEXTENTRY']._serialized_start=602
-  _globals['_PACKEDCALLS_CONTEXTENTRY']._serialized_end=648
-  _globals['_RUNPACKEDRESPONSE']._serialized_start=1819
-  _globals['_RUNPACKEDRESPONSE']._serialized_end=2145
-  _globals['_RUNPACKEDRESPONSE_ERRORSENTRY']._serialized_start=2032
-  _globals['_RUNPACKEDRESPONSE_ERRORSENTRY']._serialized_end=2077
-  _globals['_RUNPACKEDRESPONSE_TRYLATERENTRY']._serialized_start=2079
-  _globals['_RUNPACKEDRESPONSE_TRYLATERENTRY']._serialized_end=2145
-  _globals['_EVALUATORSERVICE']._serialized_start=2148
-  _globals['_EVALUATORSERVICE']._serialized_end=2420
+  _globals['_DECLARATION']._serialized_end=401
+  _globals['_IDENTIFYREQUEST']._serialized_start=403
+  _globals['_IDENTIFYREQUEST']._serialized_end=420
+  _globals['_IDENTIFYRESPONSE']._serialized_start=422
+  _globals['_IDENTIFYRESPONSE']._serialized_end=483
+  _globals['_CANDIDATES']._serialized_start=486
+  _globals['_CANDIDATES']._serialized_end=675
+  _globals['_CANDIDATES_CONTEXTENTRY']._serialized_start=629
+  _globals['_CANDIDATES_CONTEXTENTRY']._serialized_end=675
+  _globals['_POOLS']._serialized_start=677
+  _globals['_POOLS']._serialized_end=775
+  _globals['_EVALUATEREQUEST']._serialized_start=777
+  _globals['_EVALUATEREQUEST']._serialized_end=828
+  _globals['_EVALUATERESPONSE']._serialized_start=830
+  _globals['_EVALUATERESPONSE']._serialized_end=925
+  _globals['_ANSWER']._serialized_start=928
+  _globals['_ANSWER']._serialized_end=1073
+  _globals['_TRYLATER']._serialized_start=1075
+  _globals['_TRYLATER']._serialized_end=1174
+  _globals['_GAINS']._serialized_start=1176
+  _globals['_GAINS']._serialized_end=1199
+  _globals['_SCOREREQUEST']._serialized_start=1201
+  _globals['_SCOREREQUEST']._serialized_end=1254
+  _globals['_SCORERESPONSE']._serialized_start=1256
+  _globals['_SCORERESPONSE']._serialized_end=1347
+  _globals['_SCORE']._serialized_start=1350
+  _globals['_SCORE']._serialized_end=1514
+  _globals['_RUNPACKEDREQUEST']._serialized_start=1516
+  _globals['_RUNPACKEDREQUEST']._serialized_end=1621
+  _globals['_PACKEDCALLS']._serialized_start=1624
+  _globals['_PACKEDCALLS']._serialized_end=1913
+  _globals['_PACKEDCALLS_CONTEXTENTRY']._serialized_start=629
+  _globals['_PACKEDCALLS_CONTEXTENTRY']._serialized_end=675
+  _globals['_RUNPACKEDRESPONSE']._serialized_start=1916
+  _globals['_RUNPACKEDRESPONSE']._serialized_end=2261
+  _globals['_RUNPACKEDRESPONSE_ERRORSENTRY']._serialized_start=2148
+  _globals['_RUNPACKEDRESPONSE_ERRORSENTRY']._serialized_end=2193
+  _globals['_RUNPACKEDRESPONSE_TRYLATERENTRY']._serialized_start=2195
+  _globals['_RUNPACKEDRESPONSE_TRYLATERENTRY']._serialized_end=2261
+  _globals['_EVALUATORSERVICE']._serialized_start=2264
+  _globals['_EVALUATORSERVICE']._serialized_end=2536
 # @@protoc_insertion_point(module_scope)

@@ -34,6 +34,7 @@ class Declaration(google.protobuf.message.Message):
     ACCEPTS_PACKED_FIELD_NUMBER: builtins.int
     VERSION_CHANGES_FIELD_NUMBER: builtins.int
     UNVERSIONED_FIELD_NUMBER: builtins.int
+    CACHE_TTL_SECONDS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Required."""
     version: builtins.str
@@ -62,6 +63,8 @@ class Declaration(google.protobuf.message.Message):
     """
     unversioned: builtins.bool
     """It has no version, so its answers are shared within a group and never beyond."""
+    cache_ttl_seconds: builtins.int
+    """Its answers are cached for at most this long. 0 leaves that to the server's --cache-ttl."""
     def __init__(
         self,
         *,
@@ -79,9 +82,10 @@ class Declaration(google.protobuf.message.Message):
         accepts_packed: builtins.bool = ...,
         version_changes: builtins.bool = ...,
         unversioned: builtins.bool = ...,
+        cache_ttl_seconds: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_tolerance", b"_tolerance", "tolerance", b"tolerance"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_tolerance", b"_tolerance", "accepts_packed", b"accepts_packed", "depth", b"depth", "ignores_context", b"ignores_context", "ignores_query", b"ignores_query", "max_batch_size", b"max_batch_size", "max_request_bytes", b"max_request_bytes", "name", b"name", "provides_rank_score", b"provides_rank_score", "provides_value", b"provides_value", "revision", b"revision", "tolerance", b"tolerance", "unversioned", b"unversioned", "version", b"version", "version_changes", b"version_changes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_tolerance", b"_tolerance", "accepts_packed", b"accepts_packed", "cache_ttl_seconds", b"cache_ttl_seconds", "depth", b"depth", "ignores_context", b"ignores_context", "ignores_query", b"ignores_query", "max_batch_size", b"max_batch_size", "max_request_bytes", b"max_request_bytes", "name", b"name", "provides_rank_score", b"provides_rank_score", "provides_value", b"provides_value", "revision", b"revision", "tolerance", b"tolerance", "unversioned", b"unversioned", "version", b"version", "version_changes", b"version_changes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_tolerance", b"_tolerance"]) -> typing.Literal["tolerance"] | None: ...
 
 global___Declaration = Declaration
@@ -258,10 +262,13 @@ class Answer(google.protobuf.message.Message):
     GAINS_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     TRY_LATER_FIELD_NUMBER: builtins.int
+    RETRIABLE_FIELD_NUMBER: builtins.int
     total: builtins.float
     """The pool's value. It serves only the pr_rerun backend."""
     error: builtins.str
     """Fails the groups that need this pool, with this message."""
+    retriable: builtins.bool
+    """With `error`: it may pass, so the call is charged and made again, up to three times in all."""
     @property
     def gains(self) -> global___Gains:
         """The pool's value is their sum. They serve both backends."""
@@ -275,9 +282,10 @@ class Answer(google.protobuf.message.Message):
         gains: global___Gains | None = ...,
         error: builtins.str = ...,
         try_later: global___TryLater | None = ...,
+        retriable: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "gains", b"gains", "outcome", b"outcome", "total", b"total", "try_later", b"try_later"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "gains", b"gains", "outcome", b"outcome", "total", b"total", "try_later", b"try_later"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "gains", b"gains", "outcome", b"outcome", "retriable", b"retriable", "total", b"total", "try_later", b"try_later"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["outcome", b"outcome"]) -> typing.Literal["total", "gains", "error", "try_later"] | None: ...
 
 global___Answer = Answer
@@ -289,15 +297,23 @@ class TryLater(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RETRY_AFTER_SECONDS_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    ALONE_FIELD_NUMBER: builtins.int
     retry_after_seconds: builtins.float
     """Unset leaves the wait to the server, which backs off."""
+    reason: builtins.str
+    """Given in the errors of groups, if the refusals go on."""
+    alone: builtins.bool
+    """Only this call's group waits. Otherwise all calls do."""
     def __init__(
         self,
         *,
         retry_after_seconds: builtins.float | None = ...,
+        reason: builtins.str = ...,
+        alone: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_retry_after_seconds", b"_retry_after_seconds", "retry_after_seconds", b"retry_after_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_retry_after_seconds", b"_retry_after_seconds", "retry_after_seconds", b"retry_after_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_retry_after_seconds", b"_retry_after_seconds", "alone", b"alone", "reason", b"reason", "retry_after_seconds", b"retry_after_seconds"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_retry_after_seconds", b"_retry_after_seconds"]) -> typing.Literal["retry_after_seconds"] | None: ...
 
 global___TryLater = TryLater
@@ -371,9 +387,12 @@ class Score(google.protobuf.message.Message):
     VALUE_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     TRY_LATER_FIELD_NUMBER: builtins.int
+    RETRIABLE_FIELD_NUMBER: builtins.int
     rank_score: builtins.float
     value: builtins.float
     error: builtins.str
+    retriable: builtins.bool
+    """As in Answer."""
     @property
     def try_later(self) -> global___TryLater: ...
     def __init__(
@@ -383,9 +402,10 @@ class Score(google.protobuf.message.Message):
         value: builtins.float | None = ...,
         error: builtins.str | None = ...,
         try_later: global___TryLater | None = ...,
+        retriable: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_error", b"_error", "_rank_score", b"_rank_score", "_value", b"_value", "error", b"error", "rank_score", b"rank_score", "try_later", b"try_later", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_error", b"_error", "_rank_score", b"_rank_score", "_value", b"_value", "error", b"error", "rank_score", b"rank_score", "try_later", b"try_later", "value", b"value"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_error", b"_error", "_rank_score", b"_rank_score", "_value", b"_value", "error", b"error", "rank_score", b"rank_score", "retriable", b"retriable", "try_later", b"try_later", "value", b"value"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_error", b"_error"]) -> typing.Literal["error"] | None: ...
     @typing.overload
@@ -540,6 +560,7 @@ class RunPackedResponse(google.protobuf.message.Message):
     WIDTH_FIELD_NUMBER: builtins.int
     ERRORS_FIELD_NUMBER: builtins.int
     TRY_LATER_FIELD_NUMBER: builtins.int
+    RETRIABLE_FIELD_NUMBER: builtins.int
     numbers: builtins.bytes
     """float64, a row of `width` for each call. A scorer's row is [rank_score, value]. A pool's is
     [total, 0], or [sum of gains, 1, gains in pool order], and is padded with zeros.
@@ -555,6 +576,10 @@ class RunPackedResponse(google.protobuf.message.Message):
 
     @property
     def try_later(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___TryLater]: ...
+    @property
+    def retriable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The rows of `errors` that are retriable, as in Answer."""
+
     def __init__(
         self,
         *,
@@ -563,8 +588,9 @@ class RunPackedResponse(google.protobuf.message.Message):
         width: builtins.int = ...,
         errors: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
         try_later: collections.abc.Mapping[builtins.int, global___TryLater] | None = ...,
+        retriable: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["declaration", b"declaration"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["declaration", b"declaration", "errors", b"errors", "numbers", b"numbers", "try_later", b"try_later", "width", b"width"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["declaration", b"declaration", "errors", b"errors", "numbers", b"numbers", "retriable", b"retriable", "try_later", b"try_later", "width", b"width"]) -> None: ...
 
 global___RunPackedResponse = RunPackedResponse

@@ -5,9 +5,6 @@ from __future__ import annotations
 import asyncio
 import collections
 import itertools
-import random
-import time
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import get_args
 
@@ -27,9 +24,6 @@ _FULL_ENOUGH = 0.75  # past this, a batch leaves rather than split a group that 
 _MAX_BATCH_CANDIDATES = 2**21
 _QUICK_CALL_SECONDS, _OVERHEAD_CALLS = 20e-6, 64  # a batch costs as much as this many, when empty
 _TRIES_ALONE = 2  # one crash of a remote may be a deploy
-_BACKOFF_SECONDS = 0.025, 30.0  # the first wait and the longest, when none is stated
-_BACKOFF_GROWTH = 1.4  # doubling would sleep through much of a rate limit's next window
-_LONGEST_PAUSE_SECONDS = 60.0  # groups are sent back to their clients for longer ones
 _MOST_PAID_AHEAD_SECONDS = 1.0  # of the evaluator's work, which is lost if the replica dies
 
 _Part = tuple[Job, Indexes]
@@ -55,7 +49,7 @@ class Batcher:
         self._retries: collections.deque[_Batch] = collections.deque()
         self._in_flight: dict[_Batch, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
-        self._resume_at = self._backoff = self._calls_per_second = 0.0
+        self._calls_per_second = 0.0
         for reason in get_args(Reason):  # so that rate() sees the first failure
             metrics.evaluator_failures.labels(name, reason)
         self._deferrals = metrics.evaluator_deferrals.labels(name)
@@ -89,7 +83,7 @@ class Batcher:
 
     async def _send_next(self) -> None:
         try:
-            await self._ready()
+            await self._runner.ready()
         except Exception as error:
             parts = [part for batch in self._retries for part in batch.parts]
             self._retries.clear()
@@ -102,13 +96,6 @@ class Batcher:
         if self._can_send():
             batch = self._retries.popleft() if self._retries else self._fill()
             self._in_flight[batch] = asyncio.create_task(self._send(batch))
-
-    async def _ready(self) -> None:
-        while (pause := self._resume_at - time.monotonic()) > 0:
-            if pause > _LONGEST_PAUSE_SECONDS:
-                raise UnavailableError(f"{self._name} has asked to wait for {pause:,.0f} s more")
-            await asyncio.sleep(pause)
-        await self._runner.ready()
 
     def _fill(self) -> _Batch:
         parts: list[_Part] = []
@@ -177,7 +164,7 @@ class Batcher:
         failures = _failures(answers)
         deferred, failed = np.zeros((2, len(answers.numbers)), bool)
         deferred[list(answers.deferred)] = failed[list(failures)] = True
-        self._back_off(answers.deferred.values(), any_answered=not deferred.all())
+        self._deferrals.inc(len(answers.deferred))
         end = 0
         for job, places in parts:
             rows, end = slice(end, end + len(places)), end + len(places)
@@ -194,18 +181,6 @@ class Batcher:
                 self._queue.add_first(job)
             self._count(job.calls, places, len(places) - len(turned_away))
             job.finish(places)
-
-    def _back_off(self, waits: Collection[float | None], *, any_answered: bool) -> None:
-        """Pauses every batch for as long as the evaluator asked, or for longer each time."""
-        if any_answered:
-            self._backoff = 0.0
-        if waits:
-            self._deferrals.inc(len(waits))
-            first, longest = _BACKOFF_SECONDS
-            if time.monotonic() >= self._resume_at:  # batches sent together count as one refusal
-                self._backoff = min(max(_BACKOFF_GROWTH * self._backoff, first), longest)
-            pause = max(wait or 0 for wait in waits) or self._backoff * random.uniform(0.5, 1)
-            self._resume_at = max(self._resume_at, time.monotonic() + pause)
 
     def _retry_or_fail(self, parts: list[_Part], error: Exception, alone: int) -> None:
         """Asks again group by group, unless it is already plain which group is at fault."""

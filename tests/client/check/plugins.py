@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 
-from casi.evaluators import TryLater
+from casi.evaluators import TryAgain, TryLater
 
 
 class Honest:
@@ -87,6 +87,16 @@ class Limited(Honest):
 
     def answer(self, pool):
         return super().answer(pool) if next(self._calls) % 2 else TryLater(0.001)
+
+
+class Flaky(Limited):
+    def answer(self, pool):
+        return Honest.answer(self, pool) if next(self._calls) else TryAgain("timed out")
+
+
+class Exhausted(Honest):
+    def answer(self, pool):
+        return TryLater(3600, "no tokens left")
 
 
 class Table:

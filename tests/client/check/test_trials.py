@@ -18,8 +18,8 @@ def candidates():
     return sample_calls(lambda _: made_up_groups(depth=0), 24, ["value"])
 
 
-def check(name, calls, timeout=60, **settings):
-    with open_subject(f"{plugins.__name__}:{name}", settings, Credentials(), timeout) as subject:
+def check(name, calls, **settings):
+    with open_subject(f"{plugins.__file__}:{name}", settings, Credentials(), 60) as subject:
         return run_trials(subject, calls)
 
 
@@ -35,7 +35,7 @@ def test_the_sample_spans_groups(pools, candidates):
 
 
 @pytest.mark.parametrize(
-    ("name", "backends"), [("Honest", 2), ("Limited", 2), ("Table", 2), ("Totals", 1)]
+    ("name", "backends"), [("Honest", 2), ("Limited", 2), ("Flaky", 2), ("Table", 2), ("Totals", 1)]
 )
 def test_an_honest_evaluator_passes(name, backends, pools):
     report = check(name, pools)
@@ -72,7 +72,7 @@ def test_a_declared_tolerance_is_allowed_for(pools):
 
 
 def test_a_rate_limit_is_not_waited_for_without_end(pools):
-    assert "would not take a call" in details(check("Limited", pools, timeout=0))["answers"]
+    assert "no tokens left" in details(check("Exhausted", pools))["answers"]
 
 
 def test_scorers(candidates):

@@ -1,12 +1,14 @@
 import email.utils
+import re
 import ssl
+import threading
 import time
 
 import pytest
 import trustme
 
 from casi import CasiError
-from casi.evaluators import TryLater, endpoint
+from casi.evaluators import TryAgain, TryLater, endpoint
 from casi.evaluators.endpoint import Endpoint
 from casi.plugins.loading import load
 from harness.endpoints import MockEndpoint
@@ -18,7 +20,6 @@ OK = 200, {}
 @pytest.fixture(autouse=True)
 def _environment(monkeypatch):
     monkeypatch.setenv("VENDOR_KEY", KEY)
-    monkeypatch.setattr(endpoint, "_RETRY", endpoint._RETRY.new(backoff_factor=0))
 
 
 def in_turn(*replies):
@@ -47,10 +48,12 @@ def test_a_url_may_name_the_host_the_api_or_the_route(given, called):
 
 def test_only_a_key_that_is_named_is_sent(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    with in_turn(OK, OK) as mock:
+    with in_turn(OK, OK, OK) as mock:
         post(mock.url)
         post(mock.url, api_key_env="VENDOR_KEY")
-    assert [each.headers["Authorization"] for each in mock.seen] == [None, f"Bearer {KEY}"]
+        post(mock.url, api_key_env="VENDOR_KEY", api_key_header="api-key")  # as Azure wants it
+    sent = [(each.headers["Authorization"], each.headers["api-key"]) for each in mock.seen]
+    assert sent == [(None, None), (f"Bearer {KEY}", None), (None, KEY)]
 
 
 def test_a_key_stays_off_a_plain_network(monkeypatch):
@@ -123,6 +126,7 @@ def test_the_identity_follows_the_model_and_not_the_key(kind, monkeypatch):
     monkeypatch.setenv("VENDOR_KEY", "rotated")
     assert declared(api_key_env="VENDOR_KEY") == declared(timeout=5) == before
     assert before not in (declared(model="n"), declared(version="2"), declared(request={"a": 1}))
+    assert (before.cache_ttl_seconds, declared(version="2").cache_ttl_seconds) == (600, 0)
 
 
 def test_a_module_of_the_users_may_still_be_called_judge(tmp_path, monkeypatch):
@@ -142,10 +146,11 @@ def test_a_module_of_the_users_may_still_be_called_judge(tmp_path, monkeypatch):
     ],
 )
 def test_one_refusal_turns_the_rest_away_unsent(status, headers, seconds):
-    with in_turn(OK, (status, {}, headers)) as mock:
+    with in_turn(OK, (status, {"error": "slow down"}, headers)) as mock:
         first, refusal, *rest = post(mock.url, 5, concurrency=1)
     assert (first, refusal.retry_after, len(mock.seen)) == ({}, seconds, 2)
-    assert all(isinstance(each, TryLater) for each in rest)
+    assert "slow down" in refusal.reason
+    assert all(isinstance(each, TryLater) and not each.alone for each in [refusal, *rest])
 
 
 def test_retry_after_as_a_date_holds_for_later_batches():
@@ -157,37 +162,82 @@ def test_retry_after_as_a_date_holds_for_later_batches():
     assert len(mock.seen) == 1
 
 
-@pytest.mark.parametrize(
-    ("replies", "cause"),
-    [
-        ([(429, {"error": {"code": "insufficient_quota"}})], "insufficient_quota"),
-        ([(404, {"error": "no such model"})], "404.*no such model"),
-        ([(500, {})] * 3, "500"),
-        ([(503, {})], "503"),
-        ([None] * 3, "no reply"),
-        ([(200, b"<html>")], "cannot be read"),
-    ],
-)
-def test_failures_name_their_cause(replies, cause):
-    with in_turn(*replies) as mock, pytest.raises(CasiError, match=cause):
-        raise post(mock.url)[0]
-    assert len(mock.seen) == len(replies)
+def quota(link):
+    message = f"You exceeded your current quota, please check your plan. See {link}"
+    return 429, {"error": {"message": message, "code": "insufficient_quota"}}
 
 
-def test_a_passing_fault_is_retried():
-    with in_turn(None, (500, {}), OK) as mock:
-        assert post(mock.url) == [{}]
+OUTCOMES = {
+    "OpenAI's empty account": (quota("error-codes/api-errors"), CasiError, "insufficient_quota"),
+    "DashScope's throttle": (quota("error-code#token-limit"), TryLater, "token-limit"),
+    "OpenAI's oversized request": (
+        (429, {"error": {"message": "Request too large for gpt-4o: Limit 30000"}}),
+        CasiError,
+        "Limit 30000",
+    ),
+    "Azure's oversized request": (
+        (429, {"error": {"message": "exceeded token rate limit"}}, {"Retry-After": 86400}),
+        CasiError,
+        "token rate limit",
+    ),
+    "a wrong model": ((404, {"error": "no such model"}), CasiError, "404.*no such model"),
+    "never there": ((503, {}), CasiError, "503"),
+    "another kind of reply": ((200, []), CasiError, "cannot be read"),
+    "an error": ((500, {}), TryAgain, "500"),
+    "a proxy's time-out": ((504, {}), TryAgain, "504"),
+    "a hang-up": (None, TryAgain, "no reply"),
+    "half a reply": ((200, b'{"resu'), TryAgain, "cannot be read"),
+    "half a body": (
+        (200, b"{", {"Content-Length": 9, "Connection": "close"}),
+        TryAgain,
+        "no reply",
+    ),
+}
 
 
-def test_a_slow_endpoint_times_out():
-    with MockEndpoint(lambda _: time.sleep(1) or OK) as mock:
-        assert "timed out" in str(*post(mock.url, timeout=0.05))
+@pytest.mark.parametrize(("reply", "kind", "cause"), OUTCOMES.values(), ids=OUTCOMES)
+def test_a_request_is_sent_once_and_its_outcome_names_the_cause(reply, kind, cause):
+    with MockEndpoint(lambda _: reply) as mock:
+        [outcome] = post(mock.url)
+    assert (type(outcome), len(mock.seen)) == (kind, 1)
+    assert re.search(cause, str(outcome))
+
+
+def test_a_request_that_timed_out_may_have_been_served():
+    done = threading.Event()
+    with MockEndpoint(lambda _: done.wait(60) and OK) as mock:
+        [outcome] = post(mock.url, timeout=0.05)
+        done.set()
+    assert isinstance(outcome, TryAgain)
+    assert "timed out" in str(outcome)
 
 
 def test_a_restart_is_waited_out_but_not_for_ever(monkeypatch):
-    with in_turn(OK, (503, {}), None, None, None, (502, {}), OK) as mock:
+    closing = {"Connection": "close"}
+    with in_turn(OK, (502, {}), (502, {}), (503, {}, closing)) as mock:
         caller = Endpoint(mock.url, "/")
-        kinds = [type(caller.post_all([{}], dict)[0]) for _ in range(3)]
-        monkeypatch.setattr(endpoint, "RESTART_SECONDS", 0)
-        kinds += [type(caller.post_all([{}], dict)[0]) for _ in range(2)]
-    assert kinds == [dict, TryLater, TryLater, CasiError, dict]
+        kinds = [type(caller.post_all([{}], dict)[0]) for _ in range(4)]
+    kinds.append(type(caller.post_all([{}], dict)[0]))
+    monkeypatch.setattr(endpoint, "PATIENCE_SECONDS", 0)
+    kinds.append(type(caller.post_all([{}], dict)[0]))
+    assert kinds == [dict, TryAgain, TryLater, TryLater, TryLater, CasiError]
+
+
+def test_a_request_that_is_refused_for_its_size_waits_alone_and_not_for_ever(monkeypatch):
+    small, large = {"text": "a"}, {"text": "a" * 100}
+    refusal = 429, {"error": "over the limit"}, {"Retry-After": 30}
+    with MockEndpoint(lambda body: OK if body == small else refusal) as mock:
+        caller = Endpoint(mock.url, "/", concurrency=1)
+        before, refused, after = caller.post_all([small, large, small], dict)
+        assert (before, refused.alone, refused.retry_after, after) == ({}, True, 30, {})
+        monkeypatch.setattr(endpoint, "PATIENCE_SECONDS", 0)
+        with pytest.raises(CasiError, match=r"over the limit.*no request as large"):
+            raise caller.post_all([large], dict)[0]
+
+
+def test_requests_are_spaced_and_a_long_wait_is_left_to_the_server():
+    with MockEndpoint(lambda _: OK) as mock:
+        outcomes = post(mock.url, 2, requests_per_second=0.01)
+    [refusal] = [each for each in outcomes if each != {}]
+    assert 50 < refusal.retry_after <= 100
+    assert len(mock.seen) == 1

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import casi
+from casi.evaluators import TryLater
 from casi.evaluators.judge import JudgeEvaluator
 from harness.endpoints import MockEndpoint, chat, judge
 
@@ -47,6 +48,10 @@ def test_passages_stay_data():
         '{"why": "x", "score": 7}',
         '```json\n{"score": 7.0}\n```',
         '<think>{"score": 1}</think>\n{"score":7}',
+        [
+            {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]},
+            {"type": "text", "text": '{"score": 7}'},
+        ],
     ],
 )
 def test_readable_replies(content):
@@ -72,6 +77,17 @@ def test_an_unreadable_reply_is_a_failure(reply, cause):
         raise JudgeEvaluator(mock.url).evaluate([pool()])[0]
 
 
+def test_a_model_that_refuses_a_temperature_is_sent_none_unless_the_user_gave_it():
+    message = "Unsupported value: 'temperature' does not support 0 with this model."
+    refusal = 400, {"error": {"message": message, "code": "unsupported_value"}}
+    with MockEndpoint(lambda body: refusal if "temperature" in body else judge(body)) as mock:
+        evaluator = JudgeEvaluator(mock.url)
+        assert isinstance(*evaluator.evaluate([pool()]), TryLater)
+        assert evaluator.evaluate([pool()]) == [1]
+        with pytest.raises(casi.CasiError, match="does not support 0"):
+            raise JudgeEvaluator(mock.url, request={"temperature": 0}).evaluate([pool()])[0]
+
+
 def test_a_pool_that_lacks_what_the_prompt_needs_fails_alone():
     pools = [pool(None, answer="a"), pool(query="", answer="a"), pool(), pool(answer="a")]
     with MockEndpoint(judge) as mock:
@@ -89,13 +105,17 @@ def test_the_prompt_decides_what_it_declares():
             JudgeEvaluator("http://127.0.0.1", prompt=prompt)
 
 
-def test_through_the_service():
-    actions = [casi.Action("", [n], [n], texts=[text]) for n, text in enumerate(["guest", "rain"])]
-    group = casi.Group([casi.Rollout(actions, 0.0)], query="Who came?")
+def test_it_sees_all_that_an_agent_read():
+    def search(turn):
+        texts = ["a guest" if (turn, n) == (2, 0) else "rain" for n in range(5)]
+        keys = range(5 * turn, 5 * turn + 5)
+        return casi.Action("", keys, [-key for key in keys], texts=texts, turn=turn)
+
+    group = casi.Group([casi.Rollout(list(map(search, range(3))), 0.0)], query="Who came?")
     with (
         MockEndpoint(judge) as mock,
         casi.Client.local(evaluator=f"judge:{mock.url}", backend="pr_rerun") as client,
     ):
         result = client.assign(group)
-    assert result.rollouts[0].credits.tolist() == [1, 0]
+    assert result.rollouts[0].credits.tolist() == [0, 0, 1]
     assert result.evaluator_calls == len(mock.seen) == 3

@@ -30,10 +30,76 @@ def test_each_query_is_one_request_and_each_text_is_sent_once():
     ]
 
 
-def test_logits_can_be_turned_into_probabilities():
-    with MockEndpoint(reranker) as mock:
-        [score] = RerankScorer(mock.url, sigmoid=True).score(candidates(("a", "x")))
-    assert score == pytest.approx(1 / (1 + math.exp(-relevance("a", "x"))))
+def ranked(scores, name):
+    return [{"index": index, name: score} for index, score in reversed(list(enumerate(scores)))]
+
+
+def test_logits_are_refused_until_it_is_told_what_to_do_with_them():
+    with MockEndpoint(lambda _: (200, {"results": ranked([-2.0], "relevance_score")})) as mock:
+
+        def score(**settings):
+            return RerankScorer(mock.url, **settings).score(candidates(("a", "x")))[0]
+
+        assert '"sigmoid": true' in str(score())
+        assert score(sigmoid=True) == pytest.approx(1 / (1 + math.exp(2)))
+        assert score(sigmoid=False) == score(provides="rank_score") == -2
+
+
+def sglang(body):
+    return 200, ranked(map(len, body["documents"]), "score")
+
+
+def voyage(body):
+    if "top_n" in body:
+        return 400, {"detail": "Argument 'top_n' is not supported by our API"}
+    return 200, {"object": "list", "data": ranked(map(len, body["documents"]), "relevance_score")}
+
+
+def vllm(body):
+    if body.get("truncate_prompt_tokens") != 512:
+        message = "This model's maximum context length is 512 tokens. However, you requested 513"
+        return 400, {"error": {"message": message, "type": "BadRequestError"}}
+    return 200, {"results": ranked(map(len, body["documents"]), "relevance_score")}
+
+
+def tei(body):
+    if "texts" not in body or not body.get("truncate") or len(body["texts"]) > 32:
+        return 422, {"error_type": "Validation"}
+    return 200, ranked(map(len, body["texts"]), "score")
+
+
+def test_each_vendor_scores_every_passage_for_one_call_each():
+    vendors = {each.__name__: each for each in (sglang, voyage, vllm, tei)}
+    apis = {"tei": "tei"}
+    texts = ["a" * length for length in range(1, 41)]
+    action = casi.Action("q", range(40), texts=texts)
+    with (
+        MockEndpoint(lambda body: vendors[body["vendor"]](body)) as mock,
+        casi.Client.local(
+            scorer=dict.fromkeys(vendors, f"rerank:{mock.url}"),
+            per_evaluator={
+                name: {
+                    "scorer_settings": {
+                        "request": {"vendor": name},
+                        "api": apis.get(name, "cohere"),
+                    }
+                }
+                for name in vendors
+            },
+        ) as client,
+    ):
+        for name in vendors:
+            options = casi.Options(evaluator=name, top_k=2)
+            result = client.assign(
+                casi.Group([casi.Rollout([action], 0)], query="q", options=options)
+            )
+            assert (result.rollouts[0].value, result.evaluator_calls) == (40 + 39, 40)
+    assert mock.seen[-1].path == "/rerank"
+
+
+def test_a_null_removes_a_field():
+    with MockEndpoint(voyage) as mock:
+        assert RerankScorer(mock.url, request={"top_n": None}).score(candidates(("a", "xy"))) == [2]
 
 
 def test_a_candidate_with_no_text_or_query_fails_alone():

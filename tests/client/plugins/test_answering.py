@@ -11,6 +11,7 @@ from casi.evaluators import TryLater
 from casi.plugins.answering import answer
 from casi.plugins.calls import CandidateTable, PoolCalls, pool_rows
 from casi.plugins.loading import load
+from tests.client.plugins.runners.harness import waits
 
 TABLE = CandidateTable("q", {"a": "b"}, b"7\0x\0y\0")
 FULL = dataclasses.replace(
@@ -157,7 +158,7 @@ def test_a_table_that_fails_fails_no_other(returned, message):
 def test_a_table_that_is_turned_away_keeps_the_answers_before_it():
     replies = iter([[5, TryLater()], TryLater(3)])
     answers = run([pools()] * 3, evaluate_table=lambda _: next(replies))
-    assert (answers.numbers[0, 0], answers.deferred) == (5, {1: None, 2: 3, 3: 3, 4: 3, 5: 3})
+    assert (answers.numbers[0, 0], waits(answers)) == (5, {1: None, 2: 3, 3: 3, 4: 3, 5: 3})
 
 
 def test_a_scorers_answers():

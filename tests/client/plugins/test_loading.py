@@ -234,7 +234,7 @@ def test_rotating_a_secret_keeps_the_identity():
 
 def test_an_error_does_not_repeat_a_secret():
     with pytest.raises(CasiError, match="</s>") as refusal:
-        load(Endpoint, endpoint_settings("hunter2") | {"refuse": True})
+        load(Endpoint, endpoint_settings("hunter2") | {"refuse": True, "login": ["hunter2"]})
     plugin = load(Endpoint, {"login": "hunter2"})
     with pytest.raises(PermissionError) as failure:
         plugin.call([])

@@ -1,28 +1,27 @@
-"""The places where a user's evaluator or scorer runs."""
+"""The caller's side of a plug-in: in a worker, live in the user's process, or remote."""
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from casi.errors import InvalidInputError
 from casi.plugins.loading import Kind
 from casi.plugins.runners.base import Runner
-from casi.plugins.runners.identity import Identity
-from casi.plugins.runners.live import open_live
-from casi.plugins.runners.remote import open_remote
-from casi.plugins.runners.worker import open_worker
+from casi.plugins.runners.link import LiveRunner
+from casi.plugins.runners.remote import RemoteRunner
+from casi.plugins.runners.worker import WorkerRunner
 from casi.transport.credentials import Credentials
 
-_REMOTE_PREFIX = "grpc://"
 _HTTP_PREFIXES = ("judge:http:", "judge:https:", "rerank:http:", "rerank:https:")
 _HTTP_CONCURRENCY = 8  # these only wait, and a batch may be a single request
 
 
-def open_runner(
-    kind: Kind,
+@contextlib.asynccontextmanager
+async def open_runner(
+    kind: Kind | None,
     spec: str,
     settings: Mapping[str, Any],
     *,
@@ -30,16 +29,18 @@ def open_runner(
     concurrency: int | None,
     timeout: float,
     credentials: Credentials,
-) -> AbstractAsyncContextManager[Runner]:
-    """Starts or reaches what `spec` names. Raises a `CasiError` if it cannot."""
-    identity = Identity(kind, repeats)
-    if spec.startswith(_REMOTE_PREFIX):
+) -> AsyncIterator[Runner]:
+    """Starts or reaches what `spec` names, or raises a `CasiError`. With no `kind`, either does."""
+    runner: Runner
+    if remote := re.fullmatch("grpc://(.*)", spec):
         if settings:
-            raise InvalidInputError(f"a remote {kind} takes its settings where it is started")
-        address = spec.removeprefix(_REMOTE_PREFIX)
-        return open_remote(address, credentials, identity, concurrency or 2, timeout)
-    if live := re.fullmatch(r"live:(\d+)", spec):
-        return open_live(int(live[1]), identity, concurrency or 1, timeout)
-    concurrency = concurrency or (_HTTP_CONCURRENCY if spec.startswith(_HTTP_PREFIXES) else 1)
-    orders = {"kind": kind, "spec": spec, "settings": settings, "concurrency": concurrency}
-    return open_worker(orders, identity, timeout)
+            raise InvalidInputError("a remote takes its settings where it is started")
+        runner = RemoteRunner(remote[1], credentials, kind, repeats, concurrency or 2, timeout)
+    elif live := re.fullmatch(r"live:(\d+)", spec):
+        runner = LiveRunner(int(live[1]), kind, repeats, concurrency or 1, timeout)
+    else:
+        concurrency = concurrency or (_HTTP_CONCURRENCY if spec.startswith(_HTTP_PREFIXES) else 1)
+        runner = WorkerRunner(spec, settings, kind, repeats, concurrency, timeout)
+    async with contextlib.aclosing(runner):
+        await runner.start()
+        yield runner

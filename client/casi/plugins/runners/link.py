@@ -1,20 +1,46 @@
-"""The server's end of the socket to a `casi.plugins.host.Host`."""
+"""The caller's end of the socket to a `Host`, and the runners that use it."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from casi.plugins.host import HEADER, Frame
-from casi.plugins.runners.base import BatchFailure, timed_out
+from casi.errors import CasiError, EvaluatorError, InvalidInputError, UnavailableError
+from casi.plugins import packed
+from casi.plugins.calls import Answers, Calls
+from casi.plugins.host import HEADER, Frame, frame
+from casi.plugins.loading import Kind
+from casi.plugins.runners.base import BatchFailure, Runner, timed_out
+from casi.v1 import evaluator_pb2 as pb
 
 
 class NeverStarted(BatchFailure):
     """The host ended before the plug-in was given the batch."""
+
+
+@dataclasses.dataclass
+class _Sent:
+    reply: asyncio.Future[bytes]
+    timeout: float | None
+    started: float | None = None
+    seconds: float = 0.0
+    alarm: asyncio.TimerHandle | None = None
+    is_overdue: bool = False
+
+    def settle(self, outcome: bytes | BatchFailure) -> None:
+        if self.alarm:
+            self.alarm.cancel()
+        if self.reply.done():
+            return
+        if isinstance(outcome, BatchFailure):
+            self.reply.set_exception(outcome)
+        else:
+            self.reply.set_result(outcome)
 
 
 class Link:
@@ -23,19 +49,13 @@ class Link:
     `on_overdue` is called when one has run out, and that batch fails.
     """
 
-    def __init__(
-        self,
-        end: socket.socket,
-        timeout: float | None,
-        on_overdue: Callable[[], None] = lambda: None,
-    ) -> None:
+    def __init__(self, end: socket.socket, on_overdue: Callable[[], None] = lambda: None) -> None:
+        self.has_run = False
+        """Whether the plug-in has started on any batch."""
         self._end = end
-        self._timeout = timeout
         self._on_overdue = on_overdue
         self._numbers = itertools.count()
-        self._replies: dict[int, asyncio.Future[tuple[bytes, float]]] = {}
-        self._started: dict[int, float] = {}
-        self._alarms: dict[int, asyncio.TimerHandle] = {}
+        self._unanswered: dict[int, _Sent] = {}
         self._ending: str | None = None
         self._streams = asyncio.create_task(asyncio.open_connection(sock=end, limit=2**22))
         self.reading = asyncio.create_task(self._read())
@@ -44,21 +64,20 @@ class Link:
     @property
     def overdue(self) -> int:
         """How many batches have timed out and are still being worked on."""
-        return len(self._started) - len(self._alarms)
+        return sum(sent.is_overdue for sent in self._unanswered.values())
 
-    async def request(self, kind: Frame, body: bytes) -> tuple[bytes, float]:
+    async def request(
+        self, kind: Frame, body: bytes = b"", timeout: float | None = None
+    ) -> tuple[bytes, float]:
         """The reply, and the seconds that the plug-in spent on it. Raises a `BatchFailure`."""
+        _, writer = await asyncio.shield(self._streams)
         if self._ending is not None:
             raise NeverStarted(f"crashed: it {self._ending}", "crash")
         number = next(self._numbers)
-        reply = self._replies[number] = asyncio.Future()
-        try:
-            _, writer = await asyncio.shield(self._streams)
-            if not writer.is_closing():
-                writer.write(HEADER.pack(kind, number, len(body)) + body)
-            return await reply
-        finally:
-            del self._replies[number]
+        sent = self._unanswered[number] = _Sent(asyncio.Future(), timeout)
+        if not writer.is_closing():
+            writer.write(frame(kind, number, body))
+        return await sent.reply, sent.seconds
 
     def hang_up(self) -> None:
         """Tells the host to finish. What it still sends is read."""
@@ -69,13 +88,9 @@ class Link:
         """Fails what is unanswered. `ending` says what became of the host, after "it"."""
         self._ending = ending
         self.reading.cancel()
-        for number in self._replies:
-            kind = BatchFailure if number in self._started else NeverStarted
-            self._fail(
-                number, kind(f"crashed: it {ending}", "crash", crowded=self._crowded(number))
-            )
-        for alarm in self._alarms.values():
-            alarm.cancel()
+        for sent in self._unanswered.values():
+            kind = NeverStarted if sent.started is None else BatchFailure
+            sent.settle(kind(f"crashed: it {ending}", "crash"))
 
     async def _read(self) -> None:
         reader, writer = await asyncio.shield(self._streams)
@@ -85,29 +100,73 @@ class Link:
                 self._on_frame(kind, number, await reader.readexactly(size))
 
     def _on_frame(self, kind: int, number: int, body: bytes) -> None:
-        now = time.monotonic()
+        now, sent = time.monotonic(), self._unanswered[number]
         if kind == Frame.STARTED:
-            self._started[number] = now
-            if timeout := self._timeout:
+            self.has_run, sent.started = True, now
+            if timeout := sent.timeout:
                 loop = asyncio.get_running_loop()
-                self._alarms[number] = loop.call_later(timeout, self._expire, number, timeout)
+                sent.alarm = loop.call_later(timeout, self._expire, sent, timeout)
             return
-        seconds = now - self._started.pop(number, now)
-        if alarm := self._alarms.pop(number, None):
-            alarm.cancel()
-        if kind == Frame.FAILED:
-            self._fail(number, BatchFailure(f"failed: {body.decode()}", "error"))
-        elif (reply := self._replies.get(number)) and not reply.done():
-            reply.set_result((body, seconds))
+        del self._unanswered[number]
+        sent.seconds = now - (sent.started or now)
+        sent.settle(BatchFailure(f"failed: {body.decode()}") if kind == Frame.FAILED else body)
 
-    def _expire(self, number: int, timeout: float) -> None:
-        del self._alarms[number]
-        self._fail(number, timed_out(timeout, crowded=self._crowded(number)))
+    def _expire(self, sent: _Sent, timeout: float) -> None:
+        running = sum(each.started is not None for each in self._unanswered.values())
+        sent.is_overdue = True
+        sent.settle(timed_out(timeout, crowded=running > 1))
         self._on_overdue()
 
-    def _fail(self, number: int, failure: BatchFailure) -> None:
-        if (reply := self._replies.get(number)) and not reply.done():
-            reply.set_exception(failure)
 
-    def _crowded(self, number: int) -> bool:
-        return bool(self._started.keys() - {number})
+class LinkRunner(Runner):
+    _link: Link
+
+    def __init__(self, kind: Kind | None, repeats: int, concurrency: int, timeout: float) -> None:
+        super().__init__(kind, repeats, concurrency + 1, timeout)  # the next batch is already there
+        self._concurrency = concurrency
+
+    async def _send(self, batch: Sequence[Calls], timeout: float) -> Answers:
+        request = packed.write_calls(batch, self.declaration.version)
+        reply, seconds = await self._link.request(Frame.RUN, request, timeout)
+        response = pb.RunPackedResponse.FromString(reply)
+        self._adopt(response.declaration)
+        answers = packed.read_answers(response, sum(map(len, batch)))
+        return dataclasses.replace(answers, seconds=seconds)
+
+    async def _read_declaration(self) -> None:
+        reply, _ = await self._link.request(Frame.IDENTIFY)
+        self._adopt(pb.Declaration.FromString(reply))
+
+    async def _ask_identity(self) -> CasiError | None:
+        try:
+            await asyncio.wait_for(self._read_declaration(), self.timeout)
+        except (asyncio.TimeoutError, NeverStarted):
+            return UnavailableError(f"{self.info.name} does not say what version it is")
+        except CasiError as error:
+            return EvaluatorError(f"cannot read the version of {self.info.name}: {error}")
+        return None
+
+
+class LiveRunner(LinkRunner):
+    """A plug-in in the process that started the server, which passed it this socket."""
+
+    def __init__(
+        self, descriptor: int, kind: Kind | None, repeats: int, concurrency: int, timeout: float
+    ) -> None:
+        super().__init__(kind, repeats, concurrency, timeout)
+        try:
+            self._link = Link(socket.socket(fileno=descriptor))
+        except OSError:
+            raise InvalidInputError("a live plug-in is passed to Client.local, not named") from None
+        self._link.reading.add_done_callback(lambda _: self._link.close("has gone"))
+
+    async def start(self) -> None:
+        await self._read_declaration()
+
+    async def aclose(self) -> None:
+        self._link.close("has gone")
+
+    async def _reach(self) -> None:
+        """A thread cannot be stopped, so one that hangs is waited for."""
+        if self._link.overdue >= self._concurrency:
+            raise UnavailableError(f"{self.info.name} is still busy with a batch that timed out")

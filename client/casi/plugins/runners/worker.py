@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import json
-import math
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any
+from typing import Any
 
 import structlog
 
 from casi.errors import CasiError, UnavailableError
-from casi.plugins.calls import Answers, Calls
+from casi.plugins.calls import Answers, Calls, turned_away
+from casi.plugins.host import Frame
+from casi.plugins.loading import Kind
+from casi.plugins.protocols import TryLater
 from casi.plugins.redaction import redact, secrets_in
 from casi.plugins.runners.base import BatchFailure, EvaluatorInfo
-from casi.plugins.runners.identity import Identity
-from casi.plugins.runners.link import Link, NeverStarted
-from casi.plugins.runners.live import LinkRunner
+from casi.plugins.runners.link import Link, LinkRunner, NeverStarted
 
 _EXIT_SECONDS = 2.0
-_MAX_LINE_BYTES = 8192
+_MAX_LINE_BYTES = 2**20
+_MAX_LOGGED_LENGTH = 8192
 
 # A process apart, because a plug-in that holds the GIL would stop any thread of the worker's own.
 # Its input closes when the server says so, or dies in any way.
@@ -35,42 +35,39 @@ _REAPER = "import os, sys; sys.stdin.read(); os.killpg(int(sys.argv[1]), 9)"
 log = structlog.get_logger()
 
 
-@contextlib.asynccontextmanager
-async def open_worker(
-    orders: Mapping[str, Any], identity: Identity, timeout: float
-) -> AsyncIterator[WorkerRunner]:
-    runner = WorkerRunner(orders, identity, timeout)
-    try:
-        await runner.start()
-        yield runner
-    finally:
-        await runner.close()
-
-
 class WorkerRunner(LinkRunner):
-    def __init__(self, orders: Mapping[str, Any], identity: Identity, timeout: float) -> None:
-        self._orders = orders
-        self._restart_seconds = math.inf
+    _process: _Process
+
+    def __init__(
+        self,
+        spec: str,
+        settings: Mapping[str, Any],
+        kind: Kind | None,
+        repeats: int,
+        concurrency: int,
+        timeout: float,
+    ) -> None:
+        super().__init__(kind, repeats, concurrency, timeout)
+        self._settings = settings
+        self._orders = json.dumps([spec, settings, kind, concurrency]).encode()
         self._restarting: asyncio.Task[str | None] | None = None
-        self._process = _Process(orders, timeout)
-        super().__init__(self._process.link, identity, orders["concurrency"], timeout)
 
     async def start(self) -> None:
         begun = time.monotonic()
-        await self._loaded()
-        self._restart_seconds = self._timeout + 60 + 10 * (time.monotonic() - begun)
+        await self._load()
+        self._restart_seconds = self.timeout + 60 + 10 * (time.monotonic() - begun)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         if self._restarting:
             self._restarting.cancel()
         await self._process.close()
 
     async def identify(self) -> EvaluatorInfo:
-        if self._identity.must_ask:
-            await self.ready()
+        if self._must_ask:
+            await self._reach()
         return await super().identify()
 
-    async def ready(self) -> None:
+    async def _reach(self) -> None:
         if self._restarting is None or self._restarting.done():
             if self._process.alive:
                 return
@@ -78,35 +75,36 @@ class WorkerRunner(LinkRunner):
         if cause := await asyncio.shield(self._restarting):
             raise UnavailableError(f"cannot restart the plug-in: {cause}")
 
-    async def run(self, batch: Sequence[Calls], info: EvaluatorInfo) -> Answers:
-        """A batch that was still waiting when the worker died cost nothing, and is sent again."""
-        suspected = False
-        while True:
-            await self.ready()
-            try:
-                return await super().run(batch, info)
-            except NeverStarted as death:
-                if suspected and not death.crowded:
-                    raise
-                suspected = suspected or not death.crowded
+    async def _send(self, batch: Sequence[Calls], timeout: float) -> Answers:
+        """A batch that was still waiting when the worker died has cost nothing."""
+        link = self._link
+        try:
+            return await super()._send(batch, timeout)
+        except NeverStarted:
+            if not link.has_run:  # it may never live long enough to take one
+                raise
+            return turned_away(sum(map(len, batch)), TryLater())
 
     async def _restart(self) -> str | None:
         """Returns why it could not."""
         log.warning("restarting the plug-in", cause=await asyncio.shield(self._process.ended))
-        self._process = _Process(self._orders, self._timeout)
-        self._link = self._process.link
         try:
-            await asyncio.wait_for(self._loaded(), self._restart_seconds)
+            await asyncio.wait_for(self._load(), self._restart_seconds)
         except (CasiError, asyncio.TimeoutError) as error:
             await self._process.close()
             return str(error) or "it hangs while loading"
         return None
 
-    async def _loaded(self) -> None:
+    async def _load(self) -> None:
+        # Until the plug-in has said which of its settings are secret, any of them may be.
+        self._process = process = _Process(list(secrets_in(self._settings, secret=True)))
         try:
-            await self.ask_identity()
+            secrets, _ = await process.link.request(Frame.LOAD, self._orders)
+            process.secrets = json.loads(secrets)
+            self._link = process.link
+            await self._read_declaration()
         except NeverStarted:
-            ending = await asyncio.shield(self._process.ended)
+            ending = await asyncio.shield(process.ended)
             raise CasiError(f"the plug-in {ending} while it was loading") from None
         except BatchFailure as refusal:
             raise CasiError(str(refusal).removeprefix("failed: ")) from None
@@ -115,18 +113,24 @@ class WorkerRunner(LinkRunner):
 class _Process:
     """One life of a worker. `ended` says how it went, once all that it started has gone too."""
 
-    def __init__(self, orders: Mapping[str, Any], timeout: float) -> None:
+    def __init__(self, secrets: list[str]) -> None:
+        self.secrets = secrets
+        """Hidden in what it prints."""
         ours, theirs = socket.socketpair()
         with theirs:
-            arguments = ["-u", "-m", "casi.plugins.worker"]
-            self._process = _spawn(arguments, stdout=subprocess.PIPE, pass_fds=[theirs.fileno()])
-            self._orders = json.dumps({**orders, "descriptor": theirs.fileno()}).encode()
+            self._process = _spawn(
+                ["-u", "-m", "casi.plugins.host", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+            )
         self._reaper = _spawn(
-            ["-I", "-S", "-c", _REAPER, str(self._process.pid)], stdout=subprocess.DEVNULL
+            ["-I", "-S", "-c", _REAPER, str(self._process.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
         )
-        self._secrets = list(secrets_in(orders["settings"]))
         self._killed = False
-        self.link = Link(ours, timeout, self._kill)
+        self.link = Link(ours, self._kill)
         self.ended = asyncio.create_task(self._watch())
 
     @property
@@ -147,8 +151,7 @@ class _Process:
     async def _watch(self) -> str:
         loop = asyncio.get_running_loop()
         threads = ThreadPoolExecutor(2)
-        assert self._process.stdout is not None
-        relaying = loop.run_in_executor(threads, _relay, self._process.stdout, self._secrets)
+        relaying = loop.run_in_executor(threads, self._relay)
         status = await loop.run_in_executor(threads, self._outlive)
         threads.shutdown(wait=False)
         await asyncio.wait([self.link.reading, relaying], timeout=_EXIT_SECONDS)
@@ -160,27 +163,21 @@ class _Process:
         return ending
 
     def _outlive(self) -> int:
-        """Hands over the orders, waits for the end, and has the reaper clear up."""
-        assert self._process.stdin is not None
-        with contextlib.suppress(BrokenPipeError), self._process.stdin as orders:
-            orders.write(self._orders)
+        """Waits for the end, and has the reaper clear up."""
         status = self._process.wait()
         self._reaper.communicate()
         return status
+
+    def _relay(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as output:
+            while line := output.readline(_MAX_LINE_BYTES):
+                text = redact(line.decode(errors="replace").rstrip(), self.secrets)
+                log.info("plug-in output", line=text[:_MAX_LOGGED_LENGTH])
 
 
 def _spawn(arguments: list[str], **options: Any) -> subprocess.Popen[bytes]:
     """In a session of its own, so that a terminal's Ctrl-C leaves the server time to drain."""
     return subprocess.Popen(
-        [sys.executable, *arguments],
-        stdin=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-        **options,
+        [sys.executable, *arguments], stderr=subprocess.STDOUT, start_new_session=True, **options
     )
-
-
-def _relay(output: IO[bytes], secrets: list[str]) -> None:
-    with output:
-        while line := output.readline(_MAX_LINE_BYTES):
-            log.info("plug-in output", line=redact(line.decode(errors="replace").rstrip(), secrets))

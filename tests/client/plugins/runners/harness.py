@@ -80,6 +80,10 @@ async def totals(runner, *queries):
     return answers.numbers[:, 0].tolist()
 
 
+def waits(answers):
+    return {row: refusal.retry_after for row, refusal in answers.deferred.items()}
+
+
 def batches(folder):
     """What a scripted plug-in has logged."""
     log = folder / "batches"

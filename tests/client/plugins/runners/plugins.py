@@ -14,7 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from casi.evaluators import TryLater
+from casi.evaluators import TryAgain, TryLater
+
+_FAILURES = {"defer": TryLater(0.25, "busy", alone=True), "stumble": TryAgain("timed out")}
 
 
 def worth(query, context, key, rank_score, value, text, payload):
@@ -72,11 +74,13 @@ class Scripted:
     def __init__(self, folder, **declarations):
         self.folder = Path(folder)
         vars(self).update(declarations)
+        if "login" in declarations:
+            print("loading with", self.login)
 
     def evaluate(self, pools):
         self.record(pools)
         self.act(*pools[0].query.partition(" ")[::2])
-        return [TryLater(2.5) if pool.query == "defer" else 1.0 for pool in pools]
+        return [_FAILURES.get(pool.query, 1.0) for pool in pools]
 
     def record(self, pools):
         entry = {

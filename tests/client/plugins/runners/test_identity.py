@@ -1,7 +1,7 @@
 import pytest
 
 from casi import EvaluatorError
-from casi.plugins.runners.identity import describe
+from casi.plugins.runners.base import describe
 from casi.v1.evaluator_pb2 import Declaration
 
 PLAIN = {"name": "auction", "version": "1"}
@@ -18,6 +18,7 @@ def test_all_that_can_change_an_answer_changes_the_label_and_the_digest():
         "ignores_context": True,
         "provides_rank_score": True,
         "provides_value": True,
+        "cache_ttl_seconds": 600,
     }
     changes["unversioned"] = True
     transport = {"max_batch_size", "max_request_bytes", "accepts_packed", "version_changes"}

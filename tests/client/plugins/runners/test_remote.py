@@ -21,6 +21,7 @@ from tests.client.plugins.runners.harness import (
     opened,
     totals,
     until,
+    waits,
 )
 
 
@@ -105,9 +106,11 @@ async def test_what_each_status_means():
         with pytest.raises(UnavailableError, match="warming up"):
             await ask(runner, "q")
         servicer.status = code.RESOURCE_EXHAUSTED, "busy"
-        assert (await ask(runner, "a", "b")).deferred == {0: None, 1: None}
-        servicer.status = code.RESOURCE_EXHAUSTED, "busy", (("grpc-retry-pushback-ms", "1500"),)
-        assert (await ask(runner, "a")).deferred == {0: 1.5}
+        assert waits(await ask(runner, "a", "b")) == {0: None, 1: None}
+        servicer.status = code.RESOURCE_EXHAUSTED, "busy", (("grpc-retry-pushback-ms", "90000"),)
+        assert waits(await ask(runner, "a")) == {0: 90}
+        with pytest.raises(UnavailableError, match=r"foreign turns calls away, for .* more: busy"):
+            await runner.ready()
 
 
 async def test_requests_fit_grpcs_default_limit_and_a_larger_pool_fails_for_good():
@@ -138,7 +141,7 @@ async def test_answers_of_another_version_are_discarded():
 
 async def test_a_replica_without_the_packed_call_can_take_over():
     async with foreign() as (_, runner):
-        runner._identity.declaration.accepts_packed = True
+        runner.declaration.accepts_packed = True
         with pytest.raises(UnavailableError, match="RunPacked"):
             await ask(runner, "q")
         assert await totals(runner, "q") == [1]
@@ -210,6 +213,7 @@ async def test_mutual_tls_and_a_token(tmp_path, monkeypatch):
                     pass
 
 
-def test_settings_are_not_silently_dropped():
+async def test_settings_are_not_silently_dropped():
     with pytest.raises(CasiError, match="takes its settings where it is started"):
-        opened("grpc://127.0.0.1:0", {"reserve": 1})
+        async with opened("grpc://127.0.0.1:0", {"reserve": 1}):
+            pass

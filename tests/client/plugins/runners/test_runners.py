@@ -17,6 +17,7 @@ from tests.client.plugins.runners.harness import (
     spelled_out,
     totals,
     until,
+    waits,
 )
 from tests.client.plugins.runners.plugins import worth
 
@@ -27,15 +28,15 @@ def protocols(runner, place):
     """A remote is tried with RunPacked, and then with the messages that any other would get."""
     yield
     if place == "remote":
-        adopt = runner._identity.adopt
+        adopt = runner._adopt
 
         def adopt_as_plain(declaration):
             declaration.accepts_packed = False
             declaration.max_request_bytes = 8000
             adopt(declaration)
 
-        runner._identity.adopt = adopt_as_plain
-        adopt_as_plain(runner._identity.declaration)
+        runner._adopt = adopt_as_plain
+        adopt_as_plain(runner.declaration)
         yield
 
 
@@ -71,9 +72,15 @@ async def test_a_scorer_sees_every_column(place):
 async def test_try_later_and_failures(place, tmp_path):
     async with running(place, "Scripted", {"folder": str(tmp_path)}) as runner:
         for _ in protocols(runner, place):
-            answers = await ask(runner, "a", "defer", "b")
-            assert (answers.deferred, answers.numbers[[0, 2], 0].tolist()) == ({1: 2.5}, [1, 1])
-            assert (await ask(runner, "refuse", "a")).deferred == {0: None, 1: None}
+            answers = await ask(runner, "a", "defer", "b", "stumble")
+            assert answers.numbers[[0, 2], 0].tolist() == [1, 1]
+            assert vars(answers.deferred[1]) == {
+                "retry_after": 0.25,
+                "reason": "busy",
+                "alone": True,
+            }
+            assert (answers.errors, answers.retriable) == ({3: "failed: timed out"}, {3})
+            assert waits(await ask(runner, "refuse", "a")) == {0: None, 1: None}
             for query, words in [("raise", r"corrupt \(plugins.py, line"), ("exit", "goodbye")]:
                 with pytest.raises(BatchFailure, match=words) as failure:
                     await ask(runner, query)

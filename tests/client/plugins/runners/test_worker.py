@@ -41,8 +41,9 @@ async def test_a_hang_or_a_crash_fails_only_its_own_batch(scripted, tmp_path, qu
         guilty, behind = ask(runner, query), ask(runner, "behind")
         with pytest.raises(BatchFailure, match=words) as failure:
             await guilty
-        assert (failure.value.reason, failure.value.crowded) == (reason, False)
-        assert (await behind).numbers[0, 0] == 1
+        assert (failure.value.reason, failure.value.crowded) == (reason, reason == "crash")
+        assert list((await behind).deferred) == [0]
+        assert await totals(runner, "behind") == [1]
     first, second = batches(tmp_path)
     assert (first["query"], second["query"]) == (query, "behind")
     assert first["pid"] != second["pid"]
@@ -79,7 +80,9 @@ async def test_a_worker_killed_while_idle_fails_nothing_and_leaves_no_children(s
         worker = psutil.Process(batches(tmp_path)[0]["pid"])
         (child,) = worker.children()
         worker.kill()
-        assert await totals(runner, "q") == [1]
+        while (answers := await ask(runner, "q")).deferred:  # until the death is noticed
+            await asyncio.sleep(0.01)
+        assert answers.numbers[0, 0] == 1
         await until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
     assert not psutil.pid_exists(batches(tmp_path)[1]["pid"])
 
@@ -95,7 +98,7 @@ async def test_an_edit_takes_effect_under_a_new_identity_when_the_worker_restart
             await ask(runner, "crash")
         with pytest.raises(UnavailableError, match=r"cannot restart.*SyntaxError"):
             await runner.ready()
-        file.write_text(source.replace("else 1.0 for", "else 2.0 for"))
+        file.write_text(source.replace("pool.query, 1.0)", "pool.query, 2.0)"))
         with pytest.raises(UnavailableError, match="replaced"):
             await ask(runner, "q")
         assert (await runner.identify()).label != before.label
@@ -119,8 +122,13 @@ async def test_a_plugin_that_cannot_load_says_why(tmp_path, source, message):
 
 
 async def test_what_it_prints_is_logged_without_its_secrets(tmp_path):
-    settings = {"folder": str(tmp_path), "api_key": "hunter2"}
+    settings = {"folder": str(tmp_path), "api_key": "hunter2", "model": "large"}
+    settings |= {"secret_settings": ["login"], "login": {"pem": "line one\nline two"}}
     with capture_logs() as logs:
         async with running("worker", "Scripted", settings) as runner:
-            await ask(runner, "print the key is hunter2")
-    assert [each["line"] for each in logs] == ["the key is ***"]
+            await ask(runner, "print hunter2 for large, and line one\nline two")
+    assert [each["line"] for each in logs] == [
+        r"loading with {'pem': '***\n***'}",
+        "*** for large, and ***",
+        "***",
+    ]
