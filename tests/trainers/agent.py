@@ -22,6 +22,7 @@ PAGES = {
     ("junk", 1): {"j1": "Only mud."},
 }
 LABELS = casi.HoldsAnswer(["gold"])
+ANSWERS = ["Red has gold", "More gold", "Yet more", "gold too", "Gold shoes"]  # one a passage
 
 
 def look_up(query, page=1):
@@ -88,6 +89,7 @@ def script(write):
     ]
 
 
+OPTIONS = casi.Options(method="shapley")
 CREDITS = [[1, 0, 2], [0, 1, 1], [0, 1], []]
 TURNS = [[0, 1, 2], [0, 0, 1], [0, 1], []]
 REWARDS = [1.0, 1.0, 0.0, 0.0]
@@ -105,7 +107,8 @@ def shifts(client):
         )
         for each in zip(CREDITS, TURNS, strict=True)
     ]
-    return [rollout.advantages for rollout in client.assign(casi.Group(rollouts)).rollouts]
+    group = casi.Group(rollouts, options=OPTIONS)
+    return [rollout.advantages for rollout in client.assign(group).rollouts]
 
 
 def tokenizer(chat_template):

@@ -33,7 +33,8 @@ def shifts(client, rollouts, in_turns=False):
 
 def shaper(address, timeout=60, **settings):
     client = casi.Client(address, timeout=timeout, connect_timeout=timeout)
-    return Shaper(client, tagged("search"), **settings)
+    paper = {"options": casi.Options(method="shapley"), "trust": 1.0}
+    return Shaper(client, tagged("search"), **paper | settings)
 
 
 TOKENIZER = transformers.PreTrainedTokenizerFast(

@@ -50,6 +50,8 @@ class Completion:
     """Turns with output after them, but no action or recorded call that accounts for it."""
     sample: str = ""
     """If no token has an owner: how it starts, to show in a message."""
+    shown: Sequence[str] = ()
+    """By turn, the text that followed it, if the actions' results are yet to be checked."""
 
     def places_in(self, snapshot: Sequence[Action]) -> list[int]:
         """Each action's index in a snapshot whose actions have their texts as keys, or `SHARED`.
@@ -177,6 +179,7 @@ class CompletionReader:
             truncated_calls=sum(call.truncated for call in searches),
             unexplained_outputs=sum(bool(each.shown) for each in answered if each not in explained),
             sample=self._text(tokens, turns[0], _SAMPLE_TOKENS) if is_idle else "",
+            shown=[turn.shown for turn in numbers] if kept and not kept[0].found else (),
         )
 
     def _searches(

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from casi.groups import Action
-from casi.retrieval import COLUMNS
-from casi.tokens.outputs import unescaped
+from casi.retrieval import COLUMNS, frozen
+from casi.tokens.outputs import outputs_in, unescaped
 from casi.tools import ToolCall
 
 # From Thai to Chinese, scripts may have no spaces, so each character stands for a word.
@@ -31,6 +31,18 @@ def as_shown(calls: Sequence[ToolCall], shown: str) -> list[ToolCall]:
         return list(calls)
     screen = _Screen(shown, list(filter(None, texts)))
     return [_as_shown(call, screen) for call in calls]
+
+
+def retrieved_as_shown(actions: Sequence[Action], shown: str) -> list[Action]:
+    """The same for results that were retrieved apart from the loop, which may not show them at all.
+
+    They are left as they are unless some of them can be recognised.
+    """
+    texts = [text for action in actions for text in _texts(action) if isinstance(text, str)]
+    if not shown or not any(map(_Screen(shown, texts).part_of, filter(None, texts))):
+        return list(actions)
+    [call] = as_shown([ToolCall("", {}, 0, list(map(frozen, actions)), wording=[shown])], shown)
+    return list(call.found)
 
 
 def _as_shown(call: ToolCall, screen: _Screen) -> ToolCall:
@@ -58,7 +70,7 @@ class _Screen:
     """The text that followed a turn, in which passages are known by their words alone."""
 
     def __init__(self, shown: str, passages: Sequence[str]) -> None:
-        self._shown, self._plain = shown, unescaped(shown)
+        self._shown, self._plain = shown, "\n".join(map(unescaped, outputs_in(shown)))
         self._whole = {text for text in passages if all(map(self._holds, text.splitlines()))}
 
     def has(self, text: str) -> bool:

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -113,3 +115,34 @@ def test_with_a_finder_all_that_an_agent_read_counts_and_a_rewriter_keeps_its_cu
         return Shaper(client, BRACKETS).shape([group], [completion]).actions[0][0].credit
 
     assert (credit("[a]", "out"), credit("[a]")) == (11, 10)
+
+
+def test_with_a_finder_a_passage_that_the_loop_left_out_earns_nothing(client):
+    def credit(shown):
+        ids, mask = transcript(TOKENIZER, "[a]", shown, "So.")
+        found = casi.Action("a", ["d1", "d2"], values=[1, 2], texts=["It rains.", "It ships salt."])
+        group = casi.Group([casi.Rollout([found], 0.0)])
+        completion = CompletionReader(TOKENIZER, BRACKETS).read(ids, mask)
+        return Shaper(client, BRACKETS).shape([group], [completion]).actions[0][0].credit
+
+    assert list(map(credit, ["1. It rains.", "It rains. It ships salt.", "Noted."])) == [1, 3, 3]
+
+
+def test_an_episode_of_300_calls_is_credited_whole(client):
+    turns = ["junk junk"] * 149 + ["junk good"]
+    assert credits(shape(Shaper(client), turns)) == [[0] * 299 + [1]]
+
+
+def test_output_with_no_recorded_call_is_reported_once_and_counted(client, caplog):
+    calls, shaper = casi.ToolCalls(), Shaper(client)
+    with calls.after(range(6)):
+        first = search("good")
+    with calls.after(range(99)), ThreadPoolExecutor() as pool:
+        second = pool.submit(search, "junk").result()
+    ids, mask = transcript(TOKENIZER, "[good]", first, "[junk]", second, "So.")
+    completion = CompletionReader(TOKENIZER).read(ids, mask, calls)
+    group = casi.Group([casi.Rollout(labelled(completion.snapshot, {"a"}), 0.0)])
+    for _ in range(2):
+        assert shaper.shape([group], [completion]).metrics["casi/unexplained_outputs"] == 1
+    [message] = caplog.messages
+    assert "no search was recorded" in message

@@ -4,9 +4,9 @@ import pytest
 import casi
 from casi.files import read_groups
 from casi.tokens import Completion, CompletionReader, tagged
-from casi.trainers import Shaper
+from casi.trainers import Shaper, verl
 from harness.servers import CasiServer, free_port
-from harness.small_tokenizers import bytewise
+from harness.small_tokenizers import bytewise, transcript
 
 GOOD = casi.Action("good", ["d1"], [2.0], [3.0])
 BAD = casi.Action("bad", ["d2"], [1.0], [-1.0])
@@ -149,3 +149,23 @@ def test_a_trainer_that_does_not_standardise_gets_shifts_in_its_own_unit(client)
 
     np.testing.assert_allclose(advantages(0.01), 0.01 * advantages(1), rtol=1e-12)
     np.testing.assert_allclose(advantages(1)[1::3, 0], 0.2 * np.array([3, 4 / 3, 1]))
+
+
+@pytest.mark.parametrize("source", ["retriever", "tool", "own wording", "by hand"])
+def test_half_a_surrogate_pair_stops_nothing(client, tmp_path, source):
+    half, tokenizer, calls = "the best tents \ud83d", bytewise(), casi.ToolCalls()
+    found = casi.Action("tents", ["d1"], [1], [1], texts=[half])
+    if source == "retriever":
+        [[found]] = casi.Retriever(lambda _: found).capture([["tents"]])
+    elif source != "by hand":
+        tool = casi.search_tool(lambda query: found if source == "tool" else (half, found))
+        with calls.after("tents"):
+            ids, mask = transcript(tokenizer, "tents", tool("tents"))
+        [found] = CompletionReader(tokenizer).read(ids, mask, calls).snapshot
+    sent = group(found, query=half, context={"answer": half})
+    credit = shaper(client, record=tmp_path / "groups.jsonl")
+    assert credit.values([sent]) == [1]
+    assert credit.shape([sent], [Completion([found.key], np.array([0]))]).actions[0][0].credit == 1
+    [recorded] = read_groups(tmp_path / "groups.jsonl")
+    assert [recorded.query, *recorded.rollouts[0].actions[0].texts] == ["the best tents ?"] * 2
+    assert "the best tents ?" in verl.reward(1, [found], query=half)["casi"]

@@ -140,7 +140,7 @@ def agents_step(folder, address, rows=slice(None), **config):
     with casi.Client(address) as client:
         trainer = build(
             folder,
-            Shaper(client),
+            Shaper(client, trust=1.0),
             config | {"max_completion_length": 2048},
             processing_class=tokenizer,
             train_dataset=datasets.Dataset.from_dict(

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import json
+import re
 
 import datasets
 import numpy as np
@@ -39,7 +41,7 @@ def build(client, tmp_path):
         tokenizer = agent.tokenizer(template)
         policy = agent.Policy(tokenizer, script(write))
         settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
-        row = {"prompt": [{"role": "user", "content": "What has Red?"}], "answers": ["gold"]}
+        row = {"prompt": [{"role": "user", "content": "What has Red?"}], "answers": agent.ANSWERS}
         defaults = {
             "processing_class": tokenizer,
             "train_dataset": datasets.Dataset.from_list([row]),
@@ -51,7 +53,9 @@ def build(client, tmp_path):
         }
         trainer = job.build(
             tmp_path,
-            Shaper(client, find, record=tmp_path / "groups.jsonl"),
+            Shaper(
+                client, find, options=agent.OPTIONS, trust=1.0, record=tmp_path / "groups.jsonl"
+            ),
             settings | {"max_completion_length": 2048} | dict(config),
             **defaults | arguments,
         )
@@ -185,11 +189,13 @@ def test_a_loop_of_ones_own_returns_its_calls(build):
                 written = [json.loads(b.split("</")[0]) for b in blocks if '"name":' in b]
                 if not written:
                     break
+                shown = "Results."
                 with calls.after(ids):
                     for call in written:
                         with contextlib.suppress(TimeoutError):
-                            call["name"] == "search" and agent.search(**call["arguments"])
-                output = tokenizer.encode("Results.<|im_start|>assistant")
+                            if call["name"] == "search":
+                                shown += agent.search(**call["arguments"])
+                output = tokenizer.encode(f"{shown}<|im_start|>assistant")
                 ids, mask = ids + output, mask + [0] * len(output)
             fields.append(([1], ids, mask, calls))
         names = "prompt_ids", "completion_ids", "env_mask", "calls"
@@ -233,6 +239,54 @@ def plain_search(query: str) -> str:
 plain_search.__name__ = "search"
 
 
+def two_hops(write):
+    def call(query):
+        return write("search", {"query": query})
+
+    return [[call("red"), call("junk"), "gold"], [call("junk"), call("red"), "mud"]]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    "values",
+    [
+        {},
+        {
+            "labels": lambda _: {"gold."},
+            "split": lambda text: casi.Action(keys=re.findall(r"\w+\.", text)),
+        },
+    ],
+    ids=["answers", "keys"],
+)
+def test_with_no_marked_tool_each_turn_is_credited_whole(build, tmp_path, format, values):
+    trainer = build(format, script=two_hops, tools=[plain_search], **values)
+    advantages = job.one_step(trainer)
+    assert credits(tmp_path) == [[1, 0], [0, 1]] * 2
+    for row, sign in zip(advantages, [1, -1] * 2, strict=True):
+        by_turn = [each for each, _ in itertools.groupby(row)][:5]
+        assert by_turn == pytest.approx(
+            sign * (PLAIN[0] * np.array([1, 0, 1, 0, 1]) + [0.2, 0, -0.2, 0, 0]), abs=1e-5
+        )
+    assert logged(trainer, "casi/agreement") == pytest.approx(1)
+    assert (logged(trainer, "casi/trust"), logged(trainer, "casi/wasted_share")) == (1, 0.5)
+
+
+def test_output_that_the_chat_template_drops_earns_nothing(build, tmp_path):
+    @casi.search_tool
+    def search(query: str):
+        """Searches.
+
+        Args:
+            query: The words.
+        """
+        found = agent.look_up(query)
+        return [{"snippet": text} for text in found.texts], found
+
+    trainer = build(script=two_hops, tools=[search])
+    trainer.train()
+    assert (credits(tmp_path), logged(trainer, "casi/truncated_calls")) == ([[0, 0]] * 4, 8)
+
+
 def test_a_retriever_is_asked_only_about_calls_that_succeeded(build, tmp_path):
     retriever = casi.Retriever(lambda text: casi.Action(keys=[text], rank_scores=[1]))
     arguments = {"tools": [plain_search], "retriever": retriever, "labels": lambda _: {"red"}}
@@ -270,27 +324,30 @@ def test_a_rewriter_may_call_other_tools_before_it_writes_its_searches(build, tm
 
 
 def test_numbers_and_empty_cells_in_a_row_reach_the_labels_and_the_context(build, tmp_path):
-    row = {"prompt": [{"role": "user", "content": "?"}], "answers": [["gold", None]], "year": 1999}
+    answers = [[answer, None] for answer in agent.ANSWERS]
+    row = {"prompt": [{"role": "user", "content": "?"}], "answers": answers, "year": 1999}
     build(
         train_dataset=datasets.Dataset.from_list([row | {"note": None}]),
         context=lambda row: {"year": row["year"], "note": row["note"]},
     ).train()
     assert credits(tmp_path) == agent.CREDITS
     assert recorded(tmp_path).group.context == {"year": "1999"}
-    with pytest.raises(casi.InvalidInputError, match=r"context's 'answer' is \['gold'\]"):
+    with pytest.raises(casi.InvalidInputError, match=r"context's 'answer' is \['Red has"):
         build(context=lambda row: {"answer": row["answers"]}).train()
 
 
 def test_wiring_that_would_lose_the_credit_stops_the_job(build):
-    with pytest.raises(casi.InvalidInputError, match=r"mark a tool with @casi\.search_tool"):
-        build(tools=[plain_search])
+    with pytest.raises(casi.InvalidInputError, match="nothing says what the actions are"):
+        build(tools=None)
+    with pytest.raises(casi.InvalidInputError, match=r"pass `split`, or mark the tool"):
+        build(tools=[plain_search], labels=lambda _: {"r1"}).train()
     with pytest.raises(casi.InvalidInputError, match="above the other decorators of search"):
         build(tools=[functools.wraps(agent.search)(lambda **named: agent.search(**named))])
     with pytest.raises(casi.InvalidInputError, match="leave out the finder"):
         build(find=json_field("query"))
     with pytest.raises(casi.InvalidInputError, match=r"search must return a casi\.Action.*not str"):
         build(tools=[casi.search_tool(plain_search)]).train()
-    with pytest.raises(casi.InvalidInputError, match="must return `calls`"):
+    with pytest.raises(casi.InvalidInputError, match="must return an `env_mask`"):
         build(
             tools=None,
             rollout_func=lambda prompts, _: {

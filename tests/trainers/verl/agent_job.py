@@ -50,7 +50,7 @@ class ScriptedServer:
 
 
 def exact_match(solution_str, ground_truth, **_):
-    return float(solution_str.endswith(ground_truth))
+    return float(solution_str.endswith(*ground_truth["target"]))
 
 
 def overrides(folder, format="hermes"):
@@ -77,8 +77,8 @@ def prompts(trainer, count=1):
     row = {
         "raw_prompt": [{"role": "user", "content": "What has Red?"}],
         "data_source": "library",
-        "reward_model": {"ground_truth": "gold"},
-        "extra_info": {"split": "train"},
+        "reward_model": {"ground_truth": {"target": ["gold"]}},
+        "extra_info": {"split": "train", "facts": agent.ANSWERS},
         "index": 0,
     }
     columns = {name: np.fromiter([value] * count, object) for name, value in row.items()}

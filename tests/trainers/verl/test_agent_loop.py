@@ -57,9 +57,10 @@ def step(queue, server, tmp_path, monkeypatch):
             "import casi, casi.trainers\n"
             f"client = casi.Client({server.address!r})\n"
             f"record = {str(tmp_path / 'groups.jsonl')!r}\n"
-            "shaper = casi.trainers.Shaper(client, record=record)\n"
+            "from tests.trainers.agent import OPTIONS\n"
+            "shaper = casi.trainers.Shaper(client, options=OPTIONS, trust=1.0, record=record)\n"
             "def labels(row):\n"
-            "    return casi.HoldsAnswer(row['reward_model']['ground_truth'])\n" + source
+            "    return casi.HoldsAnswer(row['extra_info']['facts'])\n" + source
         )
         config = job.configuration(
             *agent_job.overrides(tmp_path, format),
@@ -127,7 +128,7 @@ def test_the_guides_tool_and_credit_file(step, tmp_path, monkeypatch):
     )
     with trainer.shaper.client:
         trainer._compute_advantage(batch, {})
-    assert credits(tmp_path) == [[], [0, 1], [0, 1, 1], [1, 0, 0]]  # this tool has no pages
+    assert credits(tmp_path) == [[], [0, 1], [0, 1, 0], [1, 0, 0]]
 
 
 def test_a_tool_that_is_a_class_is_credited(step, tmp_path):
@@ -160,10 +161,18 @@ def test_calls_that_verl_skips_and_output_that_it_cuts_earn_nothing(
     assert (credits(tmp_path), metrics["casi/truncated_calls"]) == (expected, truncated)
 
 
-def test_a_tool_that_is_not_marked_stops_the_job(step):
-    trainer, batch = step(tools=agent_job.TOOLS.replace("function_tool(agent.search), ", ""))
-    with pytest.raises(casi.InvalidInputError, match=r"tools ran.*@casi\.search_tool"):
-        trainer._compute_advantage(batch, {})
+def test_with_no_marked_tool_each_turn_is_credited_whole(step, tmp_path):
+    tools = agent_job.TOOLS.replace("agent.search", "search").replace(
+        "function_tool(search)",
+        "def search(query: str, page: int = 1):\n"
+        "    return ' '.join(agent.look_up(query, page).texts)\n"
+        "search.__doc__ = agent.search.__doc__\n"
+        "function_tool(search)",
+    )
+    trainer, batch = step(tools=tools)
+    trainer._compute_advantage(batch, metrics := {})
+    assert credits(tmp_path) == [[], [0, 0, 1], [1, 0, 2], [1, 1]]
+    assert {"casi/agreement", "casi/trust", "casi/wasted_share"} <= metrics.keys()
 
 
 @pytest.mark.parametrize("refill", [False, True])

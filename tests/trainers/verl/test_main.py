@@ -47,7 +47,7 @@ from casi.trainers.verl import value_reward
 from tests.trainers.verl import agent_job
 
 client = casi.Client({address!r})
-shaper = Shaper(client)
+shaper = Shaper(client, trust=1.0)
 labels = lambda row: {{"r1", "b1"}}
 
 def score(solution_str, **_):

@@ -152,3 +152,12 @@ def test_the_snapshot_passes_through_validation_metrics():
 def test_settings_that_would_lose_the_credit_are_refused(overrides, message):
     with pytest.raises(casi.InvalidInputError, match=message):
         with_credit(PPOTrainerSync)(job.configuration(*overrides))
+
+
+def test_dropping_groups_with_equal_rewards_is_logged_once(server, tmp_path, caplog):
+    path = tmp_path / "credit.py"
+    path.write_text(f"from tests.trainers import world\nshaper = world.shaper({server.address!r})")
+    filtering = "algorithm.filter_groups.enable=True", "algorithm.filter_groups.metric=reward"
+    for overrides in (), filtering, filtering:
+        with_credit(PPOTrainerSync)(job.configuration(f"+casi.path={path}", *overrides))
+        assert caplog.text.count("dropped before casi sees them") == bool(overrides)

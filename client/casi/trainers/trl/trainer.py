@@ -21,7 +21,7 @@ from casi.tokens import Completion, CompletionReader, batch_advantages
 from casi.tokens.outputs import Splitter
 from casi.tokens.turns import TokenRow
 from casi.tools import ToolCalls, is_search_tool
-from casi.trainers.agents import with_turns
+from casi.trainers.agents import as_played, with_turns
 from casi.trainers.episodes import labelled_outputs
 from casi.trainers.prompts import Row, as_strings, last_message, query_of
 from casi.trainers.record import Record, Split, actions_to_json, group_id
@@ -165,8 +165,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         columns: dict[str, Any] = {"snapshot": [_Snapshot(each.snapshot) for each in samples]}
         if value_reward in self.reward_funcs:
             groups, order = self._groups(samples, dict.fromkeys(range(len(samples))))
-            completions_read = [samples[row].completion for row in order]
-            values = on_main_rank(lambda: self.shaper.values(with_turns(groups, completions_read)))
+            groups = with_turns(groups, [samples[row].completion for row in order])
+            values = on_main_rank(lambda: self.shaper.values(groups))
             columns["snapshot_value"] = dict(zip(order, values, strict=True))
         rows = [
             {**row, **{name: column[index] for name, column in columns.items()}}
@@ -254,18 +254,19 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _own_snapshot(self, row: Row, completion: Completion) -> Sequence[Action]:
         if self.shaper.find and "snapshot" not in row:
             raise InvalidInputError("without a retriever, rollout_func must return a `snapshot`")
-        return row["snapshot"] if self.shaper.find else completion.snapshot
+        return as_played(row["snapshot"], completion) if self.shaper.find else completion.snapshot
 
     def _retrieved(self, samples: list[_Sample]) -> list[_Sample]:
         if self._retriever is None:
             return samples
         actions = [sample.completion.actions for sample in samples]
         found = fetch_together(self._retriever, [text for texts in actions for text in texts])
-        labels = [sample.labels for sample in samples] if self._labels_of else None
-        return [
-            dataclasses.replace(sample, snapshot=snapshot)
-            for sample, snapshot in zip(samples, snapshots(actions, found, labels), strict=True)
-        ]
+        retrieved = []
+        for sample, snapshot in zip(samples, snapshots(actions, found), strict=True):
+            played = as_played(snapshot, sample.completion)
+            valued = labelled(played, sample.labels) if self._labels_of else played
+            retrieved.append(dataclasses.replace(sample, snapshot=valued))
+        return retrieved
 
     def _groups(
         self, samples: list[_Sample], advantages: Mapping[int, float | None]
