@@ -238,18 +238,21 @@ class _Layout:
 
 def _splitter(first_line: str) -> Callable[[str], list[str]]:
     """trec_eval's files know no quoting, but BEIR's and a saved frame's are quoted as CSV is."""
-    words = first_line.split()
-    is_beir = first_line.count("\t") == 2 and len(words) == 3
-    if len(words) > 2 and not (is_beir or first_line.startswith('"')):
+    words, delimiter = first_line.split(), max(",;\t ", key=first_line.count)
+    if first_line.count("\t") == 2 and len(words) == 3:
+        delimiter = "\t"
+    elif named := [mark for mark in ",;\t" if "topic" in map(_meaning, first_line.split(mark))]:
+        delimiter = named[0]
+    elif len(words) > 2 and not first_line.startswith('"'):
         return str.split
-    delimiter = "\t" if is_beir else max(",;\t ", key=first_line.count)
 
     def split(line: str) -> list[str]:
         if delimiter not in line:
             return line.split()
         if '"' in line:
             with contextlib.suppress(csv.Error):  # the marks are an id's own
-                return next(csv.reader([line], delimiter=delimiter, strict=True))
+                rows = csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True)
+                return next(rows)
         return [each.strip() for each in line.split(delimiter)]
 
     return split

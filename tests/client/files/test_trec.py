@@ -59,6 +59,8 @@ def test_files_as_people_save_them(read, save):
     [
         {"qrels": "query-id\tcorpus-id\tscore\n1\t007\t2\n2\td1\t1\n"},
         {"qrels": "1\t007\t2\n2\td1\t1\n2\td1\t1\n"},
+        {"qrels": "Query Id\tCorpus Id\tScore\n1\t007\t2\n2\td1\t1\n"},
+        {"qrels": "qid, docno, grade\n1, 007, 2\n2, d1, 1\n"},
         {"qrels": "1\t007\t2.0\n2\td1\t1.0\n"},
         {"qrels": "topic iteration document grade\n" + FILES["qrels"]},
         {"qrels": "query-id score corpus-id\n1 2 007\n2 1 d1\n"},
