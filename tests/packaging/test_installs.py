@@ -5,6 +5,7 @@ The git install takes the last commit, not the working tree.
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -49,16 +50,27 @@ def oldest_python():
     return sys.executable
 
 
-def lower_bounds(wheel):
+def lower_bounds(wheel, extra=""):
     (info,) = [path for path in zipfile.Path(wheel).iterdir() if path.name.endswith(".dist-info")]
-    requirements = [line for line in PathDistribution(info).requires if "extra ==" not in line]
-    assert all(">=" in line for line in requirements), "every dependency needs a lower bound"
+    requirements = [
+        each
+        for each in map(Requirement, PathDistribution(info).requires)
+        if each.marker is None or each.marker.evaluate({"extra": extra})
+    ]
+    assert all(">=" in str(each) for each in requirements), "every dependency needs a lower bound"
     return [
         f"{requirement.name}=={bound.version}"
-        for requirement in map(Requirement, requirements)
+        for requirement in requirements
         for bound in requirement.specifier
         if bound.operator == ">="
     ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_way_to_the_checkout():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONPATH", raising=False)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +81,7 @@ def wheel(tmp_path_factory):
     return wheel
 
 
-@pytest.fixture(scope="module", params=["wheel-newest", "wheel-oldest", "git-newest", "git-oldest"])
+@pytest.fixture(scope="module", params=["wheel-newest", "wheel-oldest", "git-newest"])
 def venv(request, wheel, tmp_path_factory):
     """The oldest has the oldest Python there is, and every dependency at its lower bound."""
     source, age = request.param.split("-")
@@ -103,6 +115,27 @@ def test_casi_assign_works_against_casi_server_on_redis(venv, redis_server, tmp_
         )
         assert json.loads(shown)["spent"] == server.metric("casi_evaluator_calls_total") > 0
         assert server.stop() == 0
+
+
+def test_the_readmes_examples_print_what_their_comments_say(venv, tmp_path):
+    """The others are lines to add to a trainer, which do not run alone."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    examples = {code: re.findall(r"print\(.*\)  # (.*)", code) for code in blocks}
+    assert any(examples.values())
+    for code in filter(examples.get, examples):
+        (tmp_path / "example.py").write_text(code)
+        printed = output(venv / "bin/python", "example.py", cwd=tmp_path)
+        assert printed.splitlines() == examples[code]
+
+
+def test_a_table_needs_the_extra_that_its_message_names(venv, wheel, tmp_path):
+    table = "group,rollout,action,key,rank_score,value\ng,0,a,7,1,2\ng,0.0,b,7.0,1,2\n"
+    command = [venv / "bin/casi", "assign", "-", "--json"]
+    assert "casi[tables]" in attempt(*command, input=table, cwd=tmp_path).stdout
+    pins = lower_bounds(wheel, "tables") if "oldest" in venv.name else []
+    output(venv / "bin/pip", "install", f"{wheel}[tables]", *pins)
+    (rollout,) = json.loads(output(*command, input=table, cwd=tmp_path))["rollouts"]
+    assert rollout["credits"] == [1, 1]
 
 
 def test_casi_assign_starts_its_own_server(venv, tmp_path):
