@@ -9,12 +9,11 @@ import sys
 import threading
 from contextlib import AsyncExitStack
 
-import prometheus_client
 import structlog
 import uvloop
 
 from casi.errors import CasiError
-from casi_server import logs
+from casi_server import logs, metrics
 from casi_server.evaluators.opening import open_evaluators
 from casi_server.offload import Offload
 from casi_server.process_setup import tune_process
@@ -22,6 +21,7 @@ from casi_server.rpc.server import listen
 from casi_server.service import Service
 from casi_server.settings import Settings, read_settings, reveal
 from casi_server.store.storage import open_storage
+from casi_server.teams import Teams
 
 log = structlog.get_logger()
 
@@ -36,7 +36,10 @@ def main() -> None:
 
 
 async def serve(settings: Settings) -> None:
+    stop = _stop_requests(settings)
+    teams = Teams(settings.teams, reveal(settings.token), reveal(settings.budget_token))
     async with AsyncExitStack() as stack:
+        metrics_port = _serve_metrics(settings, stack) if settings.metrics else None
         storage = await stack.enter_async_context(
             open_storage(
                 redis_url=reveal(settings.redis_url),
@@ -47,11 +50,14 @@ async def serve(settings: Settings) -> None:
             )
         )
         offload = Offload()
-        evaluators = await open_evaluators(settings, storage, offload, stack)
+        loading = asyncio.create_task(open_evaluators(settings, storage, offload, stack))
+        stop.add_done_callback(lambda _: loading.cancel())
+        try:
+            evaluators = await loading
+        except asyncio.CancelledError:
+            return
         service = Service(settings.defaults, evaluators, storage, offload)
-        metrics_port = _serve_metrics(settings) if settings.metrics else None
-        stop = _stop_requests(settings)
-        async with listen(service, settings) as port:
+        async with listen(service, teams, settings) as port:
             tune_process()
             logs.announce(
                 "listening",
@@ -62,24 +68,21 @@ async def serve(settings: Settings) -> None:
                 evaluator=next(iter(evaluators.values())).info.label,
                 evaluators=list(evaluators),
             )
-            await stop.wait()
+            await stop
             log.info("stopping", grace=settings.grace)
 
 
-def _serve_metrics(settings: Settings) -> int:
+def _serve_metrics(settings: Settings, stack: AsyncExitStack) -> int:
     try:
-        server, _ = prometheus_client.start_http_server(
-            settings.metrics_port, settings.metrics_host
-        )
+        return stack.enter_context(metrics.exporting(settings.metrics_host, settings.metrics_port))
     except OSError as error:
         raise CasiError(
             f"cannot serve metrics on {settings.metrics_host}, port {settings.metrics_port}: "
             f"{error.strerror}; choose another --metrics-port, or give --no-metrics"
         ) from None
-    return server.server_port
 
 
-def _stop_requests(settings: Settings) -> asyncio.Event:
+def _stop_requests(settings: Settings) -> asyncio.Task[bool]:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
@@ -91,4 +94,4 @@ def _stop_requests(settings: Settings) -> asyncio.Event:
 
     if settings.stop_on_stdin_close:
         threading.Thread(target=wait_for_end_of_input, daemon=True).start()
-    return stop
+    return asyncio.create_task(stop.wait())

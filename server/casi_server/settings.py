@@ -33,7 +33,7 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[ByteSize, Field(ge=2**20)]
 
 _NAMED = re.compile(r"(?:([\w.@+-]+)=)?(\S.*)")
-# The default evaluator is the first one given, so that option has no flag.
+# --evaluator gives a spec, and that option's default is --default-evaluator.
 _OPTIONS = {name: option for name, option in DECLARATIONS.items() if name != "evaluator"}
 
 
@@ -115,8 +115,10 @@ class Settings(BaseSettings, EvaluatorFlags):
 
     token: SecretStr | None = None
     """The bearer token that callers must send. Prefer the variable, which `ps` does not show."""
+    teams: Path | None = None
+    """A JSON file that gives each team its tokens and its cap. It is read again when it changes."""
     tls_cert: Path | None = None
-    """The server's certificate chain, in PEM."""
+    """The server's certificate chain, in PEM. The TLS files are read again when they change."""
     tls_key: Path | None = None
     """The certificate's private key."""
     tls_client_ca: Path | None = None
@@ -142,7 +144,9 @@ class Settings(BaseSettings, EvaluatorFlags):
     judge:URL. For several, repeat it as NAME=SPEC, or give one a line in the variable."""
     scorer: str | None = None
     """A scorer that feeds the built-in evaluator: named in the same ways, or cross-encoder:MODEL or
-    rerank:URL. The first evaluator or scorer serves the groups that name none."""
+    rerank:URL."""
+    default_evaluator: str | None = None
+    """The NAME that serves the groups that name none, if every evaluator and scorer has a name."""
     per_evaluator: dict[str, EvaluatorFlags] = Field(default={})
     """Flags for one NAME alone, as JSON: {"big": {"batch_size": 32, "scorer_settings": {...}}}."""
 
@@ -169,13 +173,17 @@ class Settings(BaseSettings, EvaluatorFlags):
 
     @property
     def served(self) -> list[Served]:
+        """The one that serves the groups that name none comes first."""
         served = []
         for kind in self._kinds:
             for name, spec in _NAMED.findall(getattr(self, kind) or ""):
                 own = self.per_evaluator.get(name, EvaluatorFlags())
                 flags = self.model_copy(update={f: getattr(own, f) for f in own.model_fields_set})
                 served.append(Served(kind, name or None, spec.strip(), flags))
-        return served
+        default = self.default_evaluator
+        if default == "builtin" and all(each.name != default for each in served):
+            served.append(Served("evaluator", default, default, self))
+        return sorted(served, key=lambda each: each.name != default)
 
 
 def reveal(secret: SecretStr | None) -> str | None:
@@ -221,6 +229,7 @@ def _check(settings: Settings) -> None:
         raise InvalidInputError("--budget-token must differ from --token, which trainers have")
     _check_exposure(settings)
     _check_evaluators(settings)
+    _check_default(settings)
 
 
 def _check_evaluators(settings: Settings) -> None:
@@ -241,20 +250,36 @@ def _check_evaluators(settings: Settings) -> None:
                 f"--{kind}-settings does not say which {kind} it is for: use "
                 f"""--per-evaluator '{{"NAME": {{"{kind}_settings": {{...}}}}}}'"""
             )
-    if len(served) > 1 and not any(each.name or each.spec == "builtin" for each in served):
-        raise InvalidInputError("to serve several evaluators or scorers, give them as NAME=SPEC")
     if unknown := settings.per_evaluator.keys() - {each.name for each in served}:
         raise InvalidInputError(f"--per-evaluator has {min(unknown)!r}, which no NAME=SPEC names")
 
 
+def _check_default(settings: Settings) -> None:
+    """The order of the flags decides nothing, or adding one could change other jobs' credit."""
+    names, default = [each.name for each in settings.served], settings.default_evaluator
+    if names.count(None) > 1:
+        raise InvalidInputError("to serve several evaluators or scorers, give them as NAME=SPEC")
+    if None in names and default is not None:
+        raise InvalidInputError(
+            "with --default-evaluator, give every evaluator and scorer as NAME=SPEC"
+        )
+    if default is not None and default not in names:
+        raise InvalidInputError(
+            "say which evaluator serves the groups that name none: give --default-evaluator "
+            f"with one of {', '.join(sorted({*map(str, names), 'builtin'}))}"
+        )
+
+
 def _check_exposure(settings: Settings) -> None:
     host, cert, client_ca = settings.host, settings.tls_cert, settings.tls_client_ca
-    exposed = is_exposed(host, tls_cert=cert, token=settings.token, client_ca=client_ca)
+    exposed = is_exposed(
+        host, tls_cert=cert, token=settings.token or settings.teams, client_ca=client_ca
+    )
     if exposed and not settings.insecure:
         raise InvalidInputError(
             f"--host {host} is open to the network, so it needs TLS (--tls-cert and --tls-key, "
-            "which `casi certificates` makes) with --token or --tls-client-ca. To go without, "
-            "give --insecure"
+            "which `casi certificates` makes) with --token, --teams or --tls-client-ca. To go "
+            "without, give --insecure"
         )
 
 

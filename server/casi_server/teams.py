@@ -77,12 +77,17 @@ class Teams:
         self, file: Path | None = None, token: str | None = None, budget_token: str | None = None
     ) -> None:
         self._file, self._token, self._budget_token = file, token, budget_token
+        self._names: dict[str, str] = {}  # by digest, also of tokens that have been withdrawn
         self._watched = Watched([file] if file else [], self._load)
 
     def identify(self, token: str) -> Caller | None:
         """None if the token is refused. Digests are compared, so timing shows nothing of one."""
         stranger = None if self._file or self._token else ANYONE
-        return self._watched.refresh()[1].get(token_digest(token), stranger)
+        return self._watched.refresh()[1].get(_digest(token), stranger)
+
+    def last_holder(self, token: str) -> str:
+        """Whose a refused token is or was, for the log."""
+        return self._names.get(_digest(token), "an unknown token" if token else "no token")
 
     def may_change_budgets(self, caller: Caller) -> bool:
         return self._budget_token is None or caller.name == "CASI_BUDGET_TOKEN"
@@ -97,7 +102,7 @@ class Teams:
         callers: dict[str, Caller] = {}
 
         def add(token: str, name: str, team: str | None, closed: Container[str] = ()) -> None:
-            digest = token_digest(token)
+            digest = _digest(token)
             known = callers.setdefault(digest, Caller(name, digest[:8], team, closed))
             if known.name != name:
                 raise InvalidInputError(f"{known.name} and {name} must have different tokens")
@@ -109,10 +114,11 @@ class Teams:
         for name, team in teams.items():
             for token in team.tokens:
                 add(token, f"team {name}", name)
+        self._names |= {digest: caller.name for digest, caller in callers.items()}
         return teams, callers
 
 
-def token_digest(token: str) -> str:
+def _digest(token: str) -> str:
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
@@ -122,5 +128,5 @@ def _read_teams(file: Path) -> dict[str, Team]:
     except (OSError, UnicodeError) as error:
         raise InvalidInputError(f"cannot read the teams in {file}: {error}") from None
     except ValidationError as invalid:  # its own text would repeat the tokens
-        problems = [" ".join([*map(str, each["loc"]), each["msg"]]) for each in invalid.errors()]
+        problems = [", ".join([*map(str, each["loc"]), each["msg"]]) for each in invalid.errors()]
         raise InvalidInputError(f"{file}: {'; '.join(problems)}") from None

@@ -1,6 +1,7 @@
 """Shutdown, and callers that would hold up others."""
 
 import asyncio
+import queue
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import grpc
 import pytest
 
 import casi
+from casi.v1 import credit_pb2 as pb
 from harness import workload
 from harness.servers import CasiServer, wait_until
 
@@ -83,6 +85,31 @@ async def test_a_cancelled_group_stops_spending_calls(gate):
     assert 1 <= batches_asked(gate) <= 3  # two at work and one handed over, of about 250
 
 
+def test_other_clients_cancel_one_group_of_a_call_by_its_token(gate):
+    sent = [pb.AssignRequest.FromString(workload.encoded(held_at(gate))) for _ in range(2)]
+    sent[0].token, sent[1].token, sent[1].group.query = "dropped", "kept", "another"
+    messages = queue.SimpleQueue()
+    with CasiServer(*GATED) as server, workload.channel(server) as channel:
+        replies = workload.raw_stream(channel)(iter(messages.get, None), timeout=60)
+        messages.put(pb.AssignStreamRequest(requests=sent).SerializeToString())
+        messages.put(pb.AssignStreamRequest(cancelled_tokens=["dropped"]).SerializeToString())
+        messages.put(None)
+        wait_until(lambda: server.metric("casi_groups_total", status="cancelled") == 1)
+        gate.touch()
+        assert [each.token for reply in replies for each in reply.responses] == ["kept"]
+
+
+def test_calls_that_are_cancelled_at_any_moment_give_back_their_room(server):
+    message = workload.message([workload.encoded(workload.group(0)), b""] * 8)
+    with workload.channel(server) as channel:
+        for step in range(100):
+            call = workload.raw_stream(channel)(iter([message] * 3))
+            time.sleep(step / 10_000)
+            call.cancel()
+    wait_until(lambda: server.metric("casi_groups_in_flight") == 0)
+    assert server.metric("casi_bytes_in_flight") == 0
+
+
 @pytest.mark.parametrize("kept", [0, 1])
 async def test_groups_cancelled_behind_a_full_server_stop_spending_too(gate, kept):
     with CasiServer(*GATED, "--max-groups-in-flight", 8, "--evaluator-concurrency", 1) as server:
@@ -112,7 +139,7 @@ async def test_a_stuck_evaluator_holds_up_no_other_on_the_same_client(gate):
 
     evaluators = [f"stuck={GATED[1]}", f"paced={workload.evaluator_flags(workload.Paced)[1]}"]
     flags = [part for each in evaluators for part in ("--evaluator", each)]
-    with CasiServer(*flags, "--max-groups-in-flight", 64) as server:
+    with CasiServer(*flags, "--default-evaluator=paced", "--max-groups-in-flight", 64) as server:
         async with casi.AsyncClient(server.address, timeout=60) as client:
             stuck = asyncio.gather(
                 drain(client.stream(groups("stuck"))), *map(client.assign, groups("stuck"))

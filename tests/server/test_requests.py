@@ -66,7 +66,7 @@ BAD = [
     (request(reward=np.nan), ["rollout 1", "reward"]),
     (request(mode=9), ["mode 9"]),
     (request(run="r" * 257), ["run", "256"]),
-    (request(candidate_counts=[0] * 65), ["rollout 1", "actions", "64"]),
+    (request(candidate_counts=[0] * 901), ["rollout 1", "actions", "900"]),
     (request(candidate_counts=[2**32 - 1]), ["candidates", str(limits.MAX_CANDIDATES)]),
     (request(group={"options": pb.Options(method="shap")}), ["method", "shapley"]),
     (request(group={"options": pb.Options.FromString(b"\x78\x01")}), ["unknown option", "15"]),
@@ -74,7 +74,7 @@ BAD = [
     (request() + frame(4, frame(5) * 2000), ["rollouts", "1024"]),
     (request() + frame(4, frame(5) * 10**7), ["rollouts", "1024"]),
     (request() + frame(4, frame(6) * 10**7), ["texts", "524,288"]),
-    (request() + frame(4, frame(5, frame(4, bytes(10**7)))), ["actions", "64"]),
+    (request() + frame(4, frame(5, frame(4, bytes(10**7)))), ["actions", "900"]),
 ]
 
 

@@ -22,6 +22,9 @@ from casi_server.settings import read_settings
         (["--scorer", "a=m:S", "--scorer", "b=m:S", "--scorer-settings", "{}"], "--per-evaluator"),
         (["--scorer", "a=m:S", "--per-evaluator", '{"b": {}}'], "has 'b'"),
         (["--scorer", "a=m:S", "--per-evaluator", '{"a": {"port": 1}}'], "--per-evaluator a port"),
+        (["--evaluator", "builtin", "--evaluator", "m:E"], "NAME=SPEC"),
+        (["--scorer", "a=m:S", "--default-evaluator", "b"], "one of a, builtin"),
+        (["--scorer", "a=m:S", "--scorer", "m:S", "--default-evaluator", "a"], "NAME=SPEC"),
         (["--scorer-settings", '{"a": 1}'], "needs --scorer"),
         (["--evaluator", "m:E", "--evaluator-settings", "{oops"], "evaluator.settings"),
     ],
@@ -50,22 +53,28 @@ def test_settings_keep_their_json_types():
     assert settings.evaluator_settings == expected
 
 
-def test_evaluators_keep_their_order_and_their_own_flags():
+def test_evaluators_keep_their_own_flags():
     own = '{"big": {"batch_size": 8, "evaluator_settings": {"slots": 3}}}'
     specs = ["--scorer=rank=rerank:http://h/a?b=c,d", "--evaluator", "big=m:E", "--evaluator=m:F"]
     served = read_settings([*specs, "--repeats", "3", "--per-evaluator", own]).served
     assert [each[:3] for each in served] == [
+        ("evaluator", None, "m:F"),
         ("scorer", "rank", "rerank:http://h/a?b=c,d"),
         ("evaluator", "big", "m:E"),
-        ("evaluator", None, "m:F"),
     ]
     flags = [(s.flags.batch_size, s.flags.repeats, s.flags.evaluator_settings) for s in served]
-    assert flags == [(256, 3, {}), (8, 3, {"slots": 3}), (256, 3, {})]
+    assert flags == [(256, 3, {}), (256, 3, {}), (8, 3, {"slots": 3})]
+
+
+@pytest.mark.parametrize("default", ["a", "b", "builtin"])
+def test_the_default_evaluator_comes_first_whatever_the_order_of_the_flags(default):
+    flags = ["--scorer", "b=m:S", "--evaluator", "a=m:E", "--default-evaluator", default]
+    assert read_settings(flags).served[0].name == default
 
 
 def test_the_variable_takes_one_evaluator_a_line(monkeypatch):
     monkeypatch.setenv("CASI_EVALUATOR", "old=m:E\n  new=grpc://h:1\n")
-    assert [each[1:3] for each in read_settings([]).served] == [
+    assert [each[1:3] for each in read_settings(["--default-evaluator=old"]).served] == [
         ("old", "m:E"),
         ("new", "grpc://h:1"),
     ]

@@ -24,12 +24,13 @@ ChannelOptions = Sequence[tuple[str, Any]]
 class Credentials:
     """How a caller checks a server and proves itself. The files are PEM.
 
-    Any of the files turns TLS on. `tls` alone trusts the public authorities. The files are read
-    for each new channel, so a renewed certificate needs no restart. Without TLS, a token is sent
-    only to this machine, unless `insecure` is set.
+    Any of the TLS files turns TLS on. `tls` alone trusts the public authorities. Files are read
+    when they are needed, so replacing one takes no restart. Without TLS, a token is sent only to
+    this machine, unless `insecure` is set.
     """
 
     token: str | None = field(default=None, repr=False)
+    token_file: File | None = None
     tls: bool = False
     tls_ca: File | None = None
     tls_cert: File | None = None
@@ -37,9 +38,9 @@ class Credentials:
     insecure: bool = False
 
     def __post_init__(self) -> None:
-        if self.token is not None:
-            check_token(self.token)
-        _check_files(self.tls_cert, self.tls_key, self.tls_ca)
+        if self.token is not None and self.token_file is not None:
+            raise InvalidInputError("give a token or a token file, not both")
+        _ = self.metadata, self.tls_files
 
     @property
     def uses_tls(self) -> bool:
@@ -48,7 +49,12 @@ class Credentials:
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
         """Pass this with every call. gRPC's own call credentials would not work without TLS."""
-        return () if self.token is None else (("authorization", f"Bearer {self.token}"),)
+        token = self.token if self.token_file is None else _read_token(self.token_file)
+        return () if token is None else (("authorization", f"Bearer {check_token(token)}"),)
+
+    @property
+    def tls_files(self) -> list[bytes]:
+        return read_tls_files(self.tls_ca, self.tls_key, self.tls_cert)
 
     def check_destination(self, address: str) -> None:
         """Refuses a HOST:PORT that the token would cross a network to reach, unencrypted."""
@@ -59,11 +65,13 @@ class Credentials:
                 "insecure=True (the casi command: --insecure; casi-server: --evaluator-insecure)"
             )
 
-    def channel(self, address: str, options: ChannelOptions = ()) -> grpc.Channel:
+    def channel(self, address: str, options: ChannelOptions = (), dial: str = "") -> grpc.Channel:
+        """With `dial`, gRPC connects there, and not to where it would resolve `address`."""
+        options = [*options, ("grpc.default_authority", address)] if dial else options
         if self.uses_tls:
-            return grpc.secure_channel(address, self._for_channel(), options)
+            return grpc.secure_channel(dial or address, self._for_channel(), options)
         self.check_destination(address)
-        return grpc.insecure_channel(address, options)
+        return grpc.insecure_channel(dial or address, options)
 
     def aio_channel(self, address: str, options: ChannelOptions = ()) -> grpc.aio.Channel:
         if self.uses_tls:
@@ -72,24 +80,19 @@ class Credentials:
         return grpc.aio.insecure_channel(address, options)
 
     def _for_channel(self) -> grpc.ChannelCredentials:
-        files = (self.tls_ca, self.tls_key, self.tls_cert)
-        return grpc.ssl_channel_credentials(*(_read(file) if file else None for file in files))
+        return grpc.ssl_channel_credentials(*(pem or None for pem in self.tls_files))
 
 
 def server_credentials(
     cert: File | None, key: File | None, client_ca: File | None = None
 ) -> grpc.ServerCredentials | None:
     """None if no file is given. With `client_ca`, callers need a certificate that it signed."""
-    _check_files(cert, key, client_ca)
-    if cert is None or key is None:
+    authorities, private_key, chain = read_tls_files(client_ca, key, cert)
+    if cert is None:
         if client_ca is not None:
             raise InvalidInputError("mutual TLS also needs the server's own certificate and key")
         return None
-    return grpc.ssl_server_credentials(
-        [(_read(key), _read(cert))],
-        None if client_ca is None else _read(client_ca),
-        require_client_auth=client_ca is not None,
-    )
+    return grpc.ssl_server_credentials([(private_key, chain)], authorities or None, bool(client_ca))
 
 
 def check_token(token: str) -> str:
@@ -121,8 +124,8 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _check_files(cert: File | None, key: File | None, ca: File | None) -> None:
-    """gRPC reports a bad file only as a failure to connect or bind, so OpenSSL is asked first."""
+def read_tls_files(ca: File | None, key: File | None, cert: File | None) -> list[bytes]:
+    """Each one's bytes, or none. OpenSSL checks them, since gRPC would only fail to connect."""
     if (cert is None) != (key is None):
         raise InvalidInputError("a TLS certificate and its key must be given together")
     if cert is not None:
@@ -137,6 +140,15 @@ def _check_files(cert: File | None, key: File | None, ca: File | None) -> None:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(ca)
         except OSError as error:
             raise InvalidInputError(f"cannot load the TLS authority {ca}: {error}") from None
+    return [_read(file) if file else b"" for file in (ca, key, cert)]
+
+
+def _read_token(file: File) -> str:
+    text = _read(file).decode("utf-8-sig", "replace").strip()
+    try:
+        return check_token(text)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{file} must hold one token: {error}") from None
 
 
 def _read(file: File) -> bytes:

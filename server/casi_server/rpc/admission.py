@@ -1,81 +1,47 @@
-"""How many groups, and bytes of them, may be in flight: for an evaluator, and for a sender."""
+"""How many of an evaluator's groups, and bytes of them, may be in flight."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Sequence
-
-from casi_server.allowance import Allowance
-from casi_server.evaluators import builtin
+import asyncio
+from collections import Counter
 
 _SENDER_SHARE = 0.25
-# The rest of an evaluator's room is kept for senders with nothing in flight, so that none starves.
+# The rest is kept for senders with nothing in flight, so that none starves.
 _BUSY_SENDERS_SHARE = 0.75
 
 
-class Capacity:
-    def __init__(self, groups: int, size: int) -> None:
-        self.groups = Allowance(groups)
-        self.size = Allowance(size)
-
-    def has_room(self, share: float = 1.0) -> bool:
-        return self.groups.has_room(share) and self.size.has_room(share)
-
-    def take(self, groups: int, size: int) -> None:
-        self.groups.take(groups)
-        self.size.take(size)
-
-    def give_back(self, groups: int, size: int) -> None:
-        self.size.give_back(size)
-        self.groups.give_back(groups)
-
-
-class Sender:
-    """A request holds its evaluator's room until it is answered, and its sender's share until the
-    answer is written. So a caller that stops reading holds up only itself."""
-
-    def __init__(self, groups: int, size: int) -> None:
-        self.share = Capacity(groups, size)
-        self._unanswered = 0
-
-    def has_room(self, capacity: Capacity) -> bool:
-        return self._full(capacity) is None
-
-    async def room(self, capacity: Capacity) -> None:
-        while full := self._full(capacity):
-            await full.groups.freed()
-
-    def admit(self, capacity: Capacity, size: int) -> None:
-        self._unanswered += 1
-        for each in (self.share, capacity):
-            each.take(1, size)
-
-    def release(self, capacity: Capacity, groups: int, size: int) -> None:
-        self._unanswered -= groups
-        for each in (self.share, capacity):
-            each.give_back(groups, size)
-
-    def _full(self, capacity: Capacity) -> Capacity | None:
-        if not self.share.has_room():
-            return self.share
-        share = _BUSY_SENDERS_SHARE if self._unanswered else 1.0
-        return None if capacity.has_room(share) else capacity
-
-
 class Admission:
-    """Each evaluator has a capacity of its own, so that one that is stuck holds up no other."""
+    """Each evaluator has its own, so that one that is stuck holds up no other."""
 
-    def __init__(self, evaluators: Sequence[str], groups: int, size: int) -> None:
-        self.capacities = {name: Capacity(groups, size) for name in evaluators}
-        self._default = evaluators[0]
-        self._share = [max(int(_SENDER_SHARE * limit), 1) for limit in (groups, size)]
-        self._senders = weakref.WeakValueDictionary[str | bytes, Sender]()
+    def __init__(self, most_groups: int, most_bytes: int) -> None:
+        self.groups = self.size = 0
+        self._most = most_groups, most_bytes
+        self._groups_of, self._size_of = Counter[object](), Counter[object]()
+        self._freed = asyncio.Event()
 
-    def capacity(self, evaluator: str) -> Capacity:
-        """An unknown name is soon refused, so it goes with the evaluator that is never stuck."""
-        return self.capacities.get(evaluator or self._default, self.capacities[builtin.NAME])
+    def has_room(self, sender: object) -> bool:
+        """True while anything is left, so that a group of any size gets its turn."""
+        in_all = self._share(self.groups, self.size)
+        if sender not in self._groups_of:
+            return in_all < 1
+        own = self._share(self._groups_of[sender], self._size_of[sender])
+        return own < _SENDER_SHARE and in_all < _BUSY_SENDERS_SHARE
 
-    def sender(self, name: str | bytes | None) -> Sender:
-        """Calls that give the same name share one. A call that gives none has its own."""
-        new = Sender(*self._share)
-        return self._senders.setdefault(name, new) if name else new
+    async def room(self, sender: object) -> None:
+        while not self.has_room(sender):
+            await self._freed.wait()
+
+    def take(self, sender: object, groups: int, size: int) -> None:
+        self.groups, self.size = self.groups + groups, self.size + size
+        self._groups_of[sender] += groups
+        self._size_of[sender] += size
+        if not self._groups_of[sender]:
+            del self._groups_of[sender], self._size_of[sender]
+
+    def give_back(self, sender: object, groups: int, size: int) -> None:
+        self.take(sender, -groups, -size)
+        self._freed.set()
+        self._freed.clear()
+
+    def _share(self, groups: int, size: int) -> float:
+        return max(groups / self._most[0], size / self._most[1])

@@ -32,6 +32,7 @@ from casi.v1 import credit_pb2 as pb
 from casi.wire.framing import frames
 from casi.wire.responses import decode_options
 from casi_server.requests import Mode, Request, check_range, read_run
+from casi_server.teams import Caller
 
 _MODES = {
     pb.MODE_UNSPECIFIED: Mode.ASSIGN,
@@ -51,7 +52,7 @@ _BY_ACTION = (
 )
 
 
-def decode_request(serialised: memoryview, rpc: object) -> Request:
+def decode_request(serialised: memoryview, caller: Caller, rpc: int) -> Request:
     """A request that names no stream belongs with the others of its `rpc`."""
     message = _parse_request(serialised)
     group, mode = message.group, _MODES.get(message.mode)
@@ -77,8 +78,8 @@ def decode_request(serialised: memoryview, rpc: object) -> Request:
     return Request(
         token=message.token,
         size=len(serialised),
-        run=read_run(message.run),
-        stream=message.stream or rpc,
+        run=caller.full_name(read_run(message.run)),
+        stream=(caller.team, message.stream or rpc),
         mode=mode,
         id=group.id,
         query=group.query,
@@ -117,20 +118,20 @@ def _parse_request(serialised: memoryview) -> pb.AssignRequest:
         raise InvalidInputError(f"the request is not a valid AssignRequest: {error}") from None
 
 
-def labels_of(serialised: memoryview) -> tuple[str, str, str]:
+def labels_of(serialised: memoryview, caller: Caller) -> tuple[str, str, str]:
     """The token, run and group id of a request that may not parse."""
     token = _text(serialised, pb.AssignRequest.TOKEN_FIELD_NUMBER)
     run = _text(serialised, pb.AssignRequest.RUN_FIELD_NUMBER)
+    run = caller.full_name(run) if caller.team else run
     group = _first(serialised, pb.AssignRequest.GROUP_FIELD_NUMBER)
     return token, run, _text(group, pb.Group.ID_FIELD_NUMBER)
 
 
-def route_of(serialised: memoryview) -> tuple[str, str]:
-    """The token and the evaluator's name, without parsing the request."""
+def evaluator_of(serialised: memoryview) -> str:
+    """The evaluator's name, without parsing the request."""
     group = _first(serialised, pb.AssignRequest.GROUP_FIELD_NUMBER)
     options = _first(group, pb.Group.OPTIONS_FIELD_NUMBER)
-    token = _text(serialised, pb.AssignRequest.TOKEN_FIELD_NUMBER)
-    return token, _text(options, pb.Options.EVALUATOR_FIELD_NUMBER)
+    return _text(options, pb.Options.EVALUATOR_FIELD_NUMBER)
 
 
 def _check_entries(serialised: memoryview) -> None:
@@ -153,7 +154,8 @@ def _check_entries(serialised: memoryview) -> None:
         for rollout in within(group, pb.Group.ROLLOUTS_FIELD_NUMBER):
             if next(rollouts) > limits.MAX_ROLLOUTS:
                 raise InvalidInputError(f"the rollouts pass the limit of {limits.MAX_ROLLOUTS}")
-            if sum(len(each) for number, each in counted(rollout) if number in _BY_ACTION) > 2**12:
+            by_action = sum(len(each) for number, each in counted(rollout) if number in _BY_ACTION)
+            if by_action > 9 * limits.MAX_ACTIONS:  # the most bytes that its three numbers take
                 raise InvalidInputError(
                     f"a rollout's actions pass the limit of {limits.MAX_ACTIONS}"
                 )

@@ -12,13 +12,14 @@ from grpc_reflection.v1alpha import reflection
 
 from casi import limits
 from casi.errors import CasiError
-from casi.transport.credentials import server_credentials
 from casi_server import metrics
 from casi_server.rpc.admission import Admission
 from casi_server.rpc.servicer import SERVICE_NAME, Servicer
+from casi_server.rpc.tls import renewing_credentials
 from casi_server.rpc.tokens import TokenCheck
 from casi_server.service import Service
 from casi_server.settings import Settings
+from casi_server.teams import Teams
 
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or two servers would share a port, and split its connections
@@ -34,28 +35,27 @@ _OPTIONS = [
 
 
 @asynccontextmanager
-async def listen(service: Service, settings: Settings) -> AsyncIterator[int]:
+async def listen(service: Service, teams: Teams, settings: Settings) -> AsyncIterator[int]:
     """Serves on the port that it yields. Leaving finishes what was accepted, within the grace."""
-    admission = Admission(
-        list(service.evaluators), settings.max_groups_in_flight, settings.max_bytes_in_flight
-    )
-    capacities = admission.capacities.values()
-    metrics.groups_in_flight.set_function(lambda: sum(each.groups.used for each in capacities))
-    metrics.bytes_in_flight.set_function(lambda: sum(each.size.used for each in capacities))
-    servicer = Servicer(service, admission)
+    most = settings.max_groups_in_flight, settings.max_bytes_in_flight
+    admissions = {name: Admission(*most) for name in service.evaluators}
+    metrics.groups_in_flight.set_function(lambda: sum(a.groups for a in admissions.values()))
+    metrics.bytes_in_flight.set_function(lambda: sum(a.size for a in admissions.values()))
+    tokens = TokenCheck(teams)
+    servicer = Servicer(service, admissions, tokens)
     status = health.aio.HealthServicer()
     await status.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
 
     server = grpc.aio.server(
         handlers=[grpc.method_handlers_generic_handler(SERVICE_NAME, servicer.handlers())],
-        interceptors=[TokenCheck(settings.token, settings.budget_token)],
+        interceptors=[tokens],
         options=[*_OPTIONS, ("grpc.max_connection_age_ms", 1000 * settings.max_connection_age)],
     )
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     reflection.enable_server_reflection(
         [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
-    credentials = server_credentials(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+    credentials = renewing_credentials(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
     port = _bind(server, settings.host, settings.port, credentials)
     async with _probes(status, settings):
         await server.start()

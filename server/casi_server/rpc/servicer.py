@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
-from contextlib import aclosing
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
 import grpc
@@ -16,17 +15,20 @@ from casi_server.rpc.admission import Admission
 from casi_server.rpc.budgets import BudgetServicer
 from casi_server.rpc.encode import encode_description
 from casi_server.rpc.stream import Stream
+from casi_server.rpc.tokens import Context, TokenCheck
 from casi_server.service import Service
+from casi_server.teams import current_caller
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["CreditService"].full_name
 
-_Context = grpc.aio.ServicerContext[Any, Any]
-
 
 class Servicer:
-    def __init__(self, service: Service, admission: Admission) -> None:
+    def __init__(
+        self, service: Service, admissions: Mapping[str, Admission], tokens: TokenCheck
+    ) -> None:
         self._service = service
-        self._admission = admission
+        self._admissions = admissions
+        self._tokens = tokens
         self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def stop(self) -> None:
@@ -46,25 +48,32 @@ class Servicer:
             **BudgetServicer(self._service.budgets).handlers(),
         }
 
-    async def assign(self, request: bytes, context: _Context) -> bytes:
+    async def assign(self, request: bytes, context: Context) -> bytes:
+        written: list[bytes] = []
+
         async def messages() -> AsyncIterator[bytes]:
             yield frame(pb.AssignStreamRequest.REQUESTS_FIELD_NUMBER, request)
 
-        async with aclosing(self._replies(messages(), context)) as replies:
-            async for responses in replies:
-                if responses:
-                    return responses[0]
-        await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
+        async def write(responses: list[bytes]) -> None:
+            written.extend(responses)
 
-    async def assign_stream(self, messages: AsyncIterable[bytes], context: _Context) -> None:
-        number = pb.AssignStreamResponse.RESPONSES_FIELD_NUMBER
+        await self._stream(context, write).serve(messages(), self._stopping)
+        if not written:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
+        return written[0]
+
+    async def assign_stream(self, messages: AsyncIterable[bytes], context: Context) -> None:
+        async def checked() -> AsyncIterator[bytes]:
+            async for message in messages:
+                await self._tokens.check(context, "AssignStream")  # it can outlast its token
+                yield message
+
+        async def write(responses: list[bytes]) -> None:
+            for reply in _replies(responses):
+                await context.write(reply)
+
         try:
-            async with aclosing(self._replies(messages, context)) as replies:
-                async for responses in replies:
-                    if responses:
-                        await context.write(b"".join([frame(number, each) for each in responses]))
-                    else:  # tells the client that it may send another call
-                        await context.send_initial_metadata(())
+            await self._stream(context, write).serve(checked(), self._stopping)
         except DecodeError as error:
             await context.abort(
                 grpc.StatusCode.INVALID_ARGUMENT, f"not an AssignStreamRequest: {error}"
@@ -72,12 +81,22 @@ class Servicer:
         if self._stopping.done():
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
 
-    async def describe(self, request: pb.DescribeRequest, context: _Context) -> pb.DescribeResponse:
+    async def describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         await self._service.identify_all()
         return encode_description(self._service)
 
-    def _replies(
-        self, messages: AsyncIterable[bytes], context: _Context
-    ) -> AsyncGenerator[list[bytes], None]:
-        sender = dict(context.invocation_metadata() or ()).get("casi-sender")
-        return Stream(self._service, self._admission, sender).replies(messages, self._stopping)
+    def _stream(self, context: Context, write: Callable[[list[bytes]], Awaitable[None]]) -> Stream:
+        caller = current_caller.get()
+        sender = dict(context.invocation_metadata() or ()).get("casi-sender") or object()
+        return Stream(self._service, self._admissions, caller, (caller.team, sender), write)
+
+
+def _replies(responses: list[bytes]) -> Iterator[bytes]:
+    """Serialised `AssignStreamResponse`s, within the default limit of other languages' clients."""
+    reply = bytearray()
+    for response in responses:
+        if reply and len(reply) + len(response) > 2**21:
+            yield bytes(reply)
+            reply.clear()
+        reply += frame(pb.AssignStreamResponse.RESPONSES_FIELD_NUMBER, response)
+    yield bytes(reply)
