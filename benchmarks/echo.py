@@ -8,7 +8,7 @@ import time
 import grpc
 import uvloop
 
-from casi.transport.exchange import CALL_BYTES
+from casi.transport.chunks import CHUNK_GROUPS
 from casi.wire.requests import encode_request
 
 MESSAGES = 200
@@ -16,7 +16,6 @@ MESSAGES = 200
 
 def seconds_a_group(group):
     request = encode_request(group, token="", run="")
-    groups = CALL_BYTES // len(request)
     command = [sys.executable, "-m", "benchmarks.echo"]
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server,
@@ -25,8 +24,8 @@ def seconds_a_group(group):
         call = channel.stream_stream("/echo/Stream")
         list(call(iter([b""])))
         start = time.perf_counter()
-        list(call(iter([request * groups] * MESSAGES)))
-        return (time.perf_counter() - start) / (groups * MESSAGES)
+        list(call(iter([request * CHUNK_GROUPS] * MESSAGES)))
+        return (time.perf_counter() - start) / (CHUNK_GROUPS * MESSAGES)
 
 
 async def serve():

@@ -109,7 +109,7 @@ class CasiServer(Process):
 
     def is_ready(self):
         for line in self.log.splitlines(keepends=True):
-            if '"listening"' in line and line.endswith("\n"):
+            if '"event": "listening"' in line and line.endswith("\n"):
                 started = json.loads(line)
                 self.port, self.metrics_port = started["port"], started["metrics_port"]
                 return True

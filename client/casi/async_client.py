@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
+import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
 from typing import Literal, TypeVar, overload
 
@@ -14,12 +16,14 @@ from casi.errors import CasiError
 from casi.groups import Group
 from casi.results import Budget, RankedPool, Result, ServerInfo
 from casi.transport.base_client import BaseClient
-from casi.transport.window import ASSIGN, CACHED, COST, PLAN, POOLS, VALUES, Question, Window
+from casi.transport.window import ASSIGN, CACHED, COST, PLAN, POOLS, VALUES, Inquiry, Window
 
 T = TypeVar("T")
 Values = NDArray[np.float64]
 Groups = Iterable[Group] | AsyncIterable[Group]
 Stream = AsyncGenerator[T, None]
+
+_lone_calls = weakref.WeakValueDictionary[object, asyncio.Semaphore]()
 
 
 class AsyncClient(BaseClient):
@@ -140,17 +144,22 @@ class AsyncClient(BaseClient):
         """Fails the groups in flight, disconnects, and stops the private server if there is one."""
         await asyncio.to_thread(self._close)
 
-    async def _ask(self, question: Question[T], group: Group) -> T:
-        with Window(self._session, question, lone=True) as window:
-            window.push(group)
-            await _wait(window)
-            return window.pop()
+    async def _ask(self, inquiry: Inquiry[T], group: Group) -> T:
+        """Each lone call takes a thread, so only a window of them is sent to one evaluator."""
+        evaluator = getattr(getattr(group, "options", None), "evaluator", None)
+        key, asked_at = (self, asyncio.get_running_loop(), evaluator), time.monotonic()
+        async with _lone_calls.setdefault(key, asyncio.Semaphore(self._session.window)):
+            with Window(self._session, inquiry, lone=True) as window:
+                window.push(group, asked_at)
+                window.flush()
+                await _wait(window)
+                return window.pop()
 
     async def _stream(
-        self, question: Question[T], groups: Groups, return_exceptions: bool
+        self, inquiry: Inquiry[T], groups: Groups, return_exceptions: bool
     ) -> Stream[T | CasiError]:
         pushed, popped = asyncio.Event(), asyncio.Event()
-        with Window(self._session, question) as window:
+        with Window(self._session, inquiry) as window:
             # A task of its own, so that results flow while the source waits.
             feeding = asyncio.create_task(_feed(window, groups, pushed, popped))
             feeding.add_done_callback(lambda _: pushed.set())
@@ -191,11 +200,11 @@ async def _wait(window: Window[T]) -> None:
         return
     loop, due = asyncio.get_running_loop(), asyncio.Event()
 
-    def wake(_: object) -> None:
+    def wake() -> None:
         with contextlib.suppress(RuntimeError):  # a cancelled group can outlive its loop
             loop.call_soon_threadsafe(due.set)
 
-    window.next_outcome.add_done_callback(wake)
+    window.wake = wake
     while not window.due:
         due.clear()
         deadline = loop.call_later(window.seconds_left, due.set)
@@ -203,3 +212,4 @@ async def _wait(window: Window[T]) -> None:
             await due.wait()
         finally:
             deadline.cancel()
+    window.wake = None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
+import queue
 from collections.abc import Generator, Iterable
 from typing import Literal, TypeVar, overload
 
@@ -14,7 +14,7 @@ from casi.errors import CasiError
 from casi.groups import Group
 from casi.results import Budget, RankedPool, Result, ServerInfo
 from casi.transport.base_client import BaseClient
-from casi.transport.window import ASSIGN, CACHED, COST, PLAN, POOLS, VALUES, Question, Window
+from casi.transport.window import ASSIGN, CACHED, COST, PLAN, POOLS, VALUES, Inquiry, Window
 
 T = TypeVar("T")
 Values = NDArray[np.float64]
@@ -138,17 +138,18 @@ class Client(BaseClient):
         """Fails the groups in flight, disconnects, and stops the private server if there is one."""
         self._close()
 
-    def _ask(self, question: Question[T], group: Group) -> T:
-        with Window(self._session, question, lone=True) as window:
+    def _ask(self, inquiry: Inquiry[T], group: Group) -> T:
+        with Window(self._session, inquiry, lone=True) as window:
             window.push(group)
+            window.flush()
             _wait(window)
             return window.pop()
 
     def _stream(
-        self, question: Question[T], groups: Iterable[Group], return_exceptions: bool
+        self, inquiry: Inquiry[T], groups: Iterable[Group], return_exceptions: bool
     ) -> Stream[T | CasiError]:
         source = iter(groups)
-        with Window(self._session, question) as window:
+        with Window(self._session, inquiry) as window:
             while True:
                 while window.due or window.full:
                     _wait(window)
@@ -168,6 +169,9 @@ class Client(BaseClient):
 
 
 def _wait(window: Window[T]) -> None:
+    answered: queue.SimpleQueue[None] = queue.SimpleQueue()
+    window.wake = lambda: answered.put(None)
     while not window.due:
-        with contextlib.suppress(concurrent.futures.TimeoutError):
-            window.next_outcome.result(window.seconds_left)
+        with contextlib.suppress(queue.Empty):
+            answered.get(timeout=window.seconds_left)
+    window.wake = None

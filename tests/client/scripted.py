@@ -1,8 +1,6 @@
 """A gRPC server whose answers a test scripts, to reach orders of events that are rare in life."""
 
-import contextlib
 import queue
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -47,17 +45,13 @@ def hold(request):
 
 class ScriptedServer(credit_pb2_grpc.CreditServiceServicer):
     """`answer(request)` gives a response, None for silence, or a status to end the call with, which
-    may be paired with its details.
-
-    A call is accepted if `has_room` is true of its first request.
-    """
+    may be paired with its details."""
 
     def __init__(self, answer=result, *, host="127.0.0.1", port=0, options=()):
         self.answer = answer
-        self.has_room = lambda request: True
         self.messages = []
         self.cancelled = []
-        """Tokens that were cancelled by name, or with their call."""
+        """Tokens that were cancelled with their call."""
         self.peers = set()
         self._outboxes = {}
         self._server = grpc.server(
@@ -94,17 +88,15 @@ class ScriptedServer(credit_pb2_grpc.CreditServiceServicer):
         self.messages.append(first)
         self.peers.add(context.peer())
 
-        def cancel(tokens):
-            self.cancelled += owed.intersection(tokens)
-            owed.difference_update(tokens)
+        def cancel():
+            self.cancelled += owed
+            owed.clear()
             outbox.put(None)
 
-        if not context.add_callback(lambda: cancel(list(owed))):
-            cancel(list(owed))
-        if self.has_room(first.requests[0]):
-            context.send_initial_metadata(())
-            arguments = (first, messages, outbox, cancel)
-            threading.Thread(target=self._read, args=arguments, daemon=True).start()
+        if not context.add_callback(cancel):
+            cancel()
+        for request in first.requests:
+            outbox.put(self.answer(request))
         while owed:
             if isinstance(item := outbox.get(), pb.AssignResponse):
                 owed.discard(item.token)
@@ -113,11 +105,3 @@ class ScriptedServer(credit_pb2_grpc.CreditServiceServicer):
                 owed.clear()
                 if item is not grpc.StatusCode.OK:
                     context.abort(*(item if isinstance(item, tuple) else (item, "scripted")))
-
-    def _read(self, first, later, outbox, cancel):
-        for request in first.requests:
-            if answer := self.answer(request):
-                outbox.put(answer)
-        with contextlib.suppress(grpc.RpcError):
-            for message in later:
-                cancel(message.cancelled_tokens)

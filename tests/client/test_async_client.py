@@ -73,20 +73,21 @@ async def test_cancelling_a_task_cancels_its_group(scripted, client):
     assert task.cancelled()
 
 
-async def test_tasks_that_share_a_call_are_cancelled_apart(scripted, client):
+async def test_lone_calls_take_turns_in_a_window_and_are_cancelled_apart(scripted, client):
     scripted.answer = hold
-    tasks = [asyncio.create_task(client.assign(each)) for each in groups(200)]
-    await asyncio.to_thread(wait_until, lambda: len(scripted.requests) == 200)
-    assert len(scripted.messages) < 200
-    odd = {each.token for each in scripted.requests if int(each.group.id) % 2}
+    tasks = [asyncio.create_task(client.assign(each)) for each in groups(20)]
+    await asyncio.to_thread(wait_until, lambda: len(scripted.requests) == 10)
+    first = scripted.requests
+    assert {each.group.id for each in first} == set(ids(10))
+    odd = {each.token for each in first if int(each.group.id) % 2}
+    scripted.answer = result
     for task in tasks[1::2]:
         task.cancel()
     await asyncio.to_thread(wait_until, lambda: set(scripted.cancelled) == odd)
-    for request in scripted.requests:
+    for request in first:
         if request.token not in odd:
             scripted.reply(result(request))
-    assert [each.id for each in await asyncio.gather(*tasks[::2])] == ids(200)[::2]
-    assert len(scripted.requests) == 200
+    assert [each.id for each in await asyncio.gather(*tasks[::2])] == ids(20)[::2]
 
 
 async def test_a_stream_that_is_getting_answers_does_not_time_out(scripted):

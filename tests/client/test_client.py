@@ -2,16 +2,14 @@ import itertools
 import pickle
 import subprocess
 import sys
-import threading
 import time
+import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import casi
-from casi.transport.exchange import CALL_BYTES, CALL_GROUPS, WAITING_CALLS
-from casi.transport.window import WINDOW_BYTES
 from casi.v1 import credit_pb2 as pb
 from harness.servers import wait_until
 from tests.client.scripted import ScriptedServer, error, group, groups, hold, ids, result
@@ -91,7 +89,7 @@ def test_a_group_may_be_changed_once_it_has_been_pulled(client):
     assert [each.id for each in client.stream(source())] == ids(100)
 
 
-@pytest.mark.parametrize(("payload_bytes", "most"), [(0, 10), (WINDOW_BYTES // 4, 4)])
+@pytest.mark.parametrize(("payload_bytes", "most"), [(0, 10), (8 * 2**20, 4)])
 def test_the_window_is_bounded_in_groups_and_bytes(scripted, payload_bytes, most):
     scripted.answer = hold
     pulled = itertools.count()
@@ -114,9 +112,9 @@ def test_a_slow_source_gets_results_long_before_the_window_fills(scripted, clien
 
 def test_a_stream_shares_messages_of_bounded_size(scripted, client):
     list(client.stream(groups(500)))
-    assert 16 <= max(len(each.requests) for each in scripted.messages) <= CALL_GROUPS
-    list(client.stream(groups(20, payload_bytes=CALL_BYTES // 3)))
-    assert max(each.ByteSize() for each in scripted.messages) <= CALL_BYTES
+    assert 16 <= max(len(each.requests) for each in scripted.messages) <= 32
+    list(client.stream(groups(20, payload_bytes=1_300_000)))
+    assert max(each.ByteSize() for each in scripted.messages) <= 4 * 2**20
 
 
 def test_abandoning_a_stream_cancels_what_was_unanswered(scripted, client):
@@ -144,17 +142,15 @@ def test_each_stream_and_each_lone_group_has_a_label_of_its_own(scripted, client
     assert list(Counter(each.stream for each in scripted.requests).values()) == [100, 1, 100, 1]
 
 
-def test_a_full_server_is_sent_few_calls_and_other_streams_go_on(scripted, client):
-    scripted.has_room = lambda request: request.group.id != "stuck"
+def test_a_stream_that_hangs_holds_up_no_other_and_no_close(scripted, client):
+    scripted.answer = lambda request: None if request.group.id == "stuck" else result(request)
     with ThreadPoolExecutor() as pool:
-        pool.submit(list, client.stream(group("stuck") for _ in range(256)))
-        wait_until(lambda: len(scripted.messages) == WAITING_CALLS)
+        pool.submit(list, client.stream(group("stuck") for _ in range(1000)))
+        wait_until(lambda: len(scripted.requests) == 256)
         assert [each.id for each in client.stream(groups(300))] == ids(300)
         assert client.assign(group(0)).id == "0"
         client.close()
-    stuck = [each for each in scripted.messages if each.requests[0].group.id == "stuck"]
-    assert len(stuck) == WAITING_CALLS
-    wait_until(lambda: len(scripted.cancelled) == sum(len(each.requests) for each in stuck))
+    wait_until(lambda: len(scripted.cancelled) == 256)
 
 
 def test_a_deadline_cancels_its_group_and_spares_the_others(scripted):
@@ -177,18 +173,6 @@ def test_a_stream_that_is_getting_answers_does_not_time_out(scripted, order):
             time.sleep(0.2)
             scripted.reply(result(request))
         assert [each.id for each in results.result()] == ids(15)
-
-
-def test_calls_that_hang_on_the_built_in_evaluator_block_no_later_ones_and_no_close(scripted):
-    scripted.answer = lambda request: result(request, name="builtin")
-    scripted.has_room = lambda request: request.group.id != "stuck"
-    with casi.Client(scripted.address, timeout=1) as client:
-        client.assign(group(0))
-        for _ in range(WAITING_CALLS):
-            with pytest.raises(casi.UnavailableError):
-                client.assign(group("stuck"))
-        assert client.assign(group(1)).id == "1"
-    wait_until(lambda: len(scripted.cancelled) == WAITING_CALLS)
 
 
 def test_a_silent_server_costs_a_window_one_timeout(scripted):
@@ -241,11 +225,14 @@ def test_closing_fails_groups_in_flight_and_later_calls(scripted, client):
 
 
 def test_a_forgotten_client_leaves_no_threads(scripted):
-    others = set(threading.enumerate())
+    def threads():
+        stacks = {ident: traceback.format_stack(f) for ident, f in sys._current_frames().items()}
+        return {ident for ident, stack in stacks.items() if "casi/transport" in stack[0]}
 
     def ours():
-        return [each for each in set(threading.enumerate()) - others if each.name == "casi client"]
+        return threads() - others
 
+    others = threads()
     client = casi.Client(scripted.address)
     assert not ours()
     client.assign(group(0))
@@ -263,6 +250,44 @@ def test_a_process_exits_quietly_in_the_middle_of_a_stream(scripted):
     command = [sys.executable, "-c", code, scripted.address]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (ended.returncode, ended.stderr) == (0, "")
+
+
+INTERRUPTED = """
+import itertools, sys
+import casi
+
+client, group = casi.Client(sys.argv[1], timeout=30), casi.Group([])
+
+def interrupt_at(step):
+    steps = itertools.count()
+
+    def trace(frame, event, _):
+        if event in ("call", "return") and next(steps) == step:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        client.describe(), client.assign(group), list(client.stream([group] * 2))
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return next(steps) > step
+
+client.assign(group)
+step = 0
+while interrupt_at(step):
+    step += 1
+client.assign(group)
+client.close()
+print(step)
+"""
+
+
+def test_ctrl_c_at_any_call_or_return_hangs_neither_the_client_nor_close(scripted):
+    command = [sys.executable, "-c", INTERRUPTED, scripted.address]
+    assert int(subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=120)) > 200
 
 
 FORKING = """

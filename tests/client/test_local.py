@@ -18,6 +18,7 @@ class Chatty:
 
     def __init__(self, gain):
         self.gain = gain
+        print('listening\\n{"event": "listening", "port": 1}')
         print("x" * 200_000, end="")
 
     def evaluate(self, pools):
@@ -94,11 +95,53 @@ def test_it_ends_when_its_owner_is_killed_though_a_forked_worker_lives_on():
         wait_until(lambda: has_ended(server))
 
 
-def test_its_death_is_reported_with_its_last_words():
+def test_it_is_started_again_when_killed_with_its_live_plug_in_loaded_once(caplog):
+    loads = []
+
+    class Live:
+        def __init__(self):
+            loads.append(self)
+
+        def evaluate(self, pools):
+            return [3.0] * len(pools)
+
     others = private_servers()
-    with casi.Client.local(timeout=30) as client:
-        client.assign(workload.group(0))
+    with casi.Client.local(evaluator=Live, timeout=60) as client:
+        for _ in range(2):
+            assert client.values(workload.group(0)).tolist() == [3] * 4
+            (server,) = set(private_servers()) - set(others)
+            server.kill()
+            wait_until(lambda server=server: not server.is_running())
+    assert len(loads) == 1
+    assert "ended with status -9" in caplog.text
+    assert private_servers() == others
+
+
+def test_one_that_cannot_start_again_says_why_at_once(tmp_path):
+    (file := tmp_path / "chatty.py").write_text(CHATTY)
+    others = private_servers()
+    with casi.Client.local(evaluator=f"{file}:Chatty", evaluator_settings={"gain": 1}) as client:
+        file.unlink()
         (server,) = set(private_servers()) - set(others)
         server.kill()
-        with pytest.raises(casi.CasiError, match="private server ended with status -9"):
+        with pytest.raises(casi.CasiError, match=r"(?s)did not start.*chatty\.py"):
             client.assign(workload.group(0))
+
+
+SLOW_TO_LOAD = """
+import os, pathlib, time
+
+def load():
+    pathlib.Path(__file__).with_name("ids").write_text(f"{os.getppid()} {os.getpid()}")
+    time.sleep(60)
+"""
+
+
+def test_it_ends_when_its_owner_dies_while_a_plug_in_loads(tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_TO_LOAD)
+    (ids := tmp_path / "ids").touch()
+    code = "import casi, sys; casi.Client.local(evaluator=sys.argv[1])"
+    with subprocess.Popen([sys.executable, "-c", code, f"{tmp_path}/slow.py:load"]) as owner:
+        processes = [psutil.Process(int(each)) for each in wait_until(ids.read_text).split()]
+        owner.kill()
+    wait_until(lambda: all(map(has_ended, processes)))

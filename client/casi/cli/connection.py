@@ -52,6 +52,13 @@ def address_options(default_server: str) -> Callable[[Command], Command]:
             help="Seconds to wait for an answer.",
         ),
         click.option("--token", envvar="CASI_TOKEN", show_envvar=True, help="The server's token."),
+        click.option(
+            "--token-file",
+            type=_FILE,
+            envvar="CASI_TOKEN_FILE",
+            show_envvar=True,
+            help="A file that holds the token, in place of --token. It may change at any time.",
+        ),
         tls_options,
     )
 
@@ -86,6 +93,7 @@ def connect(
     run: str = "default",
     timeout: float = TIMEOUT,
     token: str | None = None,
+    token_file: str | None = None,
     tls: bool = False,
     tls_ca: str | None = None,
     tls_cert: str | None = None,
@@ -103,7 +111,8 @@ def connect(
     }
     if server:
         _refuse_any(server_flags, "sets up a private server, so it cannot go with --server")
-        return Client(server, run=run, timeout=timeout, token=token, **security)
+        security |= {"token_file": token_file} if token_file else {"token": token}
+        return Client(server, run=run, timeout=timeout, **security)
     _refuse_any(security, "needs --server")
     return Client.local(run=run, timeout=timeout, **server_flags)
 

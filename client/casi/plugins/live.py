@@ -39,7 +39,3 @@ class LivePlugin:
             target=run, args=[self._concurrency], name="casi-plug-in", daemon=True
         ).start()
         return theirs
-
-
-def start(*arguments: Any, **more: Any) -> socket.socket:
-    return LivePlugin(*arguments, **more).connect()

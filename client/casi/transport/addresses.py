@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import socket
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from casi.errors import InvalidInputError
@@ -32,3 +33,17 @@ class Address:
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def grpc_target(found: Collection[Address]) -> str:
+    """gRPC takes a list of one family, so beside IPv6 addresses the others are written as IPv6."""
+    if not any(":" in each.host for each in found):
+        return "ipv4:" + ",".join(sorted(map(str, found)))
+    mapped = (each if ":" in each.host else f"[::ffff:{each.host}]:{each.port}" for each in found)
+    return "ipv6:" + ",".join(sorted(map(str, mapped)))
+
+
+def count_replicas(found: Collection[Address]) -> int:
+    """A replica may have an address of each family, as localhost does."""
+    ipv6 = sum(":" in each.host for each in found)
+    return max(ipv6, len(found) - ipv6)

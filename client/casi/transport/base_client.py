@@ -9,6 +9,8 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from google.protobuf.message import Message
+
 from casi import limits
 from casi.errors import InvalidInputError
 from casi.limits import read_calls
@@ -24,7 +26,7 @@ Self = TypeVar("Self", bound="BaseClient")
 
 TIMEOUT = 600.0
 WINDOW = 256
-_CONTROL_SECONDS = 30.0  # these calls wait for no evaluator
+_BUDGET_SECONDS = 30.0
 
 
 class BaseClient:
@@ -40,6 +42,7 @@ class BaseClient:
         window: int = WINDOW,
         accept_changes: bool = False,
         token: str | None = None,
+        token_file: File | None = None,
         tls: bool = False,
         tls_ca: File | None = None,
         tls_cert: File | None = None,
@@ -57,6 +60,7 @@ class BaseClient:
             window: The most groups that a stream reads ahead of its results.
             accept_changes: Go on if the server's defaults or evaluator change.
             token: The server's bearer token.
+            token_file: A file that holds it, and is read again for every call.
             tls: Use TLS, trusting the public authorities. Any of the files also turns it on.
             tls_ca: A PEM file of the authorities to trust instead.
             tls_cert: This client's certificate, for mutual TLS.
@@ -70,6 +74,7 @@ class BaseClient:
             tuple(map(Address.parse, addresses)),
             Credentials(
                 token=token,
+                token_file=token_file,
                 tls=tls,
                 tls_ca=tls_ca,
                 tls_cert=tls_cert,
@@ -113,7 +118,7 @@ class BaseClient:
             token=server.token,
         )
         client._server = server
-        # Nothing would restart it, so its groups must not wait out the timeout.
+        # If it cannot be started again, its groups must not wait out the timeout.
         session = client._session
         server.ending.add_done_callback(lambda ending: session.close(ending.result()))
         return client
@@ -141,7 +146,7 @@ class BaseClient:
         return {"_session": self._session}
 
     def _describe(self) -> ServerInfo:
-        reply = self._call("Describe", pb.DescribeRequest())
+        reply = self._call("Describe", pb.DescribeRequest(), math.inf)
         return decode_description(reply)
 
     def _set_budget(self, total: float, run: str | None) -> Budget:
@@ -175,9 +180,10 @@ class BaseClient:
     def _named(self, run: str | None) -> str:
         return self.run if run is None else _run_name(run)
 
-    def _call(self, method: str, request: object) -> Any:
-        seconds = min(self._session.timeout, _CONTROL_SECONDS)
-        return self._session.sender().call(method, request, seconds)
+    def _call(self, method: str, request: Message, most_seconds: float = _BUDGET_SECONDS) -> Any:
+        seconds = min(self._session.timeout, most_seconds)
+        reply = self._session.channels().call(method, request.SerializeToString(), seconds)
+        return getattr(pb, f"{method}Response").FromString(reply)
 
 
 def _run_name(run: str) -> str:

@@ -5,19 +5,17 @@ from __future__ import annotations
 import math
 import os
 import threading
-import time
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 from casi.errors import CasiError, ServerChangedError
-from casi.plugins.processes import start_grpc
 from casi.results import ServerInfo
 from casi.transport.addresses import Address
+from casi.transport.channels import CLOSED, Channels
 from casi.transport.credentials import Credentials
-from casi.transport.sender import CLOSED, Sender
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # a signal's handler may use the client
 _grpc_process: int | None = None  # the one that started gRPC's threads, which a fork leaves behind
 
 
@@ -34,9 +32,9 @@ class Session:
     """By the evaluator's name. None stands for the one that serves groups which name none."""
     evaluator_calls: int = 0
     _why_closed: str | None = None
-    _sender: Sender | None = field(default=None, repr=False)
+    _channels: Channels | None = field(default=None, repr=False)
 
-    def sender(self) -> Sender:
+    def channels(self) -> Channels:
         """Connects on first use."""
         global _grpc_process
         if _grpc_process not in (None, os.getpid()):
@@ -49,13 +47,12 @@ class Session:
         with _lock:
             if self._why_closed is not None:
                 raise CasiError(self._why_closed)
-            if self._sender is None:
-                start_grpc()
+            if self._channels is None:
                 # Addresses that have worked are not mistyped, so an outage is waited out.
                 patience = math.inf if self.first_seen else self.connect_timeout
-                self._sender = Sender(self.addresses, self.credentials, time.monotonic() + patience)
-                weakref.finalize(self, self._sender.soon, self._sender.close).atexit = False
-            return self._sender
+                self._channels = Channels(self.addresses, self.credentials, patience)
+                weakref.finalize(self, self._channels.close)
+            return self._channels
 
     def count_calls(self, calls: int) -> None:
         with _lock:
@@ -80,14 +77,14 @@ class Session:
         self._why_closed = self._why_closed or why
         if _grpc_process == os.getpid():  # in a forked child, the lock may be held for ever
             with _lock:
-                sender = self._sender
-            if sender is not None:
-                sender.close(self._why_closed)
+                channels = self._channels
+            if channels is not None:
+                channels.close(self._why_closed)
 
     def __getstate__(self) -> dict[str, Any]:
         return {
             **vars(self),
-            "_sender": None,
+            "_channels": None,
             "_why_closed": None,
             "first_seen": {**self.first_seen},
         }

@@ -2,133 +2,118 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import secrets
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
-from casi.errors import CasiError, InvalidInputError, UnavailableError
+from casi.errors import CasiError, InvalidInputError
 from casi.groups import Group
 from casi.results import ServerInfo
-from casi.transport.exchange import Outcome, Request
+from casi.transport.chunks import Chunk, Parcel
 from casi.transport.session import Session
 from casi.v1 import credit_pb2 as pb
 from casi.wire.requests import encode_request
-from casi.wire.responses import decode_pools, decode_result, decode_stated_options
+from casi.wire.responses import decode_options, decode_pools, decode_result
 
 T = TypeVar("T")
 
 WINDOW_BYTES = 32 * 2**20
-_TURN_SECONDS = 0.0015
 
 
 @dataclass(frozen=True)
-class Question(Generic[T]):
+class Inquiry(Generic[T]):
     """What is asked about a group, and how to read the answer."""
 
     mode: pb.Mode.ValueType
     decode: Callable[[pb.Result], T]
 
 
-ASSIGN = Question(pb.MODE_UNSPECIFIED, decode_result)
-PLAN = Question(pb.MODE_PLAN, lambda result: result.evaluator_calls)
-COST = Question(pb.MODE_COST, PLAN.decode)
-CACHED = Question(pb.MODE_CACHED, decode_result)
-POOLS = Question(pb.MODE_POOLS, decode_pools)
-VALUES = Question(
+ASSIGN = Inquiry(pb.MODE_UNSPECIFIED, decode_result)
+PLAN = Inquiry(pb.MODE_PLAN, lambda result: result.evaluator_calls)
+COST = Inquiry(pb.MODE_COST, PLAN.decode)
+CACHED = Inquiry(pb.MODE_CACHED, decode_result)
+POOLS = Inquiry(pb.MODE_POOLS, decode_pools)
+VALUES = Inquiry(
     pb.MODE_VALUES, lambda result: np.array([each.value for each in result.rollouts], np.float64)
 )
 
 
 class Window(Generic[T]):
-    """Leaving it as a context manager cancels the groups that are still in it.
+    """Leaving it as a context manager cancels the groups that are still in it."""
 
-    A stream has a lane of its own. Lone groups share one with others for the same evaluator, so
-    that many at once travel together, and none waits for another evaluator.
-    """
-
-    def __init__(self, session: Session, question: Question[T], *, lone: bool = False) -> None:
+    def __init__(self, session: Session, inquiry: Inquiry[T], *, lone: bool = False) -> None:
+        """To the server, a client's `lone` groups count as one stream."""
+        self.wake: Callable[[], object] | None = None
+        """Called, on another thread, when answers come."""
         self._session = session
-        self._question = question
-        self._lone = lone
-        self._sender = session.sender()
+        self._inquiry = inquiry
+        self._channels = session.channels()
         self._label = secrets.token_hex(12)
+        self._sender = self._channels.label if lone else self._label
         self._tokens = map(f"{self._label}-{{}}".format, itertools.count())
-        self._requests: deque[tuple[Request, float]] = deque()  # each with the time it was pushed
+        self._parcels: deque[Parcel] = deque()
+        self._chunk: Chunk | None = None
         self._bytes = 0
         self._last_answer = 0.0
-        self._turn_ends = time.monotonic() + _TURN_SECONDS
 
     def __enter__(self) -> Window[T]:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._requests:
-            abandoned = [request for request, _ in self._requests]
-            self._requests.clear()
-            error = CasiError("the group was cancelled")
-            self._sender.soon(functools.partial(self._sender.exchange.cancel, abandoned, error))
+        self._chunk = None  # which refers back to this, and so to the session
+        while self._parcels:
+            self._parcels.popleft().abandon(CasiError("the group was cancelled"))
 
     def __len__(self) -> int:
-        return len(self._requests)
+        return len(self._parcels)
 
     @property
     def full(self) -> bool:
-        return len(self._requests) >= self._session.window or self._bytes >= WINDOW_BYTES
-
-    @property
-    def next_outcome(self) -> Future[Any]:
-        return self._requests[0][0].outcome
+        return len(self._parcels) >= self._session.window or self._bytes >= WINDOW_BYTES
 
     @property
     def seconds_left(self) -> float:
         """Until the first group's deadline, which any answer to the stream puts off."""
-        started = max(self._requests[0][1], self._last_answer)
+        started = max(self._parcels[0].asked_at, self._last_answer)
         return max(started + self._session.timeout - time.monotonic(), 0)
 
     @property
     def due(self) -> bool:
         """Whether the first group has its outcome, or is past its deadline."""
-        return bool(self._requests) and (self.next_outcome.done() or not self.seconds_left)
+        return bool(self) and (self._parcels[0].outcome is not None or not self.seconds_left)
 
-    def push(self, group: Group) -> None:
-        exchange = self._session.sender().exchange  # raises after a close or a fork
-        request = Request(next(self._tokens), b"", self._label)
+    def push(self, group: Group, asked_at: float | None = None) -> None:
+        self._session.channels()  # raises after a close or a fork
+        parcel = Parcel(next(self._tokens), asked_at or time.monotonic())
+        self._parcels.append(parcel)
         try:
-            request.encoded = encode_request(
+            parcel.encoded = encode_request(
                 group,
-                token=request.token,
+                token=parcel.token,
                 run=self._session.run,
-                mode=self._question.mode,
+                mode=self._inquiry.mode,
                 stream=self._label,
             )
         except InvalidInputError as error:
-            request.outcome.set_result(error)
-        self._requests.append((request, time.monotonic()))
-        self._bytes += len(request.encoded)
-        if not request.encoded:
+            parcel.outcome = error
             return
-        request.evaluator = group.options.evaluator
-        if self._lone:
-            request.lane = (self._question.mode, request.evaluator)
-            exchange.submit(request, linger=False)
-        else:
-            request.outcome.add_done_callback(self._note_answer)
-            exchange.submit(request, linger=True)
-            if self.full and self._requests[0][0].is_waiting:
-                self.flush()
-            self._share_interpreter()
+        parcel.evaluator = group.options.evaluator
+        self._bytes += len(parcel.encoded)
+        while not (self._chunk and self._chunk.add(parcel)):
+            self._chunk = Chunk(self._channels, self._sender, self._note_answers)
+        if self.full and self._parcels[0].chunk is self._chunk:
+            self.flush()
 
     def flush(self) -> None:
         """Says that no more groups are coming for now."""
-        self._sender.exchange.flush(self._label)
+        if self._chunk:
+            self._chunk.flush()
 
     def pop(self) -> T:
         outcome = self.pop_or_error()
@@ -138,39 +123,22 @@ class Window(Generic[T]):
 
     def pop_or_error(self) -> T | CasiError:
         """The first group's answer, which is a time-out if it has none yet."""
-        request, _ = self._requests.popleft()
-        self._bytes -= len(request.encoded)
-        if not request.outcome.done():
-            self._sender.exchange.cancel([request], self._timed_out(request))
-        outcome = request.outcome.result()
+        parcel = self._parcels.popleft()
+        self._bytes -= len(parcel.encoded)
+        if (outcome := parcel.outcome) is None:
+            setback = parcel.chunk.setback if parcel.chunk else None
+            parcel.abandon(outcome := self._channels.timed_out(self._session.timeout, setback))
         if isinstance(outcome, CasiError):
             return outcome
-        if self._question not in (PLAN, COST):
+        if self._inquiry not in (PLAN, COST):
             self._session.count_calls(outcome.evaluator_calls)
         # This is no one group's failure, so it is always raised.
-        server = ServerInfo(decode_stated_options(outcome.defaults), outcome.evaluator)
-        for name in {request.evaluator, outcome.evaluator_name or None}:
+        server = ServerInfo(decode_options(outcome.defaults), outcome.evaluator)
+        for name in {parcel.evaluator, outcome.evaluator_name or None}:
             self._session.check(name, server)
-        return self._question.decode(outcome)
+        return self._inquiry.decode(outcome)
 
-    def _note_answer(self, outcome: Future[Outcome]) -> None:
-        if not isinstance(outcome.result(), UnavailableError):
-            self._last_answer = time.monotonic()
-
-    def _share_interpreter(self) -> None:
-        """gRPC's threads need the GIL several times for a message, and would wait 5 ms each time.
-
-        If another busy thread takes the pause, the next turn is as long, so that we keep half.
-        """
-        if (paused := time.monotonic()) >= self._turn_ends:
-            time.sleep(1e-6)
-            resumed = time.monotonic()
-            self._turn_ends = resumed + max(_TURN_SECONDS, resumed - paused)
-
-    def _timed_out(self, request: Request) -> UnavailableError:
-        cause = (
-            self._sender.replicas.outage() or request.setback or "a slow evaluator needs more time"
-        )
-        return UnavailableError(
-            f"no answer within the timeout of {self._session.timeout:g} s: {cause}"
-        )
+    def _note_answers(self) -> None:
+        self._last_answer = time.monotonic()
+        if wake := self.wake:
+            wake()

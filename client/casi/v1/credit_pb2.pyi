@@ -105,7 +105,7 @@ class AssignRequest(google.protobuf.message.Message):
     token: builtins.str
     """Chosen by the client and copied to the response. Unique among a stream's open requests."""
     run: builtins.str
-    """The training job, for budgets and metrics. Unset means "default"."""
+    """The training job, for budgets and metrics. Unset means "default". Each team has its own runs."""
     mode: global___Mode.ValueType
     stream: builtins.str
     """Requests with the same label get a user's evaluator in the order that they arrive, and
@@ -341,7 +341,7 @@ class Rollout(google.protobuf.message.Message):
     @property
     def turns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Each action's turn, never falling; or none, which puts all actions in turn 0. An action is
-        credited with what it adds to all the earlier turns. Set `Options.has_turns` with it.
+        credited with what it adds to all the earlier turns.
         """
 
     def __init__(
@@ -390,7 +390,6 @@ class Options(google.protobuf.message.Message):
     RETURN_SUBSET_VALUES_FIELD_NUMBER: builtins.int
     BASELINE_FIELD_NUMBER: builtins.int
     EVALUATOR_FIELD_NUMBER: builtins.int
-    HAS_TURNS_FIELD_NUMBER: builtins.int
     backend: builtins.str
     """"pr_filter" or "pr_rerun"."""
     method: builtins.str
@@ -407,14 +406,10 @@ class Options(google.protobuf.message.Message):
     seed: builtins.int
     return_subset_values: builtins.bool
     baseline: builtins.str
-    """"auto", "rollout" or "group". A reply leaves "auto" unset."""
+    """"auto", "rollout" or "group"."""
     evaluator: builtins.str
-    """The name of one of the server's evaluators or scorers. Unset means its first. A reply leaves
-    it unset, and has `evaluator_name`.
-    """
-    has_turns: builtins.bool
-    """Not an option: set it if any rollout has `turns`. A server that does not know turns would skip
-    them in silence, but it refuses an unknown option.
+    """The name of one of the server's evaluators or scorers. Unset means its default. A reply
+    leaves it unset, and has `evaluator_name`.
     """
     def __init__(
         self,
@@ -432,10 +427,9 @@ class Options(google.protobuf.message.Message):
         return_subset_values: builtins.bool | None = ...,
         baseline: builtins.str | None = ...,
         evaluator: builtins.str | None = ...,
-        has_turns: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_backend", b"_backend", "_baseline", b"_baseline", "_beta", b"_beta", "_discount", b"_discount", "_evaluator", b"_evaluator", "_fusion", b"_fusion", "_has_turns", b"_has_turns", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "baseline", b"baseline", "beta", b"beta", "discount", b"discount", "evaluator", b"evaluator", "fusion", b"fusion", "has_turns", b"has_turns", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_backend", b"_backend", "_baseline", b"_baseline", "_beta", b"_beta", "_discount", b"_discount", "_evaluator", b"_evaluator", "_fusion", b"_fusion", "_has_turns", b"_has_turns", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "baseline", b"baseline", "beta", b"beta", "discount", b"discount", "evaluator", b"evaluator", "fusion", b"fusion", "has_turns", b"has_turns", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_backend", b"_backend", "_baseline", b"_baseline", "_beta", b"_beta", "_discount", b"_discount", "_evaluator", b"_evaluator", "_fusion", b"_fusion", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "baseline", b"baseline", "beta", b"beta", "discount", b"discount", "evaluator", b"evaluator", "fusion", b"fusion", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_backend", b"_backend", "_baseline", b"_baseline", "_beta", b"_beta", "_discount", b"_discount", "_evaluator", b"_evaluator", "_fusion", b"_fusion", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "baseline", b"baseline", "beta", b"beta", "discount", b"discount", "evaluator", b"evaluator", "fusion", b"fusion", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_backend", b"_backend"]) -> typing.Literal["backend"] | None: ...
     @typing.overload
@@ -448,8 +442,6 @@ class Options(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_evaluator", b"_evaluator"]) -> typing.Literal["evaluator"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_fusion", b"_fusion"]) -> typing.Literal["fusion"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_has_turns", b"_has_turns"]) -> typing.Literal["has_turns"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_kappa", b"_kappa"]) -> typing.Literal["kappa"] | None: ...
     @typing.overload
@@ -659,14 +651,14 @@ class DescribeResponse(google.protobuf.message.Message):
     EVALUATORS_FIELD_NUMBER: builtins.int
     FLAGS_FIELD_NUMBER: builtins.int
     evaluator: builtins.str
-    """The first evaluator, as in `Result`."""
+    """The default evaluator, as in `Result`."""
     @property
     def defaults(self) -> global___Options:
         """`top_k` and `discount` are unset with a user's evaluator."""
 
     @property
     def evaluators(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EvaluatorDescription]:
-        """All of them, in the server's order."""
+        """All of them, the default first."""
 
     @property
     def flags(self) -> global___Options:
@@ -721,23 +713,19 @@ class Budget(google.protobuf.message.Message):
     RUN_FIELD_NUMBER: builtins.int
     TOTAL_FIELD_NUMBER: builtins.int
     SPENT_FIELD_NUMBER: builtins.int
-    RESERVED_FIELD_NUMBER: builtins.int
     run: builtins.str
     total: builtins.int
     """Unset if the run has no budget."""
     spent: builtins.int
-    reserved: builtins.int
-    """Held for groups in progress, and not yet spent."""
     def __init__(
         self,
         *,
         run: builtins.str = ...,
         total: builtins.int | None = ...,
         spent: builtins.int = ...,
-        reserved: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_total", b"_total", "total", b"total"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_total", b"_total", "reserved", b"reserved", "run", b"run", "spent", b"spent", "total", b"total"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_total", b"_total", "run", b"run", "spent", b"spent", "total", b"total"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_total", b"_total"]) -> typing.Literal["total"] | None: ...
 
 global___Budget = Budget

@@ -96,8 +96,7 @@ class CreditServiceServicer(object):
 
     def AssignStream(self, request_iterator, context):
         """Serves many groups. Every request that is not cancelled gets one response, in any order.
-        Calls with the same `casi-sender` metadata share one caller's part of the server, and a call's
-        headers are sent once its first requests are admitted.
+        Calls with the same `casi-sender` metadata share one caller's part of the server.
         The server stops reading while it is full. When it shuts down, it answers what it has read and
         ends the stream with UNAVAILABLE. Resending is safe: a value is never paid for twice.
         """

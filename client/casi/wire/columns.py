@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import numbers
 import struct
-import uuid
 from collections.abc import Callable, KeysView, Mapping, Sequence, Set, Sized
 from typing import Any
 
 import numpy as np
+
+from casi.keys import key_strings
 
 _EPSILONS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23}
 _PLAIN_NUMBERS = (float, int)
@@ -87,17 +87,7 @@ def _as_list(column: Any) -> Any:
 def _pack_any_keys(column: Any) -> bytes:
     if isinstance(column, np.ndarray) and column.dtype.kind in "iu":
         return b"%d\0" * len(column) % tuple(column.tolist())
-    keys = _as_list(column)
-    try:
-        return ("\0".join(keys) + "\0").encode() if len(keys) else b""
-    except TypeError:
-        kinds = set(map(type, keys))
-    if kinds == {int}:
-        return b"%d\0" * len(keys) % tuple(keys)
-    for kind in kinds:
-        if kind is bool or not issubclass(kind, str | numbers.Integral | uuid.UUID):
-            raise TypeError(f"a key is a string, an integer or a UUID, not {kind.__name__}")
-    return ("%s\0" * len(keys) % tuple(keys)).encode()
+    return "\0".join([*key_strings(column), ""]).encode()
 
 
 def _pack_any_doubles(column: Any) -> bytes:

@@ -39,13 +39,10 @@ def encode_request(
     texts: _Numbering = {None: -1}
     payloads: _Numbering = {None: -1}
     try:
-        rollouts, has_turns = [], False
+        rollouts = []
         for index, rollout in enumerate(group.rollouts):
             place = f"rollout {index}"
-            actions = list(rollout.actions)
-            turns = _turns(actions)
-            has_turns |= bool(turns)
-            rollouts += _rollout(rollout, actions, turns, texts, payloads)
+            rollouts += _rollout(rollout, texts, payloads)
         place = "the group's id, query, context or options"
         if not isinstance(group.options, Options):
             raise TypeError(f"options must be casi.Options, not {type(group.options).__name__}")
@@ -53,7 +50,7 @@ def encode_request(
             id=str(group.id),
             query=group.query,
             context=group.context,
-            options=encode_options(group.options, has_turns),
+            options=encode_options(group.options),
             texts=list(texts)[1:],
             payloads=list(payloads)[1:],
         ).SerializeToString()
@@ -70,21 +67,21 @@ def encode_request(
     return b"".join([envelope.SerializeToString(), *body])
 
 
-def encode_stream_request(requests: Iterable[bytes], cancelled_tokens: Iterable[str] = ()) -> bytes:
+def encode_stream_request(requests: Iterable[bytes]) -> bytes:
     """A serialised `AssignStreamRequest`, from serialised requests."""
-    parts = [pb.AssignStreamRequest(cancelled_tokens=cancelled_tokens).SerializeToString()]
+    parts: list[bytes] = []
     for request in requests:
         parts += frame_header(pb.AssignStreamRequest.REQUESTS_FIELD_NUMBER, len(request)), request
     return b"".join(parts)
 
 
 @functools.lru_cache(maxsize=256)
-def encode_options(options: Options, has_turns: bool = False) -> pb.Options:
+def encode_options(options: Options) -> pb.Options:
     """A shared message: copy it, do not change it."""
     given = options.given()
     if "seed" in given:
         given["seed"] = (given["seed"] + 2**63) % 2**64 - 2**63
-    return pb.Options(**given, has_turns=has_turns or None)
+    return pb.Options(**given)
 
 
 def _turns(actions: list[Action]) -> list[int] | None:
@@ -101,13 +98,8 @@ def _turns(actions: list[Action]) -> list[int] | None:
     return list(map(operator.index, turns))
 
 
-def _rollout(
-    rollout: Rollout,
-    actions: list[Action],
-    turns: list[int] | None,
-    texts: _Numbering,
-    payloads: _Numbering,
-) -> list[bytes]:
+def _rollout(rollout: Rollout, texts: _Numbering, payloads: _Numbering) -> list[bytes]:
+    actions = list(rollout.actions)
     keys, scores, values, *attached = list(zip(*map(_COLUMNS, actions), strict=True)) or [()] * 5
     counts = _read("keys", columns.lengths, keys)
     packed = _field(pb.Rollout.PACKED_KEYS_FIELD_NUMBER, _read("keys", columns.pack_keys, keys))
@@ -120,7 +112,7 @@ def _rollout(
         header.reward = float(rollout.reward)
     if rollout.context:
         header.context.update(rollout.context)
-    if turns:
+    if turns := _turns(actions):
         header.turns.extend(turns)
 
     whole, lacking = _filled("rank_scores", scores, counts, 0.0)

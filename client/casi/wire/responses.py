@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -13,7 +12,6 @@ from casi.errors import BudgetError, CasiError, EvaluatorError, InvalidInputErro
 from casi.options import Options
 from casi.results import Budget, EvaluatorKind, RankedPool, Result, RolloutResult, ServerInfo
 from casi.v1 import credit_pb2 as pb
-from casi.wire.requests import encode_options
 
 _ERRORS: dict[pb.ErrorCode.ValueType, type[CasiError]] = {
     pb.ERROR_CODE_INVALID: InvalidInputError,
@@ -21,8 +19,6 @@ _ERRORS: dict[pb.ErrorCode.ValueType, type[CasiError]] = {
     pb.ERROR_CODE_BUDGET: BudgetError,
     pb.ERROR_CODE_UNAVAILABLE: UnavailableError,
 }
-_AUTO_BASELINE = pb.Options(baseline="auto").SerializeToString()  # a later field overrides it
-_UNKNOWN_OPTION = "unknown option, with field number "
 
 
 def decode_result(message: pb.Result) -> Result:
@@ -31,7 +27,7 @@ def decode_result(message: pb.Result) -> Result:
         [_rollout(rollout) for rollout in message.rollouts],
         message.group_std,
         message.evaluator_calls,
-        decode_stated_options(message.options, message.evaluator_name),
+        decode_options(message.options, message.evaluator_name),
         message.evaluator,
         message.tolerance,
         np.array(message.agreement[:]),
@@ -49,45 +45,30 @@ def decode_pools(message: pb.Result) -> list[RankedPool]:
     ]
 
 
-def decode_options(message: pb.Options) -> Options:
-    return _options(message.SerializeToString())
-
-
-def encode_stated_options(options: Options) -> pb.Options:
-    """For a reply. Clients refuse options that they do not know, so "auto" goes without saying."""
-    return encode_options(
-        replace(options, baseline=None) if options.baseline == "auto" else options
-    )
-
-
-def decode_stated_options(message: pb.Options, evaluator_name: str = "") -> Options:
-    return _stated_options(message.SerializeToString(), evaluator_name)
+def decode_options(message: pb.Options, evaluator_name: str = "") -> Options:
+    return _options(message.SerializeToString(), evaluator_name)
 
 
 def decode_description(message: pb.DescribeResponse) -> ServerInfo:
     by_name = {
         each.name: ServerInfo(
-            decode_stated_options(each.defaults), each.evaluator, cast(EvaluatorKind, each.kind)
+            decode_options(each.defaults), each.evaluator, cast(EvaluatorKind, each.kind)
         )
         for each in message.evaluators
     }
     kind = next((each.kind for each in by_name.values()), None)
-    defaults, flags = decode_stated_options(message.defaults), decode_options(message.flags)
+    defaults, flags = decode_options(message.defaults), decode_options(message.flags)
     return ServerInfo(defaults, message.evaluator, kind, by_name, flags)
 
 
 def decode_budget(message: pb.Budget) -> Budget:
     total = message.total if message.HasField("total") else None
-    return Budget(message.run, total, message.spent, message.reserved)
+    return Budget(message.run, total, message.spent)
 
 
 def decode_error(message: pb.Error) -> CasiError:
     if message.code == pb.ERROR_CODE_BUDGET:
         return BudgetError(message.message, message.calls_needed, message.calls_left)
-    for field in pb.Options.DESCRIPTOR.fields:
-        if message.message == f"{_UNKNOWN_OPTION}{field.number}":
-            feature = "turns" if field.name == "has_turns" else f"the option {field.name}"
-            return InvalidInputError(f"the server is too old to know {feature}; upgrade it")
     return _ERRORS.get(message.code, CasiError)(message.message)
 
 
@@ -100,17 +81,12 @@ def encode_error(error: CasiError) -> pb.Error:
 
 
 @functools.lru_cache(maxsize=256)
-def _stated_options(serialised: bytes, evaluator_name: str) -> Options:
-    return replace(_options(_AUTO_BASELINE + serialised), evaluator=evaluator_name or None)
-
-
-@functools.lru_cache(maxsize=256)
-def _options(serialised: bytes) -> Options:
+def _options(serialised: bytes, evaluator_name: str) -> Options:
     message = pb.Options.FromString(serialised)
     if unknown := UnknownFieldSet(message):
-        raise InvalidInputError(f"{_UNKNOWN_OPTION}{unknown[0].field_number}")
-    message.ClearField("has_turns")
-    return Options(**{field.name: value for field, value in message.ListFields()})
+        raise InvalidInputError(f"unknown option, with field number {unknown[0].field_number}")
+    given = {field.name: value for field, value in message.ListFields()}
+    return Options(**{"evaluator": evaluator_name or None, **given})
 
 
 def _rollout(message: pb.RolloutResult) -> RolloutResult:

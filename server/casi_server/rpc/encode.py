@@ -12,7 +12,7 @@ from casi.credit.rules import BUILT_IN_OPTIONS
 from casi.options import Options
 from casi.v1 import credit_pb2 as pb
 from casi.wire.requests import encode_options
-from casi.wire.responses import encode_error, encode_stated_options
+from casi.wire.responses import encode_error
 from casi_server.batches import Batch
 from casi_server.outcome_metrics import reward_mismatches
 from casi_server.service import Answer, Refusal, Service
@@ -52,7 +52,7 @@ def encode_description(service: Service) -> pb.DescribeResponse:
 def _stated(options: Options, built_in: bool) -> pb.Options:
     """Without the options that a user's evaluator ignores. The evaluator's name goes apart."""
     left_out = dict.fromkeys(("evaluator", *(() if built_in else BUILT_IN_OPTIONS)))
-    return encode_stated_options(replace(Options(**options.given()), **left_out))
+    return encode_options(replace(Options(**options.given()), **left_out))
 
 
 def _results(answer: Answer, defaults: Options) -> list[pb.AssignResponse]:
@@ -65,8 +65,8 @@ def _results(answer: Answer, defaults: Options) -> list[pb.AssignResponse]:
     )
     responses = [pb.AssignResponse(token=each.token, result=shared) for each in batch.requests]
     messages = [response.result for response in responses]
-    for message, request in zip(messages, batch.requests, strict=True):
-        message.id, message.evaluator_calls = request.id, request.calls
+    for message, request, calls in zip(messages, batch.requests, batch.calls.tolist(), strict=True):
+        message.id, message.evaluator_calls = request.id, calls
     if outcome:
         by_group = outcome.group_stds, outcome.tolerances, reward_mismatches(batch, outcome)
         for message, agreement, *numbers in zip(

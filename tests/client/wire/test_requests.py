@@ -53,8 +53,8 @@ def test_lists_and_arrays_encode_alike(keys, numbers):
     ("action", "words"),
     [
         (casi.Action("", ["a", "b"], [1], [1, 2]), "action 1, rank_scores: 1 entries for 2 keys"),
-        (casi.Action("", [1.0], [1], [1]), "action 1, keys: .* not float"),
-        (casi.Action("", [True], [1], [1]), "action 1, keys: .* not bool"),
+        (casi.Action("", [1.5], [1], [1]), "action 1, keys: .* not 1.5"),
+        (casi.Action("", [True], [1], [1]), "action 1, keys: .* not True"),
         (casi.Action("", "ab", [1, 2], [1, 2]), "action 1, keys: .* not one string"),
         (casi.Action("", ["\ud800"], [1], [1]), "action 1, keys: .*surrogates"),
         (casi.Action("", np.array([[1, 2]]), [1], [1]), "action 1, keys"),

@@ -6,8 +6,6 @@ import psutil
 import pytest
 
 import casi
-from casi.transport import replicas
-from casi.transport.addresses import Address
 from casi.v1 import credit_pb2 as pb
 from harness.servers import free_port, wait_until
 from tests.client.scripted import ScriptedServer, error, group, groups, hold, ids, result
@@ -97,21 +95,6 @@ def test_a_connection_is_replaced_at_the_servers_maximum_age():
         wait_until(lambda: len(list(client.stream(groups(50)))) == 50 and len(server.peers) > 2)
 
 
-def test_failed_calls_leave_no_connections_open():
-    def connections():
-        found = psutil.Process().net_connections()
-        return [each for each in found if each.raddr and each.raddr.port == server.port]
-
-    with (
-        ScriptedServer(lambda _: Code.INTERNAL) as server,
-        casi.Client(server.address) as client,
-    ):
-        for index in range(30):
-            assert "scripted" in str(next(client.stream([group(index)], return_exceptions=True)))
-        wait_until(lambda: len(connections()) <= 2)
-    assert len(server.peers) > 20
-
-
 def test_a_stopping_server_may_answer_what_it_has_accepted():
     with (
         ThreadPoolExecutor() as pool,
@@ -156,15 +139,29 @@ def test_an_address_that_never_answers_fails_every_call_without_the_full_timeout
             wait_until(lambda: next(client.stream_plans([group(0)], return_exceptions=True)) == 3)
 
 
-def test_a_name_is_resolved_again_and_new_replicas_are_used(monkeypatch):
-    monkeypatch.setattr(replicas, "_RESOLVE_SECONDS", 0.05)
-    with ScriptedServer() as old, ScriptedServer() as new:
-        listed = {Address.parse(old.address)}
-        monkeypatch.setattr(Address, "resolve", lambda _: set(listed))
-        with casi.Client("localhost:1") as client:
-            client.assign(group(0))
-            listed.add(Address.parse(new.address))
-            wait_until(lambda: client.assign(group(1)) and new.requests)
+def test_a_name_is_resolved_again_and_its_old_channel_finishes_its_calls(monkeypatch):
+    def connections():
+        found = psutil.Process().net_connections()
+        return [each for each in found if each.raddr and each.raddr.port == old.port]
+
+    hosts = ["127.0.0.1"]
+    monkeypatch.setattr(
+        socket, "getaddrinfo", lambda *_, **__: [(0, 0, 0, "", (host, 0)) for host in hosts]
+    )
+    with (
+        ThreadPoolExecutor() as pool,
+        ScriptedServer(hold) as old,
+        ScriptedServer(host="127.0.0.2", port=old.port) as new,
+        casi.Client(f"localhost:{old.port}", timeout=30) as client,
+    ):
+        slow = pool.submit(client.assign, group("slow"))
+        (request,) = wait_until(lambda: old.requests)
+        old.answer, hosts[:] = result, ["127.0.0.2", "::1"]
+        wait_until(lambda: client.assign(group(1)) and new.requests)
+        old.reply(result(request))
+        assert slow.result().id == "slow"
+        assert "slow" not in {each.group.id for each in new.requests}
+    wait_until(lambda: not connections())
 
 
 def test_a_name_that_does_not_resolve(monkeypatch):
