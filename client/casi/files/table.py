@@ -74,7 +74,8 @@ class CandidateTable:
     def rows(self) -> Iterator[CandidateRow]:
         """By group, rollout, turn and action, best candidate first."""
         order = self._order()
-        self._refuse_distances(order[:_BATCH_ROWS])
+        if "rank" in self._fields:
+            self._refuse_distances(order[:_BATCH_ROWS])
         for start in range(0, len(order), _BATCH_ROWS):
             batch = order[start : start + _BATCH_ROWS]
             context = [_plain(each, batch) for each in self._context]
@@ -109,19 +110,18 @@ class CandidateTable:
         return order.filter(is_filled.take(order))
 
     def _refuse_distances(self, sample: pa.Array) -> None:
-        if {"rank_score", "rank"} <= self._fields.keys():
-            fields = [self._fields.get(field) for field in ("group", "rollout", "turn", "action")]
-            actions = zip(*(_plain(each, sample) for each in fields), strict=False)
-            within = np.array([one == other for one, other in itertools.pairwise(actions)], bool)
-            scores, ranks = (
-                np.array(_plain(self._fields[field], sample), float)
-                for field in ("rank_score", "rank")
+        def cells(*fields: str) -> list[list[Any]]:
+            return [_plain(self._fields.get(field), sample) for field in fields]
+
+        actions = zip(*cells("group", "rollout", "turn", "action"), strict=True)
+        is_within = np.array([one == other for one, other in itertools.pairwise(actions)], bool)
+        with np.errstate(invalid="ignore"):
+            steps = np.diff(np.array(cells("rank_score", "rank"), float))[:, is_within]
+        if scores_oppose_ranks(*steps):
+            raise InvalidInputError(
+                "the scores rise with the ranks, as distances do, but a higher rank_score must be "
+                "better. Give their column as the distance, or leave out the rank"
             )
-            if scores_oppose_ranks(np.diff(scores)[within], np.diff(ranks)[within]):
-                raise InvalidInputError(
-                    "the scores rise with the ranks, as distances do, but a higher rank_score must "
-                    "be better. Give their column as the distance, or leave out the rank"
-                )
 
 
 def arrow_table(columns: Mapping[str, Any]) -> pa.Table:
@@ -134,18 +134,18 @@ def arrow_table(columns: Mapping[str, Any]) -> pa.Table:
             return column.to_arrow()
         try:
             return pa.array(column, from_pandas=True)
-        except (pa.ArrowException, OverflowError):  # Python objects of several types
+        except (pa.ArrowException, OverflowError, UnicodeError):  # objects of several types
             return pa.array(map(_cell_text, column), _TEXT)
 
     try:
         return pa.table({name: to_arrow(column) for name, column in columns.items()})
-    except pa.ArrowInvalid as error:
+    except (ValueError, TypeError) as error:
         raise InvalidInputError(f"the columns do not make a table: {error}") from None
 
 
 def _cell_text(cell: Any) -> str | None:
     try:
-        return key_string(cell)
+        return key_string(cell).encode(errors="backslashreplace").decode()  # half of an emoji
     except InvalidInputError:  # a fraction in a column of numbers, or a gap
         return None if str(cell) in ("None", "nan", "<NA>") else str(cell)
 
@@ -170,7 +170,8 @@ def _label_column(cells: pa.ChunkedArray, name: str, field: str) -> pa.Array:
         cells = _text(cells, name)
     if field == "key":
         return _tidy(cells.combine_chunks(), name, field)
-    encoded = cells.dictionary_encode().combine_chunks()
+    chunks = cells.dictionary_encode().chunks or [pa.array([], cells.type).dictionary_encode()]
+    encoded = pa.concat_arrays(chunks)
     return _tidy(encoded.dictionary, name, field).dictionary_encode().take(encoded.indices)
 
 
@@ -220,7 +221,7 @@ def _numbers(table: pa.Table, name: str) -> tuple[pa.Array, pa.Array | None]:
         if not pa.types.is_floating(cells.type):
             cells = cells.cast(pa.float64(), safe=False)
     except pa.ArrowInvalid:
-        cells, faults = _parse_numbers(cells.cast(_TEXT).combine_chunks(), name)
+        cells, faults = _parse_numbers(_text(cells, name).combine_chunks(), name)
     except NotImplementedError as error:
         raise _unreadable(cells, name, error) from None
     return pa.array(np.asarray(cells), from_pandas=True), faults  # which makes NaN a null

@@ -111,6 +111,11 @@ def test_narrow_values_keep_their_precision(dtype):
     assert first_action(small().astype({"value": dtype})).values.dtype == dtype
 
 
+def test_half_of_an_emoji_does_not_stop_the_table():
+    frame = small().to_dict("list") | {"text": ["a \ud83d", "b", "c", "d"]}
+    assert first_action(frame).texts == ["a \\ud83d", "b"]
+
+
 def test_a_rollouts_advantage_may_be_on_one_of_its_rows():
     groups = groups_from_table(small(advantage=[None, 0.5, None, None]))
     assert [group.rollouts[0].advantage for group in groups] == [0.5, None]
@@ -167,6 +172,8 @@ def test_a_bad_row_is_named_and_spoils_only_its_group(changed, message):
         (small(value=[[1]] * 4), {}, "one row for each candidate"),
         (small(key=[2**62, 1, None, 1]), {}, "may have been rounded"),
         (small().to_dict("list") | {"key": ["x"]}, {}, "do not make a table"),
+        (small().to_dict("list") | {"rollout": 0}, {}, "do not make a table"),
+        (small(value=[b"\xff"] * 4), {}, "column 'value' holds binary"),
         (pl.LazyFrame(), {}, "not LazyFrame"),
     ],
 )
