@@ -1,6 +1,6 @@
 """Times the reading of a table of candidates whose rows are shuffled, as CSV, Parquet and a frame.
 
-The target: ten million rows in under a minute and 2 GB. Each reader runs in a process of its own.
+The target: ten million rows in under a minute and 3 GB. Each reader runs in a process of its own.
 The peer is pandas, which only loads the same file and sorts its rows, and makes no groups.
 """
 
