@@ -17,7 +17,7 @@ from casi.cli.terminal import console, plain_errors, printable, progress
 from casi.context.comparison import compare
 from casi.context.embeddings import DEFAULT_EMBEDDER, load_embedder
 from casi.context.journal import Journal
-from casi.context.prompts import DEFAULT_TEMPLATE, Prompt
+from casi.context.prompts import DEFAULT_TEMPLATE, PromptTemplate
 from casi.context.questions import Question, read_questions
 from casi.context.rounds import Plan, Round
 from casi.context.schedulers import SCHEDULERS
@@ -133,7 +133,7 @@ def _open(
     **sampling: Any,
 ) -> tuple[Portfolio, Journal]:
     decoding = Decoding(**sampling)
-    Prompt(prompt)  # a slip in it should not wait for the model to load
+    PromptTemplate(prompt)  # a slip in it should not wait for the model to load
     from casi.context import LanguageModel, Portfolio
 
     loaded = LanguageModel.load(model, revision=revision, device=device, dtype=dtype, prompt=prompt)
