@@ -11,9 +11,7 @@ from casi import limits
 from casi.audit.bootstrap import Interval
 from casi.audit.games import interaction_indices, interaction_share
 from casi.audit.measurements import Measurements
-from casi.audit.rollouts import Rollouts
-
-_SHOWN = 3
+from casi.audit.rollouts import EXAMPLES, Rollouts, highest
 
 
 @dataclass(frozen=True)
@@ -70,15 +68,12 @@ class InteractionSurvey:
                 add(("interaction", pair), groups, column)
             for sign, kept in self._strongest.items():
                 strengths = (sign * indices).max(axis=1)
-                order = np.argsort(-strengths, kind="stable")[: np.count_nonzero(strengths > 0)]
-                # One pair of a group at most, since its rollouts often share a pair.
-                firsts = np.sort(np.unique(groups[order], return_index=True)[1])
-                for best in order[firsts[:_SHOWN]].tolist():
+                for best in highest(strengths, groups):
                     row, (i, j) = rollouts.rows[rows[best]], pairs[(sign * indices[best]).argmax()]
                     group, labels = row.case.group, (row.label(i), row.label(j))
                     index = sign * float(strengths[best])
                     kept.append(Pair(group.id, group.query, row.number, labels, index))
-                kept[:] = sorted(kept, key=lambda pair: -abs(pair.interaction_index))[:_SHOWN]
+                kept[:] = sorted(kept, key=lambda pair: -abs(pair.interaction_index))[:EXAMPLES]
 
     def summarise(self) -> Interactions:
         samples = self._samples

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from casi.audit.bootstrap import Interval
 from casi.audit.measurements import Measurements
-from casi.audit.rollouts import CaseRollout, Rollouts
-from casi.credit.advantages import project
+from casi.audit.rollouts import Rollouts
+from casi.audit.waste import Kinds
 from casi.credit.subsets import Floats
 
 AGREEING_COSINE = 0.9
@@ -50,6 +49,10 @@ class ActionKinds:
 
     label: str
     mean_credit: Interval
+    wasted: Interval
+    """Added nothing, as a trainer counts it."""
+    late: Interval
+    """Came in a later turn than the last action that added something."""
     duplicate: Interval
     """Found the same candidates as an earlier action of its rollout, in any order."""
     empty: Interval
@@ -122,20 +125,17 @@ class ActionSurvey:
         self._labels: dict[int, str] = {}  # a position keeps its label while all rollouts agree
         self._turns: set[int] = set()
 
-    def measure(self, rollouts: Rollouts) -> None:
-        credits, rows, of_action = rollouts.credits["shapley"], rollouts.rows, rollouts.of_action
-        measures = {
-            "credit": credits * rollouts.scale[of_action],
-            "duplicate": rollouts.by_action(list(map(_duplicates, rows))) > 0,
-            "empty": np.array([not len(action.keys) for row in rows for action in row.actions]),
-            "harmful": credits < -rollouts.tolerance[of_action],
-        }
+    def measure(self, rollouts: Rollouts, kinds: Kinds) -> None:
+        rows, of_action = rollouts.rows, rollouts.of_action
+        measures = {"credit": rollouts.credits["shapley"] * rollouts.scale[of_action], **kinds}
         positions = np.arange(len(of_action)) - rollouts.starts[of_action]
         turns = set(rollouts.turns[rollouts.in_turns].tolist())
         chosen = {("all", 0): positions >= 0}
         chosen |= {("turn", turn): rollouts.in_turns & (rollouts.turns == turn) for turn in turns}
         self._turns |= turns
-        for position in range(rollouts.counts.max()):
+        # An agent's positions would only repeat its turns.
+        is_parallel = any(row.case.widest_turn > 1 or not row.case.has_turns for row in rows)
+        for position in range(rollouts.counts.max() * is_parallel):
             chosen["position", position] = positions == position
             seen = {row.label(position) for row in rows if position < len(row.actions)}
             seen.add(self._labels.get(position) or min(seen))
@@ -153,13 +153,8 @@ class ActionSurvey:
         return [self._kinds(f"turn {turn}", "turn", turn) for turn in sorted(self._turns)]
 
     def _kinds(self, label: str, *which: str | int) -> ActionKinds:
-        names = ("credit", "duplicate", "empty", "harmful")
+        names = ("credit", "wasted", "late", "duplicate", "empty", "harmful")
         return ActionKinds(label, *(self._samples.mean((name, *which)) for name in names))
-
-
-def _duplicates(row: CaseRollout) -> list[bool]:
-    found = [frozenset(map(str, action.keys)) for action in row.actions]
-    return [bool(keys) and found.index(keys) < position for position, keys in enumerate(found)]
 
 
 def measure_shaping(
@@ -169,9 +164,8 @@ def measure_shaping(
     base = np.repeat(rollouts.column("shapley", "base_advantage"), rollouts.counts)
     is_sampled = np.repeat([row.case.is_sampled for row in rollouts.rows], rollouts.counts)
     for method, kappa in itertools.product(("loo", "shapley"), kappas):  # those ever recommended
-        scaled, rounding = rollouts.scaled(method), 1e-12 * (kappa + np.abs(base))
-        offsets = rollouts.peers.apply(functools.partial(project, kappa=kappa), scaled)
-        known = is_sampled & ~np.isnan(scaled)
+        offsets, rounding = rollouts.offsets(method, kappa), 1e-12 * (kappa + np.abs(base))
+        known = is_sampled & ~np.isnan(offsets)
         at_bound = np.abs(offsets) >= kappa - rounding
         samples.add(("at bound", method, kappa), groups[known], at_bound[known])
         for beta in betas:

@@ -35,6 +35,11 @@ def why_no_signal(rollouts: Rollouts, is_builtin: bool) -> str | None:
             "kept. Check that a higher rank score is better, and that top_k is large enough"
         )
     group, action = found[0]
+    if action.turn is not None and action.texts is not None:
+        return (
+            "no search found anything of value. Check that the answers or labels are those of each "
+            f"question, and that they appear in output such as {action.texts[0]!r:.80}"
+        )
     return (
         "every candidate has a value of 0. The labels may use other ids than the candidates' "
         f"keys, such as {str(action.keys[0])!r:.80} in group {group!r:.80}"

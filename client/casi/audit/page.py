@@ -57,6 +57,7 @@ def render_page(report: AuditReport) -> str:
     page = environment.get_template("page.html").render(
         report=report,
         scope=tables.scope(report),
+        findings=tables.findings(report),
         advice=tables.advice(report.recommendation),
         tables=tables.tables(report),
         refusals=tables.refusals(report.errors),

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -23,6 +23,7 @@ from casi.errors import BudgetError, CasiError, UnavailableError
 from casi.groups import Group
 from casi.options import Backend, Method, Options
 from casi.results import Result, ServerInfo
+from casi.tokens.pools import KEEP_ALL
 
 EXACT_METHODS: tuple[Method, ...] = ("shapley", "loo", "banzhaf", "singleton")
 RULES = (*EXACT_METHODS, "permutation", "pr_filter", "pr_rerun")
@@ -44,6 +45,7 @@ class Case:
     number: int
     place: str
     progress: int
+    rollout_labels: Sequence[str]
     reference: dict[int, Floats]
     """By rollout: the user's subset values, each the median of its replays."""
     results: dict[str, Result] = field(default_factory=dict)
@@ -144,6 +146,8 @@ class Passes:
         methods = (each for each in RULES[:-2] if each != "banzhaf" or self._is_exact(case))
         other = "pr_filter" if self.backend == "pr_rerun" else "pr_rerun"
         rules = {method: _changed(own, method=method) for method in methods}
+        if KEEP_ALL.given().items() <= own.given().items():
+            return rules  # no candidate is ever pushed out, so the backends are one game
         return rules | {other: _changed(own, method="shapley", backend=other)}
 
     def _passes(self, case: Case) -> Iterator[_Pass]:
@@ -153,8 +157,8 @@ class Passes:
         has_tables = is_exact and 0 < _subsets(case) <= limits.MAX_RETURNED_SUBSETS
         # The built-in evaluator caches whole snapshots, and the others each pool or candidate.
         is_paid_for = has_tables or (is_exact and not is_builtin)
-        # The exact methods can be read off a table, and equal Shapley on a turn of one action.
-        known = EXACT_METHODS if has_tables or case.widest_turn == 1 else ()
+        # On a turn of one action every method is Shapley. The exact ones can be read off a table.
+        known = RULES if case.widest_turn == 1 else EXACT_METHODS if has_tables else ()
         for rule, given in self._rules(case).items():
             options = _changed(given, return_subset_values=has_tables)
             if rule == "shapley":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -17,17 +18,21 @@ from casi.audit.interactions import Interactions, InteractionSurvey
 from casi.audit.measurements import Measurements
 from casi.audit.measures import ActionKinds, Shaping, Signal, Similarity
 from casi.audit.no_signal import why_no_signal
-from casi.audit.passes import RULES, Case, Passes
-from casi.audit.recommendation import BEST, PAPER, Recommendation, Run, recommend
+from casi.audit.passes import EXACT_METHODS, RULES, Case, Passes
+from casi.audit.recommendation import PAPER, Findings, Recommendation, Run, recommend
 from casi.audit.reference import Reference
+from casi.audit.rewards import RewardEvidence, RewardSurvey
 from casi.audit.rollouts import Rollouts
+from casi.audit.waste import WastefulRollout, action_kinds, most_wasteful
 from casi.check.noise import check_noise, most_noise_calls
 from casi.client import Client
 from casi.errors import InvalidInputError
 from casi.files import Entry
+from casi.files.transcripts import standardised
 from casi.files.trec import Collection
 from casi.groups import Group
 from casi.options import Options
+from casi.trainers.trust import TRAINER_DEFAULTS
 
 SET_BY_THE_AUDIT = ("method", "return_subset_values")
 _BETAS = (0.2, 0.5, 1.0, 2.0)
@@ -36,6 +41,12 @@ _BETAS = (0.2, 0.5, 1.0, 2.0)
 @dataclass(frozen=True)
 class AuditReport:
     recommendation: Recommendation
+    wasted_share: float
+    """Of the actions, those that added nothing."""
+    most_wasteful: list[WastefulRollout]
+    agreement: list[float] | None
+    """By turn, the mean over groups. None unless rewards differ in some group."""
+    rewards: RewardEvidence | None
     evaluator: str
     options: dict[str, Any]
     """Those in force for the first group."""
@@ -49,7 +60,8 @@ class AuditReport:
     """For TREC runs, over the value of each topic's ideal ranking: with `dcg`, this is nDCG."""
     calls_per_rollout: dict[str, float]
     signal: dict[str, Signal]
-    agreement: dict[str, Similarity]
+    similarity: dict[str, Similarity]
+    """To Shapley. With one search per turn all methods are the same, and are left out."""
     interactions: Interactions
     actions: ActionKinds
     actions_by_position: list[ActionKinds]
@@ -90,7 +102,9 @@ class Audit:
         cases = _readable_cases(entries, reference, errors)
         if (first := next(cases, None)) is None:
             raise _nothing_to_audit(errors)
-        kappa = flags.kappa or (PAPER if flags.backend == "pr_filter" else BEST).kappa or 1
+        kappa = (
+            flags.kappa or (PAPER if flags.backend == "pr_filter" else TRAINER_DEFAULTS).kappa or 1
+        )
         self._kappas = kappa / 2, kappa, kappa * 2
         self._betas = sorted({*_BETAS, flags.beta or _BETAS[0]})
         self._passes = Passes(client, flags.backend or "pr_rerun", set_done, errors)
@@ -101,6 +115,8 @@ class Audit:
         self._samples = Measurements()
         self._actions = measures.ActionSurvey(self._samples)
         self._interactions = InteractionSurvey(self._samples)
+        self._rewards = RewardSurvey()
+        self._wasteful: list[WastefulRollout] = []
         self._counts: Counter[str] = Counter()
         self._remarks: Counter[str] = Counter()
         self._options: Options | None = None  # those in force for the first group
@@ -116,8 +132,7 @@ class Audit:
         return DryRun(self._evaluator.evaluator, groups, calls, passes.errors)
 
     def run(self, run: Run, explainer: Explainer) -> AuditReport:
-        passes, samples = self._passes, self._samples
-        remark, causes = None, []
+        passes, remark, causes = self._passes, None, []
         for number, piece in enumerate(self._pieces):
             cases = passes.answer(piece)
             if number == 0 and self._evaluator.kind == "evaluator":
@@ -126,30 +141,40 @@ class Audit:
             self._measure_against_ideal(cases)
             if any(case.widest_turn for case in cases):
                 rollouts = Rollouts(cases)
-                measures.measure_rules(rollouts, samples)
-                measures.measure_shaping(rollouts, samples, self._kappas, self._betas)
-                self._actions.measure(rollouts)
-                self._interactions.measure(rollouts)
+                self._measure_rollouts(rollouts, explainer)
                 causes.append(why_no_signal(rollouts, self._evaluator.kind == "builtin"))
-                explainer.consider(rollouts, passes.client)
         if self._options is None or not causes:
             raise _nothing_to_audit(passes.errors)
         if all(causes):
             raise InvalidInputError(f"the data carries no signal: {causes[0]}")
-        options, counts = _stated(self._options), self._counts
+        notes = [*filter(None, [remark]), *self._notes(explainer)]
+        return self._report(_stated(self._options), run, explainer.example, notes)
+
+    def _report(
+        self, options: dict[str, Any], run: Run, example: Explanation | None, notes: list[str]
+    ) -> AuditReport:
+        passes, samples, counts = self._passes, self._samples, self._counts
         rules = [r for r in RULES if ("cosine", r) in samples and ("calls", r) in samples]
         signal = {rule: measures.summarise_signal(samples, rule) for rule in rules}
         costs = {rule: samples.mean(("calls", rule)).estimate for rule in rules}
-        if ("cosine", "reference") in samples:
-            rules.append("reference")
-        # A name that the user did not give may mean nothing to the server that they train with.
-        in_force = options | {"evaluator": self._evaluator_name}
+        rewards, actions = self._rewards.summarise(), self._actions.overall()
+        turns = rewards.by_turn if rewards else []
         has_turns = 2 * counts["turns"] > counts["groups"]
         size = counts["rollouts"] / counts["groups"]
-        recommendation = recommend(in_force, has_turns, signal, costs, run, size)
+        # A name that the user did not give may mean nothing to the server that they train with.
+        in_force = options | {"evaluator": self._evaluator_name}
+        findings = Findings(in_force, has_turns, size, signal, costs, turns)
+        recommendation = recommend(findings, run, self._evaluator.flags)
+        compared = [*rules, "reference"] if ("cosine", "reference") in samples else rules
+        if has_turns and not counts["parallel"]:
+            compared = [rule for rule in compared if rule not in EXACT_METHODS]
         method = recommendation.options["method"]
         return AuditReport(
             recommendation,
+            actions.wasted.estimate,
+            self._wasteful,
+            [each.agreement.estimate for each in turns] or None,
+            rewards,
             self._evaluator.evaluator,
             options,
             counts["groups"],
@@ -160,18 +185,29 @@ class Audit:
             samples.mean("normalised value") if "normalised value" in samples else None,
             costs,
             signal,
-            {rule: measures.summarise_similarity(samples, rule) for rule in rules},
+            {rule: measures.summarise_similarity(samples, rule) for rule in compared},
             self._interactions.summarise(),
-            self._actions.overall(),
+            actions,
             self._actions.by_position(),
             self._actions.by_turn(),
             measures.summarise_shaping(samples, method, self._kappas, self._betas),
-            explainer.example,
-            [*filter(None, [remark]), *self._notes(explainer)],
+            example,
+            notes,
             passes.errors,
         )
 
+    def _measure_rollouts(self, rollouts: Rollouts, explainer: Explainer) -> None:
+        kinds = action_kinds(rollouts)
+        measures.measure_rules(rollouts, self._samples)
+        measures.measure_shaping(rollouts, self._samples, self._kappas, self._betas)
+        self._actions.measure(rollouts, kinds)
+        self._interactions.measure(rollouts)
+        self._rewards.measure_shifts(rollouts)
+        self._wasteful = most_wasteful(rollouts, kinds["wasted"], self._wasteful)
+        explainer.consider(rollouts, kinds, self._passes.client)
+
     def _measure_groups(self, cases: list[Case]) -> None:
+        self._rewards.measure_groups(cases)
         samples, counts = self._samples, self._counts
         for case in cases:
             result, number = case.results["shapley"], np.array([case.number])
@@ -183,6 +219,7 @@ class Audit:
             counts["groups"] += 1
             counts["rollouts"] += len(values)
             counts["turns"] += case.has_turns
+            counts["parallel"] += case.widest_turn > 1
             counts["without reward"] += not any(values)
             self._remarks.update(dict(_remarks(case, self._options)))
 
@@ -221,9 +258,12 @@ def _readable_cases(
         try:
             if isinstance(group := entry.content, InvalidInputError):
                 raise group
+            if not any(each.advantage for each in group.rollouts):  # it may come before training
+                group = dataclasses.replace(group, rollouts=standardised(group.rollouts))
             for rollout in group.rollouts:
-                rollout.advantage = rollout.advantage or 0.0  # it may come before any training
-            yield Case(group, number, entry.place, entry.progress, reference.medians(group))
+                rollout.advantage = rollout.advantage or 0.0
+            medians = reference.medians(group)
+            yield Case(group, number, entry.place, entry.progress, entry.rollout_labels, medians)
         except InvalidInputError as error:
             errors.append(entry.locate(error))
 

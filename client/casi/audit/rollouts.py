@@ -12,16 +12,24 @@ from numpy.typing import NDArray
 
 from casi.audit.games import marginals_by_size
 from casi.audit.passes import EXACT_METHODS, RULES, Case
-from casi.credit.advantages import Peers, centre, group_stds
+from casi.credit.advantages import Peers, centre, group_stds, project
 from casi.credit.methods import exact_credits
 from casi.credit.subsets import Floats, Indexes, Turn, numbered
 from casi.groups import Action
+
+EXAMPLES = 3
+"""How many of a kind the report shows."""
 
 
 class CaseRollout(NamedTuple):
     case: Case
     number: int
     actions: Sequence[Action]
+
+    @property
+    def name(self) -> str:
+        labels = self.case.rollout_labels
+        return (labels[self.number] if labels else "") or str(self.number)
 
     def label(self, position: int) -> str:
         return self.actions[position].key or f"action {position}"
@@ -118,13 +126,14 @@ class Rollouts:
         is_noise = np.array([each is not None and each.group_std == 0 for each in results])
         return (self.sums(self.direction(self.credits[rule]) ** 2) > 0) & ~is_noise
 
-    def scaled(self, rule: str) -> Floats:
-        """u = d / sigma, which the projection turns into offsets."""
+    def offsets(self, rule: str, kappa: float) -> Floats:
+        """z, as the server would give it with this bound."""
         centred = self.peers.apply(centre, self.credits[rule])
         _, firsts, groups = np.unique(self.groups, return_index=True, return_inverse=True)
         of_group = groups[self.of_action]
         stds = group_stds(centred, of_group, np.ones(len(firsts)), self.tolerance[firsts])
-        return centred / np.where(self.moved(rule), stds[groups], np.inf)[self.of_action]
+        scaled = centred / np.where(self.moved(rule), stds[groups], np.inf)[self.of_action]
+        return self.peers.apply(lambda u: project(u, kappa), scaled)
 
     def _find_peers(self) -> Peers:
         groups, numbers = self.groups[self.of_action], np.zeros_like(self.of_action)
@@ -160,3 +169,10 @@ class Rollouts:
 
     def _blank(self) -> Floats:
         return np.full(len(self.of_action), np.nan)
+
+
+def highest(scores: Floats, groups: Indexes) -> list[int]:
+    """Where the few highest positive scores are, with no two from one group."""
+    order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > 0)]
+    firsts = np.sort(np.unique(groups[order], return_index=True)[1])
+    return list(map(int, order[firsts[:EXAMPLES]]))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from casi.audit.bootstrap import Interval
@@ -11,11 +12,16 @@ from casi.audit.interactions import Pair
 from casi.audit.measures import AGREEING_COSINE
 from casi.audit.recommendation import Recommendation, calls
 from casi.audit.report import AuditReport
+from casi.tokens.pools import KEEP_ALL
 
 _ERRORS_SHOWN = 10
-_BACKENDS = {
-    "pr_rerun": "rank the candidates of each subset of actions afresh",
-    "pr_filter": "rank the candidates of all the actions once",
+_ROWS_SHOWN = 12  # of turns; the JSON has them all
+_KINDS = {
+    "wasted": "Added nothing",
+    "late": "After the last gain",
+    "duplicate": "Duplicate",
+    "empty": "Empty",
+    "harmful": "Harmful",
 }
 _MEANINGS = {
     "shapley": "what it adds, averaged over all orders",
@@ -68,10 +74,11 @@ def rule_name(rule: str) -> str:
 
 
 def scope(report: AuditReport) -> str:
-    shown = ("backend", "fusion", "top_k", "discount")
     options = ", ".join(
-        f"{name} {report.options[name]}" for name in shown if name in report.options
-    )
+        f"{name} {report.options[name]}"
+        for name in ("backend", "fusion", "top_k", "discount")
+        if name in report.options
+    ).replace(str(KEEP_ALL.top_k), "all")
     worthless = f"No rollout is worth anything in {report.groups_without_reward:,} of the groups. "
     return (
         f"Audited {report.groups:,} groups with {report.rollouts:,} rollouts, in "
@@ -82,22 +89,43 @@ def scope(report: AuditReport) -> str:
 
 
 def advice(recommendation: Recommendation) -> list[str]:
-    """The reasons, the price, and what the options mean."""
-    run, options = recommendation.run, recommendation.options
-    if options["method"] == "broadcast":
-        return recommendation.reasons
-    terms = (
-        f"{options['backend']} has the evaluator {_BACKENDS[options['backend']]}. beta scales each "
-        "shift of an advantage, and kappa bounds it. The other options are those of your input: "
-        "they describe how your system merges results and which it keeps."
-    )
+    """The reasons, and the price."""
+    run = recommendation.run
     price = (
-        f"Cost: {calls(recommendation.calls_per_rollout)} to the evaluator for a rollout, on "
+        f"Cost: {calls(recommendation.calls_per_rollout)} to the evaluator per rollout, on "
         f"average. A run of {run.steps:,} steps of {run.groups_per_step:,} groups would make about "
         f"{recommendation.run_calls:,}, less what the cache saves. Give your run's size with "
         "--steps and --groups-per-step."
     )
-    return [*recommendation.reasons, price, terms]
+    return [*recommendation.reasons, price] if recommendation.code else recommendation.reasons
+
+
+def findings(report: AuditReport) -> Iterator[str]:
+    """What a team learns before it changes its training."""
+    actions, rewards = report.actions, report.rewards
+    if report.actions_by_turn:
+        yield (
+            f"{report.wasted_share:.0%} of searches added nothing. {actions.late.estimate:.0%} "
+            f"came after the last gain, and {actions.duplicate.estimate:.0%} were duplicates."
+        )
+    else:
+        yield f"{report.wasted_share:.0%} of actions added nothing to the others."
+    if rewards is None:
+        if report.rollouts > report.groups:
+            yield "No rewards were found. If they have another name, give --column reward=NAME."
+        return
+    figures = [
+        f"{each.agreement.estimate:.2f}" + f" in turn {each.turn}" * bool(report.actions_by_turn)
+        for each in rewards.by_turn
+        if each.agreement.groups
+    ]
+    agreement = ", ".join(figures[:4]) or "unknown, as no group of three or more differs in both"
+    yield f"The agreement of credit with your reward, from -1 to 1, is {agreement}."
+    if rewards.equal_groups:
+        yield (
+            f"Rewards are all equal in {rewards.equal_groups:,} of {report.groups:,} groups, where "
+            f"GRPO learns nothing. casi gives {rewards.equal_groups_moved:,} of those a signal."
+        )
 
 
 def refusals(errors: list[str]) -> list[str]:
@@ -110,10 +138,13 @@ def refusals(errors: list[str]) -> list[str]:
 def tables(report: AuditReport) -> dict[str, ReportTable]:
     """By name, in the order of reading. Those with no rows are left out."""
     every = {
+        "actions": _actions(report),
+        "waste": _waste(report),
+        "rewards": _rewards(report),
+        "walk": _walk(report),
         "rules": _rules(report),
         "reference": _reference(report),
-        "agreement": _agreement(report),
-        "actions": _actions(report),
+        "similarity": _similarity(report),
         "games": _games(report),
         "shaping": _shaping(report),
         "pairs": _pairs(report),
@@ -124,15 +155,11 @@ def tables(report: AuditReport) -> dict[str, ReportTable]:
 
 def _rules(report: AuditReport) -> ReportTable:
     costs = report.calls_per_rollout
-    by_turn = (
-        " Each turn is credited given the earlier turns, so on a turn of one action the rules "
-        "differ only in their backend."
-    )
     return ReportTable(
         "What each rule gives training",
         "A rule gives each action a credit, and moves a rollout if that shifts the advantage of "
         "any of its actions. Where it moves nothing, training is plain GRPO. Calls are the mean "
-        "number of evaluator calls for a rollout." + by_turn * bool(report.actions_by_turn),
+        "number of evaluator calls per rollout.",
         ["Rule", "An action's credit", "Calls", "Groups moved", "Rollouts moved"],
         [
             [
@@ -143,13 +170,14 @@ def _rules(report: AuditReport) -> ReportTable:
                 share(each.rollouts_moved),
             ]
             for rule, each in report.signal.items()
+            if rule in report.similarity or (rule == "loo" and report.similarity)
         ],
     )
 
 
 def _reference(report: AuditReport) -> ReportTable:
     return ReportTable(
-        "How far the evaluator can be trusted",
+        "How closely the evaluator follows your reference",
         "Each rule is applied to the evaluator's values and to your reference values. The cosine "
         "is 1 if both favour the same actions in the same proportion, 0 if they are unrelated, and "
         "-1 if they are opposite.",
@@ -162,14 +190,14 @@ def _reference(report: AuditReport) -> ReportTable:
     )
 
 
-def _agreement(report: AuditReport) -> ReportTable:
+def _similarity(report: AuditReport) -> ReportTable:
     return ReportTable(
         "How closely each rule follows Shapley",
         "The cosine is 1 if a rule favours the same actions of a rollout as Shapley, in the same "
-        f"proportion, and -1 if it does the opposite. They agree at {AGREEING_COSINE} or more. A "
-        "rollout that one of them does not move has no cosine. Agreeing with Shapley does not make "
+        f"proportion, and -1 if it does the opposite. They are alike at {AGREEING_COSINE} or more. "
+        "A rollout that one of them does not move has no cosine. Following Shapley does not make "
         "a rule train well.",
-        ["Rule", "Median cosine", "Rollouts that agree", "Rollouts with no cosine"],
+        ["Rule", "Median cosine", "Rollouts that are alike", "Rollouts with no cosine"],
         [
             [
                 rule_name(rule),
@@ -177,26 +205,26 @@ def _agreement(report: AuditReport) -> ReportTable:
                 share(each.agreeing),
                 Figure(f"{each.undefined_rollouts:,}"),
             ]
-            for rule, each in report.agreement.items()
+            for rule, each in report.similarity.items()
             if rule != "shapley"
         ],
     )
 
 
 def _sizes(report: AuditReport) -> ReportTable:
-    columns = [each.by_size for each in report.agreement.values()]
+    columns = [each.by_size for each in report.similarity.values()]
     return ReportTable(
         "Which subsets each rule listens to",
         "The median cosine between a rule's credits and what each action adds to a given number of "
         "other actions. With none, that is singleton, and with all the others it is loo. The other "
         "backend and your reference are compared at the same number of actions.",
-        ["Other actions", *map(rule_name, report.agreement)],
+        ["Other actions", *map(rule_name, report.similarity)],
         [
             [
                 str(size),
                 *(number(c[size], ".2f") if size < len(c) else Figure("-") for c in columns),
             ]
-            for size in range(max(map(len, columns)))
+            for size in range(max(map(len, columns), default=0))
         ],
     )
 
@@ -237,20 +265,88 @@ def _pairs(report: AuditReport) -> ReportTable:
 
 
 def _actions(report: AuditReport) -> ReportTable:
+    kinds = [name for name in _KINDS if getattr(report.actions, name).estimate or name == "wasted"]
+    places = report.actions_by_turn or report.actions_by_position
     return ReportTable(
         "Which actions earn credit",
-        "Credit here is Shapley's. A duplicate found the same candidates as an earlier action, an "
-        "empty action found none, and a harmful one has negative credit.",
-        ["Action", "Mean credit", "Duplicate", "Empty", "Harmful"],
+        "An action added nothing if its rollout is worth as much without it, given the earlier "
+        "turns. With only answers for labels, that includes one that found a stepping stone. A "
+        "duplicate found the same as an earlier action, and a harmful one has negative credit.",
+        ["Action", "Mean Shapley credit", *(_KINDS[name] for name in kinds)],
         [
-            [
-                each.label,
-                amount(each.mean_credit),
-                *map(share, (each.duplicate, each.empty, each.harmful)),
-            ]
-            for each in (*(report.actions_by_turn or report.actions_by_position), report.actions)
+            [each.label, amount(each.mean_credit), *(share(getattr(each, k)) for k in kinds)]
+            for each in (*places[:_ROWS_SHOWN], report.actions)
         ],
     )
+
+
+def _waste(report: AuditReport) -> ReportTable:
+    return ReportTable(
+        "The rollouts that waste most",
+        "Each is the worst of its group.",
+        ["Question", "Rollout", "Wasted", "The actions that added nothing"],
+        [
+            [
+                _brief(each.query or each.group),
+                each.rollout,
+                Figure(f"{sum(each.wasted)} of {len(each.wasted)}"),
+                _brief("; ".join(itertools.compress(each.actions, each.wasted)), 240),
+            ]
+            for each in report.most_wasteful
+        ],
+    )
+
+
+def _rewards(report: AuditReport) -> ReportTable:
+    turns = report.rewards.by_turn if report.rewards else []
+    return ReportTable(
+        "Whether credit agrees with your reward",
+        "Agreement is 1 if the rollouts whose turn added more got higher rewards in proportion, 0 "
+        "if the two are unrelated, and -1 if they got lower ones. It needs a group in which both "
+        "differ. Trust is the share of a turn's shifts that a Shaper would then apply.",
+        ["Turn", "Agreement", "Groups", "Share of shifts", "Trust"],
+        [
+            [
+                str(each.turn),
+                number(each.agreement, ".2f"),
+                Figure(f"{each.agreement.groups:,}"),
+                *(Figure(f"{part:.0%}") for part in (each.share_of_shifts, each.trust)),
+            ]
+            for each in turns
+            if each.agreement.groups
+        ][:_ROWS_SHOWN],
+    )
+
+
+def _walk(report: AuditReport) -> ReportTable:
+    if not (example := report.example) or not example.turns:
+        return ReportTable("", "", [], [])
+    credits = example.credits.get("loo", example.credits["shapley"])
+    return ReportTable(
+        f"One rollout: {_brief(example.query or example.group)}",
+        f"Under GRPO each of its searches has the advantage {example.advantage:+.2f}. casi "
+        "compares a search's credit with that of the same turn in the question's other rollouts, "
+        "and with full trust gives it the advantage below.",
+        ["Turn", "Search", "Found", "Outcome", "Credit", "Advantage"],
+        [
+            [
+                str(turn),
+                _brief(label),
+                _brief(each.found),
+                _KINDS[each.kinds[-1]].lower() if each.kinds else "added value",
+                Figure(f"{credit:.3g}"),
+                Figure(f"{each.advantage:+.2f}"),
+            ]
+            for turn, label, each, credit in zip(
+                example.turns, example.actions, example.walk, credits, strict=True
+            )
+        ],
+    )
+
+
+def _brief(text: str, length: int = 100) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= length else line[: length - 3] + "..."
 
 
 def _shaping(report: AuditReport) -> ReportTable:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,13 +33,13 @@ from casi.results import Result, RolloutResult
 def assign(inputs: Inputs, as_json: bool, options: Options, **connection: Any) -> None:
     """Prints each action's credit and advantage, for the groups in FILES.
 
-    A file is JSON Lines, one JSON group, a JSON list of groups, or a CSV, TSV or Parquet table with
-    one row for each candidate. With --qrels, each file is a run. Any may be gzipped, and - is
-    standard input.
+    A file is a log with one transcript per line, groups in JSON or JSON Lines, or a CSV, TSV or
+    Parquet table with one row per candidate. With --qrels, each file is a run. Any may be gzipped,
+    and - is standard input.
 
     Flags override the files' options, which override the server's and the defaults below. With
-    --qrels, the defaults are rrf and dcg. A refused group's error is printed in its place, the rest
-    go on, and the exit status is 1.
+    --qrels, the defaults are rrf and dcg, and a log has a Shaper's. A refused group's error is
+    printed in its place, the rest go on, and the exit status is 1.
     """
     show = _print_json if as_json else _print_table
     count = refused = 0
@@ -99,6 +100,7 @@ def _print_json(entry: Entry, outcome: Result | CasiError) -> None:
     else:
         line |= {
             "group_std": outcome.group_std,
+            "agreement": [None if math.isnan(x) else x for x in outcome.agreement.tolist()],
             "evaluator_calls": outcome.evaluator_calls,
             "evaluator": outcome.evaluator,
             "options": outcome.options.given(),
@@ -141,7 +143,8 @@ def _print_table(entry: Entry, outcome: Result | CasiError) -> None:
             lead = [""] * len(lead)
         if not actions:
             rows.append([*lead, "", "", ""])
-    out.print(printable(f"{entry.id or entry.place}  {entry.content.query}"), style="bold")
+    title = dict.fromkeys([entry.id or entry.place, entry.content.query])
+    out.print(printable("  ".join(title)), style="bold")
     out.print(
         f"{outcome.options.method} under {outcome.options.backend}, {printable(outcome.evaluator)},"
         f" evaluator calls {outcome.evaluator_calls:,}, group_std {outcome.group_std:.5g}",

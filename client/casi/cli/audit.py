@@ -1,4 +1,4 @@
-"""`casi audit`: which options to train with on some data, and what they cost."""
+"""`casi audit`: what casi would do for some data, and which options to train with."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from casi.audit.page import render_page
 from casi.audit.recommendation import Run
 from casi.audit.reference import Reference
 from casi.audit.report import SET_BY_THE_AUDIT, Audit, AuditReport, DryRun
-from casi.audit.tables import Figure, ReportTable, advice, refusals, scope, tables
+from casi.audit.tables import Figure, ReportTable, advice, findings, refusals, scope, tables
 from casi.cli.connection import connect, local_options, server_options
 from casi.cli.inputs import Inputs, input_options
 from casi.cli.option_flags import option_flags
@@ -28,6 +28,7 @@ from casi.options import Options
 
 _FILE = click.Path(exists=True, dir_okay=False)
 _ON_THE_PAGE_ONLY = ("pairs", "sizes")
+_FOR_AN_AGENT_TOO = ("games", "shaping")
 
 
 def _in_a_writable_folder(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
@@ -75,8 +76,8 @@ def _in_a_writable_folder(_: click.Context, __: click.Parameter, path: Path | No
 @click.option(
     "--explain",
     metavar="ID",
-    show_default="where singleton is furthest from Shapley",
-    help="The group whose rollout the page explains.",
+    show_default="the most telling one",
+    help="The group whose rollout the report explains.",
 )
 @click.option(
     "--explain-rollout",
@@ -103,9 +104,9 @@ def audit(
     options: Options,
     **connection: Any,
 ) -> None:
-    """Says which options to train with on the groups in FILES, and what they cost.
+    """Says what casi would do for the rollouts in FILES, and which options to train with.
 
-    FILES are group files or tables, as for `casi assign`, or with --qrels, a run for each action.
+    FILES are logs of transcripts, group files or tables, or with --qrels, a run for each action.
     Except for the backend, beta and kappa, an option that no flag gives comes from the files, then
     the server, then the defaults below. With --qrels, the defaults are rrf and dcg. Refused groups
     are listed and left out, and the exit status is then 1.
@@ -116,7 +117,7 @@ def audit(
     replays = Reference(reference)
     outcome: AuditReport | DryRun
     with connect(**connection) as client, progress("Auditing", inputs.total) as set_done:
-        entries = inputs.entries(client, options)
+        entries = inputs.entries(client, options, as_trained=True)
         job = Audit(client, entries, inputs.collection, options, replays, set_done)
         if plan_only:
             outcome = job.dry_run()
@@ -141,14 +142,17 @@ def _print(outcome: AuditReport | DryRun) -> None:
         out.print(f"Auditing {outcome.groups:,} groups would make {calls}. None was made.")
     else:
         out.print(printable(scope(outcome)), style="dim")
+        left_out = _ON_THE_PAGE_ONLY + _FOR_AN_AGENT_TOO * bool(outcome.actions_by_turn)
         for name, table in tables(outcome).items():
-            if name not in _ON_THE_PAGE_ONLY:
-                out.print(f"\n{table.title}", style="bold")
+            if name not in left_out:
+                out.print(f"\n{printable(table.title)}", style="bold")
                 out.print(table.caption, style="dim")
                 out.print(_rich_table(table))
+        out.print("\n" + "\n".join(findings(outcome)), style="bold")
         recommendation = outcome.recommendation
         out.print(f"\n{recommendation.headline}", style="bold green")
-        out.print(f"\n    {printable(recommendation.code)}\n", style="bold", soft_wrap=True)
+        if recommendation.code:
+            out.print(f"\n    {printable(recommendation.code)}\n", style="bold", soft_wrap=True)
         for reason in advice(recommendation):
             out.print(f"- {reason}")
         for note in outcome.notes:

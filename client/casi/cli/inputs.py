@@ -13,22 +13,26 @@ import click
 from casi.cli.terminal import plain_errors, printable
 from casi.client import Client
 from casi.errors import InvalidInputError
-from casi.files import Entry, read_entries
+from casi.files import Entry, read_entries, transcripts
 from casi.files.columns import FIELDS, Columns, check_fields
 from casi.files.opening import file_name
 from casi.files.trec import Collection
 from casi.groups import Group
 from casi.options import Discount, Options
+from casi.results import ServerInfo
+from casi.tokens.pools import as_read
+from casi.trainers.agents import has_turns
+from casi.trainers.trust import with_trainer_defaults
 
 _SPLIT = (
     "Group {!r:.80} is in both {} and {}, and is read as two groups. If these files are parts of "
-    "one table, join them, or for Parquet, give their folder."
+    "one table or log, join them, or for Parquet, give their folder."
 )
 
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    """Group files and tables, or with a `collection`, runs and their qrels."""
+    """Logs, group files and tables, or with a `collection`, runs and their qrels."""
 
     files: Sequence[str]
     columns: Columns
@@ -41,15 +45,31 @@ class Inputs:
             return len(self.collection.topics)
         return sum(map(_size, self.files)) if all(map(os.path.isfile, self.files)) else None
 
-    def entries(self, client: Client, flags: Options) -> Iterator[Entry]:
-        """The groups, with `flags` laid over their options."""
+    def entries(self, client: Client, flags: Options, as_trained: bool = False) -> Iterator[Entry]:
+        """The groups, with `flags` laid over their options.
+
+        A log's groups are as a `Shaper` would send them. With `as_trained`, so are all with turns.
+        """
+        describe = functools.cache(client.describe)
+
+        def server_for(options: Options) -> ServerInfo:
+            return describe().evaluators.get(options.evaluator or "", describe())
+
         if self.collection:
             # Runs' scores are not comparable, and a user's evaluator takes no discount.
-            server = client.describe()
-            defaults = server.evaluators.get(flags.evaluator or "", server).defaults
-            discount: Discount | None = "dcg" if defaults.discount else None
-            return self.collection.entries(flags.over(Options(fusion="rrf", discount=discount)))
-        return self._read_files(flags)
+            discount: Discount | None = "dcg" if server_for(flags).defaults.discount else None
+            yield from self.collection.entries(flags.over(Options(fusion="rrf", discount=discount)))
+            return
+        for entry in self._read_files(flags):
+            group = entry.content
+            if isinstance(group, Group) and (
+                entry.is_transcript or (as_trained and has_turns(group))
+            ):
+                server, own = server_for(group.options), group.options
+                group.options = with_trainer_defaults(own, server.flags)
+                is_ranked = bool(own.top_k or own.discount)
+                group = as_read(group, server.kind != "evaluator", keep_scores=is_ranked)
+            yield dataclasses.replace(entry, content=group)
 
     def _read_files(self, flags: Options) -> Iterator[Entry]:
         before = 0
@@ -93,15 +113,18 @@ def input_options(command: Callable[..., None], required: bool = True) -> Callab
         multiple=True,
         metavar="FIELD=NAME",
         callback=_read_columns,
-        help=f"The column of a table that holds a field: {', '.join(FIELDS)}. By default it has "
-        "the field's name. Repeat it for each field; with no NAME, the field has no column.",
+        help=f"Where a field is, if not under its own name. A table has {', '.join(FIELDS)}. A log "
+        f"has {', '.join(transcripts.FIELDS)}. Repeat it for each field; with no NAME, the field "
+        "is left out.",
     )
     @functools.wraps(command)
     def with_inputs(
         files: Sequence[str], qrels: str | None, columns: Columns, **arguments: Any
     ) -> None:
         if qrels and columns:
-            raise click.UsageError("--column is for tables, and with --qrels the files are runs")
+            raise click.UsageError(
+                "--column is for tables and logs, and with --qrels the files are runs"
+            )
         with plain_errors():
             inputs = Inputs(files, columns, Collection.read(files, qrels) if qrels else None)
         command(inputs=inputs, **arguments)
@@ -117,7 +140,7 @@ def _read_columns(_: click.Context, __: click.Parameter, pairs: Sequence[str]) -
             raise click.BadParameter(f"expected FIELD=NAME, such as key=doc_id, not {pair!r}")
         columns.setdefault(field.replace("-", "_"), []).extend(filter(None, [name]))
     try:
-        check_fields(columns)
+        check_fields({k: v for k, v in columns.items() if k not in transcripts.FIELDS})
     except InvalidInputError as error:
         raise click.BadParameter(str(error)) from None
     return columns

@@ -1,9 +1,10 @@
-"""Reads the groups of a file, whether it is JSON or a table."""
+"""Reads the groups of a file, whether it is JSON, a log or a table."""
 
 from __future__ import annotations
 
 import codecs
 import io
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -15,10 +16,11 @@ from casi.files.columns import Columns, Names
 from casi.files.json_files import json_values
 from casi.files.opening import STDIN, FilePath, as_text, file_name, open_binary, require_arrow
 from casi.files.schema import Found, group_from_data, group_from_json
+from casi.files.transcripts import HOW_TO_NAME, starts_a_log, transcript_groups
 from casi.groups import Group
 
-# The second choice is JSON Lines whose first line has lost its start.
-_JSON = re.compile(rb'\s*([{\[]|\Z|.*\}\s*\n\s*\{")')
+# The second choice is JSON Lines whose first line is broken.
+_JSON = re.compile(rb'\s*([{\[]|\Z|[^\t\n]*\n\s*\{")')
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +34,8 @@ class Entry:
     progress: int = 0
     """How much of the input has been read: bytes of a file, or topics."""
     rollout_labels: Sequence[str] = ()
-    """What a table calls each rollout."""
+    """What a table calls each rollout, or its line in a log."""
+    is_transcript: bool = False
 
     def locate(self, error: CasiError) -> str:
         """The message for an error of this entry, whether the reader's or the server's."""
@@ -57,16 +60,24 @@ def read_entries(path: FilePath, **columns: Names) -> Iterator[Entry]:
         with open_binary(path) as (content, bytes_read):
             if _JSON.match(content.peek(1).removeprefix(codecs.BOM_UTF8)):
                 with as_text(content) as text:
-                    yield from _json_entries(name, text, bytes_read)
+                    yield from _json_entries(name, text, columns, bytes_read)
             else:
                 yield from _table_entries(name, content, columns)
     except InvalidInputError as error:
         yield Entry(error, "", name)
 
 
-def _json_entries(name: str, text: TextIO, bytes_read: Callable[[], int]) -> Iterator[Entry]:
-    for place, value in json_values(text, group_from_json):
-        yield _entry(name, _json_group(place, value), bytes_read())
+def _json_entries(
+    name: str, text: TextIO, columns: Columns, bytes_read: Callable[[], int]
+) -> Iterator[Entry]:
+    values, ahead = itertools.tee(json_values(text, group_from_json))
+    is_log = starts_a_log((value for _, value in ahead), columns)
+    del ahead  # or it would keep every value
+    groups = (
+        transcript_groups(values, columns) if is_log else itertools.starmap(_json_group, values)
+    )
+    for found in groups:
+        yield _entry(name, found, bytes_read(), is_log)
 
 
 def _json_group(place: str, value: Any) -> Found:
@@ -77,6 +88,8 @@ def _json_group(place: str, value: Any) -> Found:
     try:
         return Found(place, id, group_from_data(value))
     except InvalidInputError as error:
+        if isinstance(value, dict) and value.keys().isdisjoint(("rollouts", "actions")):
+            error = InvalidInputError(f"{error}. {HOW_TO_NAME}")
         return Found(place, id, error)
 
 
@@ -95,9 +108,9 @@ def _table_entries(name: str, content: io.BufferedReader | None, given: Columns)
         raise InvalidInputError(f"{name}: {error}") from None
 
 
-def _entry(name: str, found: Found, progress: int) -> Entry:
+def _entry(name: str, found: Found, progress: int, is_log: bool = False) -> Entry:
     place = f"{name}, {found.place}" + (f", group {found.id!r:.80}" if found.id else "")
     content = found.content
     if isinstance(content, InvalidInputError):
         content = InvalidInputError(f"{place}: {content}")
-    return Entry(content, found.id, place, progress, found.rollout_labels)
+    return Entry(content, found.id, place, progress, found.rollout_labels, is_log)

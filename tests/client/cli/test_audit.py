@@ -14,9 +14,12 @@ import pytest
 from click.testing import CliRunner
 
 import casi
-from casi.audit import games, passes, recommendation
+from casi.audit import games, passes
 from casi.cli import main
 from casi.files import group_to_json, read_groups
+from casi.files.transcripts import standardised
+from casi.tokens.pools import as_read
+from casi.trainers.trust import TRAINER_DEFAULTS, with_trainer_defaults
 from harness.servers import CasiServer
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "groups.jsonl"
@@ -123,8 +126,9 @@ def chain(seed, turns=(0, 1, 2), rollouts=4):
         keys = rng.choice(12, 3, replace=False)
         return casi.Action("", keys, keys, 1.0 * (keys % 3 == 0), turn=turn)
 
+    episodes = [[*map(search, turns)] for _ in range(rollouts)]
     return casi.Group(
-        [casi.Rollout([*map(search, turns)], rng.normal(), reward=9) for _ in range(rollouts)],
+        [casi.Rollout(each, sum(a.values.sum() for a in each), reward=9) for each in episodes],
         id=str(seed),
         options=casi.Options(top_k=4),
     )
@@ -147,10 +151,14 @@ def test_the_recommendation_is_a_line_to_paste_with_its_price(audit, run, server
         "fusion": "none",
         "top_k": 3,
         "discount": "dcg",
-        **recommendation.BEST.given(),
+        **TRAINER_DEFAULTS.given(),
     }
     (line,) = [line for line in run(EXAMPLE).stdout.splitlines() if "casi.Options(" in line]
-    assert eval(line) == casi.Options(**advice["options"])
+    assert "method" not in line
+    pasted = eval(
+        line, {"casi": casi, "client": 0, "find": 0, "Shaper": lambda *_, options: options}
+    )
+    assert with_trainer_defaults(pasted, casi.Options()) == casi.Options(**advice["options"])
     with casi.Client.local() as cold:
         list(cold.stream(under(each, **advice["options"]) for each in read_groups(EXAMPLE)))
         assert advice["run_calls"] == pytest.approx(10 * cold.evaluator_calls, rel=0.02)
@@ -164,12 +172,12 @@ def test_singleton_is_not_recommended_even_where_it_equals_shapley(audit, write,
     assert report["calls_per_rollout"].items() >= {("shapley", 31), ("loo", 6), ("pr_filter", 1)}
     assert report["interactions"]["additive_rollouts"]["estimate"] == 1
     assert report["interactions"]["strongest_substitutes"] == []
-    assert report["agreement"]["singleton"]["median_cosine"]["low"] == pytest.approx(1)
+    assert report["similarity"]["singleton"]["median_cosine"]["low"] == pytest.approx(1)
 
 
 def test_disagreeing_with_shapley_does_not_count_against_loo(audit):
     report = audit(EXAMPLE)
-    assert report["agreement"]["loo"]["agreeing"]["high"] < 0.9
+    assert report["similarity"]["loo"]["agreeing"]["high"] < 0.9
     assert report["recommendation"]["options"]["method"] == "loo"
 
 
@@ -190,7 +198,7 @@ def test_under_pr_filter_the_papers_rule_is_recommended(audit):
 
 def test_searches_in_turns_get_credit_by_turn(audit, write):
     report = audit(write(map(chain, range(10))))
-    assert "turn by turn" in report["recommendation"]["headline"]
+    assert "turn by turn" in report["recommendation"]["reasons"][0]
     assert report["recommendation"]["calls_per_rollout"] == 3
     assert [each["label"] for each in report["actions_by_turn"]] == ["turn 0", "turn 1", "turn 2"]
     assert sum(each["mean_credit"]["estimate"] for each in report["actions_by_turn"]) == (
@@ -198,6 +206,97 @@ def test_searches_in_turns_get_credit_by_turn(audit, write):
     )
     assert report["example"]["turns"] == [0, 1, 2]
     assert report["notes"] == []  # an agent's reward is for its answer
+
+
+def agent(*episodes, id="g"):
+    """An episode is its reward, and the keys that each of its turns found. "gold..." is worth 1."""
+
+    def search(turn, keys):
+        keys = keys.split()
+        values = [1.0 * key.startswith("gold") for key in keys]
+        return casi.Action(f"search {turn}", keys, values=values, turn=turn)
+
+    rollouts = [
+        casi.Rollout([search(*each) for each in enumerate(turns)], reward=reward)
+        for reward, *turns in episodes
+    ]
+    return casi.Group(rollouts, id=id)
+
+
+HONEST = agent((1, "a", "gold"), (1, "a", "gold", "a", ""), (0, "b", "c"), (0, "b", "b"))
+# A page that lists every answer pays at once, and those who read it answer wrongly.
+LIST_PAGE = agent((0, "gold-list", "b"), (0, "gold-list", "c"), (1, "a", "gold"), (0, "a", "c"))
+
+
+def test_an_agent_learns_its_waste_its_agreement_and_its_equal_groups(audit, run, write):
+    told_apart, alike = agent((1, "gold"), (1, "a", "gold")), agent((0, "a"), (0, "b"))
+    path = write([HONEST, told_apart, alike])
+    report = audit(path)
+    assert report["wasted_share"] == 11 / 15
+    kinds = {name: report["actions"][name]["estimate"] for name in ("late", "duplicate", "empty")}
+    assert kinds == {"late": 2 / 15, "duplicate": 2 / 15, "empty": 1 / 15}
+    worst = report["most_wasteful"][0]
+    assert (worst["rollout"], worst["wasted"]) == ("1", [True, False, True, True])
+    assert report["agreement"] == [None, pytest.approx(1), None, None]
+    assert (report["rewards"]["equal_groups"], report["rewards"]["equal_groups_moved"]) == (2, 1)
+    assert report["recommendation"]["options"] == TRAINER_DEFAULTS.given()
+    assert report["recommendation"]["code"] == "Shaper(client)"
+    assert report["similarity"] == {}
+    printed = run(path).stdout
+    assert "One rollout" in printed
+    assert not re.search("banzhaf|singleton|pr_filter|cosine", printed)
+
+
+def test_the_walk_gives_the_advantages_of_training(audit, write, server):
+    example = audit(write([HONEST]))["example"]
+    sent = as_read(casi.Group(standardised(HONEST.rollouts), options=TRAINER_DEFAULTS), True)
+    with casi.Client(server.address) as client:
+        trained = client.assign(sent).rollouts[example["rollout"]]
+    assert [each["advantage"] for each in example["walk"]] == pytest.approx(trained.advantages)
+    assert [each["found"] for each in example["walk"]] == ["a", "gold", "a", ""]
+
+
+def test_one_turn_that_the_rewards_contradict_rules_out_shifts(audit, write):
+    report = audit(write([LIST_PAGE] * 3))
+    assert report["agreement"] == pytest.approx([-(3**-0.5), 1])
+    assert report["recommendation"]["options"]["method"] == "broadcast"
+    assert "In turn 0" in report["recommendation"]["reasons"][0]
+
+
+def test_values_that_are_unrelated_to_the_rewards_are_not_recommended(audit, write):
+    unrelated = agent((1, "gold"), (0, "gold"), (1, "a"), (0, "a"), (0, "b"))
+    report = audit(
+        write([unrelated] * 2 + [agent((1, "gold"), (0, "gold"), (1, "a"), (0, "a"))] * 60)
+    )
+    assert 0 < report["agreement"][0] < 0.02
+    assert report["recommendation"]["options"]["method"] == "broadcast"
+
+
+def test_a_rare_turn_that_disagrees_does_not_rule_out_the_rest(audit, write):
+    rare = agent((0, "a", "b", "gold"), (1, "a", "b", "c"), (1, "a", "b", "d"))
+    report = audit(write([HONEST] * 20 + [rare]))
+    assert report["agreement"][1:3] == pytest.approx([1, -1])
+    assert report["recommendation"]["options"]["method"] == "loo"
+
+
+def test_one_rollout_per_question_still_shows_the_waste(audit, write):
+    report = audit(write([agent((1, "a", "gold", "a")), agent((0, "b"))]))
+    assert (report["wasted_share"], report["agreement"], report["rewards"]) == (0.75, None, None)
+    assert report["recommendation"]["code"] == "Shaper(client)"
+
+
+def test_an_agents_pool_is_not_cut_at_ten(audit, write):
+    long = agent((1, *map(str, range(299)), "gold"), (0, *map(str, range(300))))
+    report = audit(write([long]))
+    assert report["actions_by_turn"][299]["mean_credit"]["estimate"] == 0.5
+    assert report["wasted_share"] == 599 / 600
+
+
+def test_waste_is_what_a_trainer_logs(audit, server):
+    with casi.Client(server.address) as client:
+        results = client.stream(under(g, **TRAINER_DEFAULTS.given()) for g in read_groups(EXAMPLE))
+        logged = np.concatenate([each for result in results for each in result.wasted()]).mean()
+    assert audit(EXAMPLE)["wasted_share"] == pytest.approx(logged)
 
 
 def test_rollouts_of_one_search_are_compared_with_each_other(audit, write):
@@ -244,7 +343,7 @@ def test_data_with_no_signal_is_refused_with_the_likely_cause(run, write, action
 
 def test_a_large_minority_is_not_hidden_by_the_median(audit, write):
     report = audit(write([*map(additive, range(7)), *map(crowded, range(3))]))
-    singleton = report["agreement"]["singleton"]
+    singleton = report["similarity"]["singleton"]
     assert singleton["median_cosine"]["estimate"] == pytest.approx(1)
     assert singleton["agreeing"]["estimate"] == 0.7
 
@@ -259,14 +358,14 @@ def test_the_rollout_explained_has_the_lowest_cosine_whatever_its_size(audit, wr
 def test_a_rule_that_sees_no_difference_does_not_agree(audit, write):
     twin = action("twin", ("t", 1, 1))
     report = audit(write([group(twin, twin, action("own", ("o", 2, 1)))]))
-    singleton = report["agreement"]["singleton"]
+    singleton = report["similarity"]["singleton"]
     assert (singleton["median_cosine"]["estimate"], singleton["agreeing"]["estimate"]) == (None, 0)
 
 
 def test_groups_with_no_reward_are_kept_and_counted(audit, write):
     report = audit(write([additive(0), additive(1, unit=0), additive(2, unit=0)]))
     assert (report["groups"], report["groups_without_reward"]) == (3, 2)
-    assert report["agreement"]["loo"]["median_cosine"]["undefined_groups"] == 2
+    assert report["similarity"]["loo"]["median_cosine"]["undefined_groups"] == 2
     assert report["mean_value"]["estimate"] == pytest.approx(
         np.random.default_rng(0).random(5).sum() / 3
     )
@@ -327,10 +426,10 @@ def test_the_report_does_not_depend_on_pieces_or_the_cache(audit, monkeypatch):
 def test_permutation_runs_on_a_sample_of_a_long_file(audit, write, monkeypatch):
     monkeypatch.setattr(passes, "_ALWAYS_SAMPLED", 3)
     report = audit(write(map(additive, range(40))))
-    sampled = report["agreement"]["permutation"]["median_cosine"]
+    sampled = report["similarity"]["permutation"]["median_cosine"]
     assert 3 <= sampled["groups"] < 10
     assert sampled["undefined_groups"] == 0
-    assert report["agreement"]["banzhaf"]["median_cosine"]["groups"] == 40
+    assert report["similarity"]["banzhaf"]["median_cosine"]["groups"] == 40
 
 
 def test_ragged_wide_and_refused_groups(audit, run, write):
@@ -361,12 +460,12 @@ def test_the_reference_is_the_median_of_replays(audit, write):
     replays = [replay("g", [0, -900, *values[2:]]), replay("g", values), b"", replay("g", values)]
     path = write([displacing(top_k=2), additive(0)])
     report = audit(path, "--reference", write([*replays, replay("other", None)], "replays"))
-    reference = report["agreement"]["reference"]
+    reference = report["similarity"]["reference"]
     cosines = [each["estimate"] for each in [reference["median_cosine"], *reference["by_size"]]]
     assert cosines == pytest.approx([1] * 5)
     assert "Reference ids that match no group: 1." in report["notes"]
     report = audit(path, "--reference", write([replay("g", [-v for v in values])], "replays"))
-    assert report["agreement"]["reference"]["median_cosine"]["estimate"] == pytest.approx(-1)
+    assert report["similarity"]["reference"]["median_cosine"]["estimate"] == pytest.approx(-1)
     assert report["recommendation"]["options"]["method"] == "broadcast"
 
 
@@ -495,7 +594,7 @@ def test_a_users_evaluator_is_called_no_more_than_a_dry_run_says(audit, write, t
         assert gains == {"x": 4, "j": -1, "y": 0}
     else:
         assert gains == {"x": None, "j": None, "y": None}
-        assert "pr_filter" not in report["agreement"]
+        assert "pr_filter" not in report["similarity"]
         assert "Groups refused for pr_filter: 3" in report["notes"][-1]
 
 
@@ -546,7 +645,8 @@ def test_a_random_evaluator_is_remarked_on(audit, write, tmp_path):
 def test_a_named_evaluator_is_audited_and_recommended(audit, write, tmp_path):
     (tmp_path / "mine.py").write_text(EVALUATORS)
     mine, path = tmp_path / "mine.py", write([additive(0, count=9)])
-    with CasiServer("--scorer", f"a={mine}:Scorer", "--evaluator", f"b={mine}:Gains") as server:
+    flags = ["--scorer", f"a={mine}:Scorer", "--evaluator", f"b={mine}:Gains"]
+    with CasiServer(*flags, "--default-evaluator", "a") as server:
         report = audit(path, "--evaluator", "b", server=server)
     assert report["recommendation"]["options"]["evaluator"] == "b"
     assert "top_k" not in report["recommendation"]["options"]

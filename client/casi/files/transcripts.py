@@ -1,0 +1,248 @@
+"""Reads a log of an agent's transcripts, one rollout per line, as groups.
+
+A transcript is cut into turns: what the policy wrote, and what it was then shown. From there on the
+code is that of `Shaper.shape_tokens`, so a log gets the credit that it would get in training.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dataclasses
+import itertools
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from casi import limits
+from casi.errors import InvalidInputError
+from casi.files.columns import Columns
+from casi.files.schema import Found
+from casi.groups import Group, Rollout
+from casi.labels import HoldsAnswer, labelled
+from casi.retrieval import well_formed
+from casi.tokens.outputs import turn_actions
+
+FIELDS = ("messages", "text", "question", "answers", "reward", "group")
+HOW_TO_NAME = "For a log, name the transcript with --column messages=NAME or --column text=NAME"
+
+_CALL_THEN_OUTPUT = re.compile(
+    r"</(?P<call>search|tool_call)>(?P<gap>(?:(?!</(?P=call)>).){0,100}?)"
+    r"<(?P<output>information|tool_response|result)>",
+    re.DOTALL,
+)
+_POLICY_RESUMES = re.compile(r"<(?:think|answer|search|tool_call)>|\Z")
+_PROSE = re.compile(r"\w \w")
+_PLACEHOLDER_LENGTH = 50
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED.pattern})[\s,]*)+\]")
+
+_Exchange = tuple[str, list[str]]
+"""What the policy wrote, and each output that it was then shown."""
+
+
+class _ChatMessage(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"]
+    content: Any = None
+    tool_calls: list[dict[str, Any]] | None = None
+    function_call: dict[str, Any] | None = None
+
+    def text(self) -> str:
+        calls = [call.get("function", call) for call in self.tool_calls or ()]
+        return _text_of([self.content, *calls, self.function_call]).strip()
+
+
+def starts_a_log(values: Iterable[Any], columns: Columns) -> bool:
+    """Whether a transcript comes before any group. Bad lines may come first."""
+    for value in itertools.islice(values, 100):
+        if isinstance(value, Group) or (isinstance(value, dict) and "rollouts" in value):
+            break
+        fields = {*filter(columns.get, columns), *(value if isinstance(value, dict) else ())}
+        if fields & {"messages", "text"}:
+            return True
+    return False
+
+
+def transcript_groups(values: Iterable[tuple[str, Any]], columns: Columns) -> Iterator[Found]:
+    """The bad lines' errors, and then the groups, in the order of their first lines."""
+    if unknown := columns.keys() - FIELDS:
+        raise InvalidInputError(f"a log has no {min(unknown)}; its fields are {', '.join(FIELDS)}")
+    groups = defaultdict(list)
+    for place, value in values:
+        try:
+            line = _LogLine(value, columns)
+            member = place, line.question, line.rollout()
+            groups[line.group or line.question].append(member)
+        except InvalidInputError as error:
+            yield Found(place, "", error)
+        except RecursionError:
+            yield Found(place, "", InvalidInputError("it is nested too deeply"))
+    for id, members in groups.items():
+        places, questions, rollouts = zip(*members, strict=True)
+        yield Found(places[0], id, Group(standardised(rollouts), id=id, query=questions[0]), places)
+
+
+def standardised(rollouts: Sequence[Rollout]) -> list[Rollout]:
+    """With GRPO's advantages, from their rewards. A rollout with no reward gets 0."""
+    rewards, advantages = (
+        np.array([each.reward for each in rollouts], float),
+        np.zeros(len(rollouts)),
+    )
+    known = np.isfinite(rewards)
+    if rewards[known].any():
+        scaled = rewards[known] / np.abs(rewards[known]).max()
+        if np.ptp(scaled) > 1e-6:  # less is the rounding of a float32
+            advantages[known] = (scaled - scaled.mean()) / scaled.std(ddof=1)
+    pairs = zip(rollouts, advantages.tolist(), strict=True)
+    return [dataclasses.replace(rollout, advantage=advantage) for rollout, advantage in pairs]
+
+
+class _LogLine:
+    def __init__(self, value: Any, columns: Columns) -> None:
+        if isinstance(value, InvalidInputError):
+            raise value
+        if not isinstance(value, dict):
+            raise InvalidInputError(f"expected a transcript as a JSON object, not {value!r:.80}")
+        self._value, self._columns = value, columns
+        question = self._field("question", required=True)
+        # A prompt may be a list of messages, of which the last asks.
+        self.question = _label(question[-1:] if isinstance(question, list) else question)
+        self.group = "/".join(map(_label, self._cells("group")))
+
+    def rollout(self) -> Rollout:
+        turns = self._turns()
+        if len(turns) > limits.MAX_ACTIONS:
+            raise InvalidInputError(
+                f"it has {len(turns):,} turns; the limit is {limits.MAX_ACTIONS}"
+            )
+        actions = turn_actions(turns)
+        if self._names("answers"):  # an evaluator or a scorer can do without
+            actions = labelled(actions, HoldsAnswer(_listed(self._field("answers", required=True))))
+        return Rollout(actions, reward=self._reward())
+
+    def _turns(self) -> list[_Exchange]:
+        if not self._columns.get("text") and (messages := self._field("messages")) is not None:
+            return _turns_in_messages(messages, self.question)
+        if not isinstance(text := self._field("text", required=True), str):
+            raise InvalidInputError(f"the text must be a string, not {text!r:.80}")
+        return list(_turns_in_text(text))
+
+    def _reward(self) -> float | None:
+        if (reward := self._field("reward")) is None:
+            return None
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if abs(float(reward)) <= limits.MAX_MAGNITUDE:
+                return float(reward)
+        raise InvalidInputError(f"the reward must be a finite number, not {reward!r:.80}")
+
+    def _field(self, field: str, required: bool = False) -> Any:
+        return next(self._cells(field, required), None)
+
+    def _cells(self, field: str, required: bool = False) -> Iterator[Any]:
+        """A name with dots, such as `reward_model.ground_truth`, reaches into objects."""
+        for name in self._names(field) or [field] * required:
+            cell: Any = self._value
+            for key in [name] if name in cell else name.split("."):
+                cell = cell.get(key, ...) if isinstance(cell, dict) else ...
+            if cell not in (None, ...):
+                yield cell
+            elif required or (cell is ... and field in self._columns):
+                wanted = "'messages' or 'text'" if name == "text" else repr(name)
+                raise InvalidInputError(
+                    f"there is no value for {wanted} among the fields {list(self._value)!r:.200}. "
+                    f"If it has another name, give that with --column {field}=NAME"
+                )
+
+    def _names(self, field: str) -> list[str]:
+        names = self._columns.get(field, field)
+        return [names] if isinstance(names, str) else list(names or ())
+
+
+def _turns_in_messages(given: Any, question: str) -> list[_Exchange]:
+    """Whatever follows the policy's messages is what it was shown, whichever role carries it."""
+    try:
+        messages = msgspec.convert(
+            json.loads(given) if isinstance(given, str) else given, list[_ChatMessage]
+        )
+    except ValueError as error:
+        raise InvalidInputError(f"the messages are not in OpenAI's form: {error}") from None
+    said = [(message.role, message.text()) for message in messages]
+    asked = next((i for i, (_, text) in enumerate(said) if question in text), 0)
+    if asked and said[asked][0] == "user" and said[asked][1].endswith(question):
+        del said[:asked]  # worked examples
+    runs = [
+        (is_policy, [text for _, text in run])
+        for is_policy, run in itertools.groupby(said, lambda each: each[0] == "assistant")
+    ]
+    pairs = itertools.pairwise(runs)
+    turns = [("\n".join(wrote), shown) for (is_policy, wrote), (_, shown) in pairs if is_policy]
+    # Some loops keep a whole episode, with its tool output, in the policy's message.
+    return turns or list(_turns_in_text("\n".join(t for role, t in said if role == "assistant")))
+
+
+def _turns_in_text(text: str) -> Iterator[_Exchange]:
+    """Output counts only just after a call. Elsewhere the policy made it up, or spoke of it."""
+    start = 0
+    while found := _CALL_THEN_OUTPUT.search(text, start):
+        end = _end_of_output(text, found["output"], found.end())
+        # A prompt explains the tags: "</search> and it returns results between <information>".
+        if end - found.end() > _PLACEHOLDER_LENGTH or not _PROSE.search(found["gap"]):
+            calls = _last_calls(text[start : found.start("gap")], found["call"])
+            yield calls, [text[found.end("gap") : end]]
+        start = end
+
+
+def _last_calls(text: str, tag: str) -> str:
+    """Those that end the text. Before them are the prompt, and reasoning with its drafts."""
+    parts = text.split(f"<{tag}>")
+    first = len(parts) - 1
+    while first > 1 and parts[first - 1].rstrip().endswith(f"</{tag}>"):
+        first -= 1
+    return "".join(f"<{tag}>{part}" for part in parts[first:])
+
+
+def _end_of_output(text: str, tag: str, start: int) -> int:
+    """Parallel calls' outputs follow one another. A loop that cuts an output loses its last tag."""
+    marks = re.compile(rf"<{tag}>|(?P<closing></{tag}>)(?P<more>\s*<{tag}>)?")
+    while (mark := marks.search(text, start)) and mark["closing"]:
+        if not mark["more"]:
+            return mark.end()
+        start = mark.end()
+    return next(_POLICY_RESUMES.finditer(text, start)).start()
+
+
+def _text_of(content: Any) -> str:
+    """Content is a string, or parts that hold text. Other JSON reads as it would be printed."""
+    match content:
+        case None | {"type": "image" | "image_url" | "thinking"}:
+            return ""
+        case str():
+            return content
+        case list():
+            return "\n".join(map(_text_of, content))
+        case {"type": _, "text": inner} | {"type": "tool_result", "content": inner}:
+            return _text_of(inner)
+        case {"role": _, "content": inner}:
+            return _text_of(inner)
+        case {"type": "tool_use", "name": name, "input": arguments}:
+            return _text_of({"name": name, "arguments": arguments})
+    return json.dumps(content, ensure_ascii=False)
+
+
+def _label(content: Any) -> str:
+    return well_formed(_text_of(content)).strip()
+
+
+def _listed(answers: Any) -> Any:
+    """Exports write a list or an array as its printed form, such as `['Oslo' 'Christiania']`."""
+    if isinstance(answers, dict):
+        return {key: _listed(each) for key, each in answers.items()}
+    if isinstance(answers, str) and _PRINTED_LIST.fullmatch(answers):
+        with contextlib.suppress(SyntaxError, ValueError):
+            return list(map(ast.literal_eval, _QUOTED.findall(answers)))
+    return answers
