@@ -86,6 +86,7 @@ def _decode(source: str, line: int) -> Iterator[tuple[str, Any]]:
             else:
                 yield f"line {line}", value
     except InvalidInputError as error:
+        line += re.split(r"[\udc80-\udcff]", source, maxsplit=1)[0].count("\n")
         yield f"line {line}", error
     except json.JSONDecodeError as error:
         line += source.count("\n", start, error.pos)

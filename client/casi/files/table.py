@@ -89,7 +89,7 @@ class CandidateTable:
     def _order(self) -> pa.Array:
         pa.default_memory_pool().release_unused()  # the cells, as they were read
         fields = self._fields
-        keys = {
+        keys: dict[str, pa.Array] = {
             field: _natural_ranks(fields[field]) if field in LABELS else fields[field]
             for field in ("group", "rollout", "turn", "action", "rank_score", "rank")
             if field in fields

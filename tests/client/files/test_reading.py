@@ -129,6 +129,7 @@ def test_broken_json_in_a_list_is_placed_by_its_line(read):
     text = "\n\n" + LAYOUTS["indented list"].replace('"id": 2,', '"id": 2;')
     line = text.splitlines().index('\t\t"id": 2;') + 1
     assert f"line {line}: not valid JSON before ';" in str(*read(text))
+    assert f"line {line}: not UTF-8" in str(*read(text.replace(";", "é").encode("latin-1")))
 
 
 @pytest.mark.parametrize(
