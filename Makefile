@@ -71,7 +71,7 @@ test-packaging: $(VENV)/.test
 
 .tools/deploy/.ready:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge \
-		docker-compose kustomize grpcurl etcd kubernetes-server kubernetes-client
+		docker-compose kustomize grpcurl etcd nginx kubernetes-server kubernetes-client
 	touch $@
 
 # The tests build the image on this tree, in place of a base image from a registry.
@@ -113,6 +113,23 @@ test-verl: .venv-verl/.ready
 		verl==0.9.1 TransferQueue==0.1.11 fastapi pillow uvicorn
 	$(@D)/bin/pip install --quiet --no-deps --upgrade --target $(OLDEST_TRANSFORMERS) \
 		transformers==5.5.3
+	touch $@
+
+.PHONY: test-skyrl test-tinker test-verl-classic
+
+# Each trainer goes in a folder of its own over verl's environment, with only what its code imports.
+PACKAGES_skyrl := skyrl==0.5.0 skyrl-gym==0.4.0 cloudpathlib jaxtyping loguru pybase64 wadler-lindig
+PACKAGES_tinker := tinker-cookbook==0.8.1 tinker==0.43.0 blobfile chz lxml pycryptodomex pyqwest \
+	termcolor tiktoken tml-renderers zstandard
+PACKAGES_verl-classic := verl==0.4.1 'setuptools<81'
+
+test-skyrl test-tinker test-verl-classic: test-%: .venv-verl/trainers/%/.ready
+	PYTHONPATH="$(CURDIR)/$(<D)" .venv-verl/bin/pytest tests/trainers/adapters/test_$(subst -,_,$*).py
+
+# SkyRL asks for Python 3.12, and the part of it that is tested runs on 3.11.
+.venv-verl/trainers/%/.ready: .venv-verl/.ready
+	.venv-verl/bin/pip install --quiet --no-deps --ignore-requires-python --upgrade --target $(@D) \
+		$(PACKAGES_$*)
 	touch $@
 
 .PHONY: test-llm

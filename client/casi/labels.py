@@ -6,8 +6,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import numbers
-import uuid
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,8 +19,6 @@ from casi.errors import InvalidInputError
 from casi.groups import Action
 from casi.keys import key_string, key_strings
 from casi.wire.columns import epsilon
-
-_EXACT_FLOATS = 2**53
 
 _Passage = tuple[str, str]  # a key and a text
 
@@ -62,23 +58,6 @@ def labelled(actions: Sequence[Action], labels: Labels) -> list[Action]:
         values.flags.writeable = False
         copies.append(dataclasses.replace(action, values=values))
     return copies
-
-
-def plain_key(key: Any) -> str | int:
-    """A key as a string or an integer, from whatever type an index, a table or a tensor gave it."""
-    if type(key) is str:
-        return key
-    if getattr(key, "ndim", None) == 0:
-        key = key.item()
-    if isinstance(key, str | uuid.UUID):
-        return str(key)
-    if isinstance(key, bytes):
-        return key.decode(errors="backslashreplace")
-    if isinstance(key, numbers.Integral) and not isinstance(key, bool):
-        return int(key)
-    if isinstance(key, float) and key.is_integer() and abs(key) <= _EXACT_FLOATS:
-        return int(key)
-    raise InvalidInputError(f"a key is a string, a whole number or a UUID, not {key!r:.80}")
 
 
 def float_type(values: Any) -> type:
