@@ -15,13 +15,13 @@ from casi.credit.rules import Rules
 from casi.credit.snapshot import Snapshot, digest
 from casi.credit.subsets import Floats, Indexes
 from casi.credit.table import Table, tabulate
-from casi.errors import InvalidInputError
+from casi.errors import BudgetError, InvalidInputError
 from casi.plugins.runners.base import EvaluatorInfo
 from casi_server.requests import Mode, Request, check_range
 
 
 @dataclass(frozen=True)
-class Prompt:
+class QueryContext:
     """The query and context that an evaluator or scorer sees with a rollout.
 
     A group's rollouts share one, so that a long context is copied and hashed once.
@@ -35,11 +35,11 @@ class Prompt:
     _entry_digests: dict[str, bytes]
 
     @classmethod
-    def of(cls, query: str) -> Prompt:
+    def of(cls, query: str) -> QueryContext:
         query_digest = digest(query.encode())
         return cls(query, {}, query_digest, query_digest, {})
 
-    def overlaid(self, context: Mapping[str, str]) -> Prompt:
+    def overlaid(self, context: Mapping[str, str]) -> QueryContext:
         if not context:
             return self
         given = dict(context)
@@ -47,7 +47,7 @@ class Prompt:
             name: digest(name.encode()) + digest(text.encode()) for name, text in given.items()
         }
         whole = digest(b"".join([self._query_digest, *sorted(entries.values())]))
-        return Prompt(self.query, self.context | given, whole, self._query_digest, entries)
+        return QueryContext(self.query, self.context | given, whole, self._query_digest, entries)
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,18 @@ class Batch:
     """Without the columns that a scorer provides, until it has."""
     fingerprints: list[bytes]
     advantages: Floats
-    prompts: list[Prompt]
-    scopes: list[bytes]
-    """A digest of what its values depend on, besides its fingerprint, the options and `info`."""
+    prompts: list[QueryContext]
+    calls: Indexes
+    """By group, the evaluator calls made so far. If the mode `gives_calls`, those that would be."""
 
     @classmethod
     def of(
-        cls, requests: Sequence[Request], evaluator: str, info: EvaluatorInfo, rules: Rules
+        cls,
+        requests: Sequence[Request],
+        evaluator: str,
+        info: EvaluatorInfo,
+        rules: Rules,
+        calls: Indexes,
     ) -> Batch:
         """Refuses groups that lack a column which these rules need, or ask for too much."""
         snapshots = [each for request in requests for each in request.snapshots]
@@ -92,12 +97,8 @@ class Batch:
             [each for request in requests for each in request.fingerprints],
             np.array([each for request in requests for each in request.advantages]),
             prompts,
-            [prompt.digest for prompt in prompts],
+            calls,
         )
-
-    @property
-    def calls(self) -> Indexes:
-        return np.array([request.calls for request in self.requests])
 
     @property
     def run(self) -> str:
@@ -106,6 +107,25 @@ class Batch:
     @property
     def mode(self) -> Mode:
         return self.requests[0].mode
+
+    def check_may_call(self, calls: int) -> None:
+        """Pools are shown from the cache, unless the evaluator's answers are never kept."""
+        if calls and (
+            self.mode is Mode.CACHED or (self.mode is Mode.POOLS and self.info.cacheable)
+        ):
+            remedy = "assign it first, or give the server a larger cache"
+            raise BudgetError(
+                f"the group may use only cached values, and the cache lacks {calls:,}: "
+                + (remedy if self.info.cacheable else f"give {self.evaluator} a `version`"),
+                calls_needed=calls,
+            )
+
+
+class GroupErrors(Exception):
+    """Some of a batch's groups failed, by their places. What the others got is cached."""
+
+    def __init__(self, errors: Mapping[int, Exception], calls: Indexes) -> None:
+        self.errors, self.calls = errors, calls
 
 
 def plan_snapshots(snapshots: Sequence[Snapshot], rules: Rules) -> list[Plan]:
@@ -131,8 +151,8 @@ def work_of(tables: Iterable[Table], rules: Rules) -> int:
     return sum(len(t.widths) * work(t.turns, 0, t.values.shape[1], rules) for t in tables)
 
 
-def _prompts(request: Request, info: EvaluatorInfo) -> list[Prompt]:
-    prompt = Prompt.of(request.query if info.uses_query else "")
+def _prompts(request: Request, info: EvaluatorInfo) -> list[QueryContext]:
+    prompt = QueryContext.of(request.query if info.uses_query else "")
     if not info.uses_context:
         return [prompt] * len(request.snapshots)
     return list(map(prompt.overlaid(request.context).overlaid, request.contexts))

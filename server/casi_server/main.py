@@ -15,8 +15,7 @@ import uvloop
 from casi.errors import CasiError
 from casi_server import logs, metrics
 from casi_server.evaluators.opening import open_evaluators
-from casi_server.offload import Offload
-from casi_server.process_setup import tune_process
+from casi_server.offload import Offload, tune_process
 from casi_server.rpc.server import listen
 from casi_server.service import Service
 from casi_server.settings import Settings, read_settings, reveal

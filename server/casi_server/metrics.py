@@ -10,6 +10,8 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics, start_http_server
 
+from casi.results import Budget
+
 MAX_RUN_LABELS = 1000
 OTHER_RUNS = "(other)"
 LAST_SCRAPE_SECONDS = 20
@@ -37,7 +39,7 @@ evaluator_batch_seconds = Histogram(
 
 groups = Counter("casi_groups", "Groups answered.", ["status"])
 run_failures = Counter(
-    "casi_run_failures", "Groups that failed through no fault of their input.", ["run", "status"]
+    "casi_run_failures", "Valid groups that failed.", ["run", "status", "process"]
 )
 groups_without_spread = Counter(
     "casi_groups_without_spread", "Groups whose credits were equal within every rollout.", ["run"]
@@ -89,10 +91,11 @@ for _status in GROUP_STATUSES:
 for _kind in PROJECTION_KINDS:
     projection_error.labels(_kind)
 for _tier in ("snapshot", "pool", "candidate"):
-    for _outcome in ("hit", "miss", "corrupt"):
+    for _outcome in ("hit", "miss"):
         cache_lookups.labels(_tier, _outcome)
 
 _labelled_runs: set[str] = set()
+_shown_budgets: dict[str, bool] = {}
 
 
 def run_label(run: str) -> str:
@@ -100,6 +103,23 @@ def run_label(run: str) -> str:
     if len(_labelled_runs) < MAX_RUN_LABELS:
         _labelled_runs.add(run)
     return run if run in _labelled_runs else OTHER_RUNS
+
+
+def show_budget(run: str, budget: Budget | None) -> None:
+    """Only the budgets that changed last have gauges: a sum of the others would mean nothing."""
+    gauges = (budget_total, budget_spent, budget_remaining)
+    was_shown = _shown_budgets.pop(run, False)
+    if budget is not None:
+        _shown_budgets[run] = True
+        for gauge, calls in zip(
+            gauges, (budget.total, budget.spent, budget.remaining), strict=True
+        ):
+            gauge.labels(run).set(calls or 0)
+    elif was_shown:
+        for gauge in gauges:
+            gauge.remove(run)
+    if len(_shown_budgets) > MAX_RUN_LABELS:
+        show_budget(next(iter(_shown_budgets)), None)
 
 
 def count_calls(backend: str, evaluator: str, run: str, calls: int) -> None:

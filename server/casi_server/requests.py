@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from casi import limits
 from casi.credit.snapshot import Snapshot
-from casi.errors import BudgetError, InvalidInputError
+from casi.errors import InvalidInputError
 from casi.options import Options
 
 DEFAULT_RUN = "default"
@@ -32,14 +32,6 @@ class Mode(enum.Enum):
     def gives_calls(self) -> bool:
         return self in (Mode.PLAN, Mode.COST)
 
-    def check_may_call(self, calls: int) -> None:
-        if calls and self in (Mode.CACHED, Mode.POOLS):
-            raise BudgetError(
-                f"the group may use only cached values, and the cache lacks {calls:,}: assign it "
-                "first, or give the server a larger cache",
-                calls_needed=calls,
-            )
-
 
 @dataclass(slots=True, eq=False, repr=False)  # so that no log can quote its texts
 class Request:
@@ -60,16 +52,6 @@ class Request:
     advantages: list[float]
     rewards: list[float | None]
     contexts: list[Mapping[str, str]]
-
-    calls: int = 0
-    """The evaluator calls made for it so far. If the mode `gives_calls`, those that would be."""
-
-
-class GroupErrors(Exception):
-    """Some of a batch's groups failed. What was found for the others is cached."""
-
-    def __init__(self, errors: Mapping[Request, Exception]) -> None:
-        self.errors = errors
 
 
 def read_run(name: str) -> str:

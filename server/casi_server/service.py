@@ -8,21 +8,22 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import structlog
 
 from casi.credit.outcomes import Outcome, credit, shape
 from casi.credit.rules import BUILT_IN_OPTIONS, BUILT_IN_TOLERANCE, DEFAULTS, OptionsInForce, Rules
+from casi.credit.subsets import Indexes
 from casi.errors import BudgetError, CasiError, EvaluatorError, InvalidInputError, UnavailableError
 from casi.options import Options
 from casi.plugins.runners.base import EvaluatorInfo
 from casi.results import RankedPool
 from casi_server import metrics, outcome_metrics
-from casi_server.batches import Batch, expected_work, work_of
-from casi_server.evaluators.base import Evaluator
+from casi_server.batches import Batch, GroupErrors, expected_work, work_of
+from casi_server.evaluators.base import ServedEvaluator
 from casi_server.evaluators.ranked_pools import ranked_pools
-from casi_server.evaluators.snapshot_cache import SnapshotCache
 from casi_server.offload import LIGHT_WORK, Offload
-from casi_server.requests import GroupErrors, Mode, Request
+from casi_server.requests import Mode, Request
 from casi_server.store.storage import Storage
 
 log = structlog.get_logger()
@@ -53,7 +54,7 @@ class Service:
     def __init__(
         self,
         flags: Options,
-        evaluators: Mapping[str, Evaluator],
+        evaluators: Mapping[str, ServedEvaluator],
         storage: Storage,
         offload: Offload,
     ) -> None:
@@ -63,7 +64,6 @@ class Service:
         self.evaluators = evaluators
         self.budgets = storage.budgets
         self.offload = offload
-        self._cache = SnapshotCache(storage)
 
     async def identify_all(self) -> None:
         """Brings each evaluator's `info` up to date, without waiting for one that is slow."""
@@ -89,38 +89,45 @@ class Service:
 
     async def answer(self, requests: list[Request]) -> list[Answer | Refusal]:
         """Something for each request, whatever goes wrong. A group's fault stays its own."""
+        return await self._answer(requests, np.zeros(len(requests), np.intp))
+
+    async def _answer(self, requests: list[Request], calls: Indexes) -> list[Answer | Refusal]:
+        """`calls` were made for them before a neighbour failed."""
         try:
             with metrics.stage_seconds.labels("total").time():
-                answer = await self._serve(requests)
+                answer = await self._serve(requests, calls)
+            metrics.groups.labels("ok").inc(len(requests))
+            return [answer]
         except GroupErrors as failed:
-            others = [request for request in requests if request not in failed.errors]
-            refusals = [refuse(r.token, r.run, r.id, error) for r, error in failed.errors.items()]
-            return [*refusals, *(await self.answer(others) if others else [])]
+            errors, calls = failed.errors, failed.calls
+            again = [[place for place in range(len(requests)) if place not in errors]]
         except Exception as error:
-            if len(requests) > 1:
-                return [each for alone in requests for each in await self.answer([alone])]
-            return [refuse(requests[0].token, requests[0].run, requests[0].id, error)]
-        metrics.groups.labels("ok").inc(len(requests))
-        return [answer]
+            errors = {0: error} if len(requests) == 1 else {}
+            again = [[place] for place in range(len(requests)) if place not in errors]
+        replies: list[Answer | Refusal] = [
+            refuse(requests[i].token, requests[i].run, requests[i].id, errors[i]) for i in errors
+        ]
+        for places in filter(None, again):
+            replies += await self._answer([requests[place] for place in places], calls[places])
+        return replies
 
-    async def _serve(self, requests: Sequence[Request]) -> Answer:
+    async def _serve(self, requests: Sequence[Request], calls: Indexes) -> Answer:
         evaluator = self._evaluator(requests[0])
         info = await evaluator.identify()
         rules = self._rules(requests[0], evaluator, info)
-        batch = Batch.of(requests, evaluator.name, info, rules)
+        batch = Batch.of(requests, evaluator.name, info, rules, calls)
         work = expected_work(requests[0], rules) if len(requests) == 1 else LIGHT_WORK
         plans = await self.offload.run("plan", work, lambda: evaluator.plan(batch))
         # Whatever is wrong with the groups has been found by now, and no call has been made.
 
         if batch.mode.gives_calls:
-            lacking = await self._cache.lacks(batch, plans) if batch.mode is Mode.PLAN else plans
-            requests[0].calls = await evaluator.price(batch, lacking)
-            return Answer(batch)
+            return Answer(replace(batch, calls=np.array([await evaluator.price(batch, plans)])))
 
         batch, plans = await evaluator.prepare(batch, plans)
         if batch.mode is Mode.POOLS:
-            return Answer(batch, pools=await ranked_pools(evaluator, batch, plans, self.offload))
-        values = await self._cache.evaluate(evaluator, batch, plans)
+            batch, pools = await ranked_pools(evaluator, batch, plans, self.offload)
+            return Answer(batch, pools=pools)
+        batch, values = await evaluator.evaluate(batch, plans)
 
         def finish() -> Outcome:
             credits = list(map(credit, plans, values))
@@ -132,14 +139,14 @@ class Service:
         work = work_of((plan.table for plan in plans), rules)
         return Answer(batch, await self.offload.run("credit", work, finish))
 
-    def _evaluator(self, request: Request) -> Evaluator:
+    def _evaluator(self, request: Request) -> ServedEvaluator:
         name = request.options.evaluator or next(iter(self.evaluators))
         if name not in self.evaluators:
             likely = difflib.get_close_matches(name, self.evaluators, n=1) or self.evaluators
             raise InvalidInputError(f"unknown evaluator {name!r:.80}; use {', '.join(likely)}")
         return self.evaluators[name]
 
-    def _rules(self, request: Request, evaluator: Evaluator, info: EvaluatorInfo) -> Rules:
+    def _rules(self, request: Request, evaluator: ServedEvaluator, info: EvaluatorInfo) -> Rules:
         return _rules(request.options, request.mode, self.defaults, evaluator.uses_top_k, info)
 
     def _work_in_company(self, request: Request) -> int:
@@ -183,7 +190,7 @@ def refuse(token: str, run: str, group: str, error: Exception) -> Refusal:
     status = next((name for kind, name in _STATUSES.items() if isinstance(error, kind)), "internal")
     metrics.groups.labels(status).inc()
     if status != "invalid":
-        metrics.run_failures.labels(metrics.run_label(run), status).inc()
+        metrics.run_failures.labels(metrics.run_label(run), status, metrics.PROCESS).inc()
     where = {"run": run[:256], "group": group[:256], "status": status}
     if isinstance(error, CasiError):
         log.warning("group refused", **where)

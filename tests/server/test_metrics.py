@@ -43,7 +43,7 @@ def test_metrics_count_what_happened():
 
 def test_run_labels_are_bounded(monkeypatch):
     monkeypatch.setattr(metrics, "_labelled_runs", set())
-    labels = {metrics.run_label(f"run-{n}") for n in range(1000)}
+    labels = {metrics.run_label(f"run-{n}") for n in range(2 * metrics.MAX_RUN_LABELS)}
     assert len(labels) == metrics.MAX_RUN_LABELS + 1
     assert metrics.run_label("run-0") == "run-0"
 

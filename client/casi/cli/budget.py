@@ -115,5 +115,5 @@ def _print(budget: Budget, as_json: bool) -> None:
     else:
         click.echo(
             f"{printable(budget.run)}: {budget.remaining:,} of {budget.total:,} calls left "
-            f"({budget.spent:,} spent, {budget.reserved:,} reserved)"
+            f"({budget.spent:,} spent)"
         )

@@ -1,4 +1,4 @@
-"""What the service needs from an evaluator. It returns values, and never sees the cache of them."""
+"""What the service needs from an evaluator."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ class NoGainsError(EvaluatorError):
     """The evaluator returned a total where each candidate's gain was wanted."""
 
 
-class Evaluator(ABC):
-    """Its methods take a batch of any number of groups, and add each one's calls to its request."""
+class ServedEvaluator(ABC):
+    """Its methods take a batch of any number of groups, and return it with their calls added."""
 
     kind: ClassVar[EvaluatorKind]
     name: str
@@ -55,5 +55,5 @@ class Evaluator(ABC):
         return batch, plans
 
     @abstractmethod
-    async def evaluate(self, batch: Batch, plans: list[Plan]) -> list[Floats]:
+    async def evaluate(self, batch: Batch, plans: list[Plan]) -> tuple[Batch, list[Floats]]:
         """For each plan and rollout, gains by column if the backend needs those, or else totals."""

@@ -27,7 +27,7 @@ Hashes = NDArray[np.uint64]
 """(2, ...) With the halves apart, which NumPy is quicker at than at `Ids`."""
 
 
-class Candidates:
+class BatchCandidates:
     """Has an entry for each time that one of the batch's actions lists a candidate."""
 
     def __init__(self, batch: Batch, *, with_values: bool) -> None:

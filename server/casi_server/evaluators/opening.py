@@ -6,9 +6,8 @@ from contextlib import AsyncExitStack
 
 from casi.errors import InvalidInputError
 from casi.plugins.runners import open_runner
-from casi_server.calls.cached import open_calls
 from casi_server.evaluators import builtin
-from casi_server.evaluators.base import Evaluator
+from casi_server.evaluators.base import ServedEvaluator
 from casi_server.evaluators.scorer import ScorerEvaluator
 from casi_server.evaluators.user import UserEvaluator
 from casi_server.offload import Offload
@@ -18,10 +17,10 @@ from casi_server.store.storage import Storage
 
 async def open_evaluators(
     settings: Settings, storage: Storage, offload: Offload, stack: AsyncExitStack
-) -> dict[str, Evaluator]:
+) -> dict[str, ServedEvaluator]:
     """By name, in the order given. The built-in one is always there: last, unless named."""
-    built_in = builtin.BuiltInEvaluator(storage.budgets, offload)
-    evaluators: dict[str, Evaluator] = {}
+    built_in = builtin.BuiltInEvaluator(storage, offload)
+    evaluators: dict[str, ServedEvaluator] = {}
     for kind, name, spec, flags in settings.served:
         if spec == builtin.NAME and name in (None, builtin.NAME):
             evaluators[spec] = built_in
@@ -42,9 +41,9 @@ async def open_evaluators(
             raise InvalidInputError(
                 f"two evaluators are named {name!r}: tell them apart with --{kind} NAME=SPEC"
             )
-        calls = await stack.enter_async_context(
-            open_calls(name, runner, storage, batch_size=flags.batch_size, repeats=flags.repeats)
-        )
         build = UserEvaluator if kind == "evaluator" else ScorerEvaluator
-        evaluators[name] = build(name, calls, offload)
+        evaluators[name] = evaluator = build(
+            name, runner, storage, offload, batch_size=flags.batch_size, repeats=flags.repeats
+        )
+        await stack.enter_async_context(evaluator.running())
     return evaluators | {builtin.NAME: built_in}

@@ -1,91 +1,172 @@
-"""What a user's evaluator and a scorer share: their calls go through the cache to a runner."""
+"""How a user's evaluator or scorer gets answers: from the cache, from whoever is asking, or anew.
+
+Each distinct call is paid for once, whichever streams and replicas need it.
+"""
 
 from __future__ import annotations
 
+import asyncio
+import functools
+import random
+import time
+import weakref
 from abc import abstractmethod
-from typing import Protocol
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import replace
 
 import numpy as np
 
 from casi.credit.plans import Plan
-from casi.credit.snapshot import digest
-from casi.credit.subsets import Floats, Indexes, runs
-from casi.plugins.calls import Calls
-from casi.plugins.runners.base import EvaluatorInfo
-from casi_server.batches import Batch
-from casi_server.calls.cached import CachedCalls
-from casi_server.calls.jobs import CallSet
-from casi_server.evaluators.base import Evaluator
-from casi_server.evaluators.candidates import Candidates
-from casi_server.offload import Offload
+from casi.credit.subsets import Floats, Indexes
+from casi.errors import CasiError
+from casi.plugins.runners.base import EvaluatorInfo, Runner
+from casi_server import metrics
+from casi_server.allowance import Allowance
+from casi_server.batches import Batch, GroupErrors
+from casi_server.evaluators.base import ServedEvaluator
+from casi_server.evaluators.batcher import Batcher
+from casi_server.evaluators.calls import CallSet
+from casi_server.evaluators.repeats import Repeats
+from casi_server.evaluators.single_flight import SingleFlight
+from casi_server.offload import Offload, detached, in_background
 from casi_server.requests import Mode
-from casi_server.store.cache import Ids, Keys, Page, Tier, widened
+from casi_server.store.cache import Rows, widened
+from casi_server.store.storage import Storage
+
+_POLL_SECONDS = 0.002, 0.25  # within these, a quarter of the time waited so far
+_GROUPS_AHEAD = _BATCHES_PER_GROUP = 4
 
 
-class Needs(Protocol):
-    """A batch's calls: its distinct pools or candidates, in the order of their groups."""
-
-    candidates: Candidates
-    ids: Ids
-    rollouts: Indexes
-    """For each call, a rollout of the first group that needs it."""
-    sizes: Indexes
-    work: int
-    keep: int | None
-
-    def build(self, calls: Indexes) -> Calls:
-        """For calls of one group, with one heading."""
-
-
-class PlugInEvaluator(Evaluator):
-    def __init__(self, name: str, calls: CachedCalls, offload: Offload) -> None:
+class PlugInEvaluator(ServedEvaluator):
+    def __init__(
+        self,
+        name: str,
+        runner: Runner,
+        storage: Storage,
+        offload: Offload,
+        *,
+        batch_size: int,
+        repeats: int,
+    ) -> None:
         self.name = name
-        self._calls = calls
+        self._runner = runner
+        self._storage = storage
         self._offload = offload
+        self._repeats = repeats
+        self._batcher = Batcher(name, runner, batch_size)
+        self._flights = SingleFlight()
+        self._lookaheads = weakref.WeakValueDictionary[object, Allowance]()
+        self._filling = set[asyncio.Task[Batch]]()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """At the end, calls that were paid for get a moment to reach the cache."""
+        async with in_background(self._batcher.send_forever()):
+            yield
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(asyncio.gather(*self._filling, return_exceptions=True), 1)
 
     @property
     def info(self) -> EvaluatorInfo:
-        return self._calls.runner.info
+        return self._runner.info
 
     @property
     def is_quick(self) -> bool:
-        return self._calls.batcher.is_quick and self.info.cacheable
+        return self._batcher.is_quick and self.info.cacheable
 
     async def identify(self) -> EvaluatorInfo:
-        return await self._calls.runner.identify()
+        return await self._runner.identify()
 
     async def price(self, batch: Batch, plans: list[Plan]) -> int:
-        calls = _call_set(batch, await self._needs(batch, plans))
-        return await self._calls.price(calls, use_cache=batch.mode is Mode.PLAN)
+        keys = (await self._calls(batch, plans)).keys
+        cache = self._storage.cache_for(batch.info)
+        return self._repeats * len(
+            (await cache.get(keys)).missing if batch.mode is Mode.PLAN else keys
+        )
 
     @abstractmethod
-    async def _needs(self, batch: Batch, plans: list[Plan]) -> Needs: ...
+    async def _calls(self, batch: Batch, plans: list[Plan]) -> CallSet: ...
 
-    async def _ask(self, batch: Batch, needs: Needs) -> Floats:
-        """A row of `Answers.numbers` for each call."""
-        return widened(await self._calls.ask(_call_set(batch, needs)), 2)
+    async def _ask(self, calls: CallSet) -> tuple[Batch, Floats]:
+        """The batch with the calls made added, and a row of `Answers.numbers` for each call."""
+        batch, rows = calls.batch, Rows(len(calls.keys), calls.keep)
+        await self._read(calls, rows, rows.missing)
+        misses = len(rows.missing)
+        metrics.count_lookups(calls.keys.pages[0].tier, len(calls.keys), misses=misses)
+        if misses:
+            async with self._lookahead(batch, misses):
+                # It outlives a cancelled group, to store what was paid for and refund the rest.
+                unwanted = asyncio.Future[None]()
+                self._filling.add(filling := detached(self._fill(calls, rows, unwanted)))
+                filling.add_done_callback(self._filling.discard)
+                try:
+                    batch = await asyncio.shield(filling)
+                finally:
+                    unwanted.cancel()
+        return batch, widened(rows.numbers, 2)
 
+    def _lookahead(self, batch: Batch, calls: int) -> AbstractAsyncContextManager[None]:
+        """A stream pays for only enough to keep the evaluator fed, however long its backlog is."""
+        share = self._batcher.batch_size * max(_BATCHES_PER_GROUP, self._runner.slots)
+        stream = batch.requests[0].stream
+        ahead = self._lookaheads.setdefault(stream, Allowance(_GROUPS_AHEAD * share))
+        return ahead.holding(min(calls, share))
 
-def _call_set(batch: Batch, needs: Needs) -> CallSet:
-    tier: Tier = "candidate" if batch.info.provides else "pool"
-    queries = [request.query if batch.info.uses_query else "" for request in batch.requests]
-    homes = {query: home for home, query in enumerate(dict.fromkeys(queries))}
-    pages = [Page(tier, digest(batch.info.digest + q.encode()), shared=not q) for q in homes]
-    owners = batch.groups.take(needs.rollouts)
-    headings = needs.candidates.headings[0].take(needs.rollouts)
+    async def _read(self, calls: CallSet, rows: Rows, places: Indexes) -> None:
+        rows.merge(places, await self._storage.cache_for(calls.batch.info).get(calls.keys[places]))
 
-    def build(calls: Indexes) -> list[Calls]:
-        """Rollouts share a table as long as they have the same context and the same columns."""
-        return list(map(needs.build, runs(calls, headings.take(calls))))
+    async def _fill(self, calls: CallSet, rows: Rows, unwanted: asyncio.Future[None]) -> Batch:
+        """Evaluates what nobody else is evaluating, and waits for the rest."""
+        batch, keys, begun = calls.batch, calls.keys, time.monotonic()
+        while len(missing := rows.missing) and not unwanted.done():
+            free = missing[self._flights.free(keys.ids[missing])]
+            with self._flights.holding(keys.ids[free]):
+                async with self._storage.cache_for(batch.info).claiming(keys[free]) as is_ours:
+                    await self._read(calls, rows, ours := free[is_ours])
+                    if len(ours := ours[~rows.found[ours]]):
+                        batch = await self._evaluate(batch, calls, rows, ours, unwanted)
+            if len(missing := rows.missing):
+                if self._flights.free(keys.ids[missing]).all():  # another replica has them
+                    pause = np.clip((time.monotonic() - begun) / 4, *_POLL_SECONDS)
+                    await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+                await self._flights.wait(keys.ids[missing])
+                await self._read(calls, rows, missing)
+        return batch
 
-    return CallSet(
-        info=batch.info,
-        backend=batch.rules.options.backend,
-        requests=batch.requests,
-        owners=owners,
-        keys=Keys(needs.ids, pages, np.take([homes[query] for query in queries], owners)),
-        sizes=needs.sizes,
-        build=build,
-        work=needs.work,
-        keep=needs.keep,
-    )
+    async def _evaluate(
+        self,
+        batch: Batch,
+        calls: CallSet,
+        rows: Rows,
+        ours: Indexes,
+        unwanted: asyncio.Future[None],
+    ) -> Batch:
+        """Pays for some calls, makes them, and stores their answers."""
+        batch.check_may_call(len(rows.missing) * self._repeats)
+        budgets, cache = self._storage.budgets, self._storage.cache_for(batch.info)
+        places, made, errors = (
+            ours.repeat(self._repeats),
+            batch.calls.copy(),
+            dict[int, Exception](),
+        )
+        repeats = Repeats(self._repeats, of_scorer=bool(batch.info.provides))
+        try:
+            async with budgets.paying(batch.run, len(places)) as bill:
+                pay_again = functools.partial(budgets.pay, bill)
+                async for news in self._batcher.evaluate(calls, places, pay_again, unwanted):
+                    for each in news:
+                        bill.made += each.made
+                        made[each.group] += each.made
+                        if each.error:
+                            errors.setdefault(each.group, each.error)
+                    if answers := [(e.places, e.numbers) for e in news if e.numbers is not None]:
+                        done, numbers = repeats.add(answers)
+                        rows.fill(done, await cache.put(calls.keys[done], numbers))
+        except CasiError as refusal:
+            if not made.any():  # the service asks again group by group, and some may pass
+                raise
+            errors = dict.fromkeys(calls.groups[ours].tolist(), refusal)
+        if errors:
+            raise GroupErrors(errors, made)
+        return replace(batch, calls=made)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,28 +13,28 @@ from casi.credit.pools import rank_pools
 from casi.credit.subsets import Floats, Indexes, all_actions
 from casi.credit.table import Table, tabulate
 from casi.results import RankedPool
-from casi_server.batches import Batch, expected_work
-from casi_server.evaluators.base import Evaluator, NoGainsError
+from casi_server.batches import Batch, GroupErrors, expected_work
+from casi_server.evaluators.base import NoGainsError, ServedEvaluator
 from casi_server.evaluators.builtin import top_k_values
 from casi_server.offload import Offload
-from casi_server.requests import GroupErrors
 
 
 async def ranked_pools(
-    evaluator: Evaluator, batch: Batch, plans: list[Plan], offload: Offload
-) -> list[RankedPool]:
-    """`plans` are under `pr_filter`. A user's evaluator must have its answers in the cache."""
+    evaluator: ServedEvaluator, batch: Batch, plans: list[Plan], offload: Offload
+) -> tuple[Batch, list[RankedPool]]:
+    """`plans` are under `pr_filter`."""
     gains: list[Floats] | None = None
     try:
         if evaluator.uses_top_k:
             gains = await top_k_values(batch, plans, offload)
         else:
-            gains = await evaluator.evaluate(batch, plans)
+            batch, gains = await evaluator.evaluate(batch, plans)
     except GroupErrors as failed:
         if not all(isinstance(error, NoGainsError) for error in failed.errors.values()):
             raise
+        batch = replace(batch, calls=failed.calls)
     work = sum(expected_work(request, batch.rules) for request in batch.requests)
-    return await offload.run("pools", work, lambda: _listed(batch, plans, gains))
+    return batch, await offload.run("pools", work, lambda: _listed(batch, plans, gains))
 
 
 def _listed(batch: Batch, plans: list[Plan], gains: list[Floats] | None) -> list[RankedPool]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from xxhash import xxh3_128_digest
 
 from casi.credit.cost import Workload, candidates_that_count
 from casi.credit.keys import key_spans, key_words
@@ -19,7 +18,8 @@ from casi.credit.validation import read_entries
 from casi.plugins.calls import CandidateTable
 from casi_server.batches import Batch, plan_snapshots
 from casi_server.evaluators.builtin import top_k_values
-from casi_server.evaluators.candidates import Candidates, distinct
+from casi_server.evaluators.calls import CallSet
+from casi_server.evaluators.candidates import BatchCandidates, distinct
 from casi_server.evaluators.plugin import PlugInEvaluator
 
 _WORK_PER_ENTRY = 256
@@ -46,8 +46,8 @@ class ScorerEvaluator(PlugInEvaluator):
         return []
 
     async def prepare(self, batch: Batch, plans: list[Plan]) -> tuple[Batch, list[Plan]]:
-        needed = await self._needs(batch, plans)
-        answers = await self._ask(batch, needed)
+        needed = await self._calls(batch, plans)
+        batch, answers = await self._ask(needed)
 
         def fill_and_plan() -> tuple[Batch, list[Plan]]:
             filled = _filled(batch, needed.by_entry(answers), needed.candidates.starts)
@@ -55,36 +55,34 @@ class ScorerEvaluator(PlugInEvaluator):
 
         return await self._offload.run("plan", _work(batch), fill_and_plan)
 
-    async def evaluate(self, batch: Batch, plans: list[Plan]) -> list[Floats]:
-        return await top_k_values(batch, plans, self._offload)
+    async def evaluate(self, batch: Batch, plans: list[Plan]) -> tuple[Batch, list[Floats]]:
+        return batch, await top_k_values(batch, plans, self._offload)
 
-    async def _needs(self, batch: Batch, plans: list[Plan]) -> DistinctCandidates:
+    async def _calls(self, batch: Batch, plans: list[Plan]) -> DistinctCandidates:
         return await self._offload.run(
             "score", _work(batch), lambda: DistinctCandidates(batch, plans)
         )
 
 
-class DistinctCandidates:
-    """The `Needs` of a scorer: every candidate or, with the order known, those that are kept."""
+class DistinctCandidates(CallSet):
+    """What a scorer is asked: every candidate or, with the order known, those that are kept."""
 
     work = _WORK_PER_ENTRY
-    keep: int | None = 2
+    keep = 2
 
     def __init__(self, batch: Batch, plans: list[Plan]) -> None:
-        self.candidates = candidates = Candidates(batch, with_values=False)
+        self.candidates = candidates = BatchCandidates(batch, with_values=False)
         ids = candidates.hashes(np.arange(len(candidates.rollouts))).T
         firsts, self._numbers = distinct(ids, batch.groups[candidates.rollouts])
         self._is_needed = np.full(len(firsts), "rank_score" in batch.info.provides)
         for plan in plans:
             for entries in _kept(plan, candidates.entries_of(plan.table)):
                 self._is_needed[self._numbers[entries]] = True
-        self._entries = firsts[self._is_needed]
-        self.ids = ids[self._entries]
-        self.rollouts = candidates.rollouts[self._entries]
-        self.sizes = np.ones_like(self._entries)
+        self._entries = entries = firsts[self._is_needed]
+        super().__init__(batch, ids[entries], candidates.rollouts[entries], np.ones_like(entries))
 
-    def build(self, calls: Indexes) -> CandidateTable:
-        return self.candidates.table(self._entries[calls])
+    def _build_alike(self, places: Indexes) -> CandidateTable:
+        return self.candidates.table(self._entries[places])
 
     def by_entry(self, answers: Floats) -> Floats:
         """(2, entries) The rank scores and the values, with 0 for what no pool keeps."""
@@ -104,18 +102,17 @@ def _kept(plan: Plan, entries: Indexes) -> Iterator[Indexes]:
 
 
 def _filled(batch: Batch, numbers: Floats, starts: Indexes) -> Batch:
-    snapshots, scopes = [], []
+    snapshots = []
     spans = itertools.pairwise([*starts.tolist(), numbers.shape[1]])
     for snapshot, (start, stop) in zip(batch.snapshots, spans, strict=True):
-        scores, values = own = numbers[:, start:stop]
+        scores, values = numbers[:, start:stop]
         if "rank_score" in batch.info.provides:
             is_rrf = batch.rules.options.fusion == "rrf"
             snapshot = replace(snapshot, scores=scores if is_rrf else _untied(scores, snapshot))
         if "value" in batch.info.provides:
             snapshot = replace(snapshot, values=values)
         snapshots.append(snapshot)
-        scopes.append(xxh3_128_digest(own.tobytes()))
-    return replace(batch, snapshots=snapshots, scopes=scopes)
+    return replace(batch, snapshots=snapshots)
 
 
 def _untied(scores: Floats, snapshot: Snapshot) -> Floats:

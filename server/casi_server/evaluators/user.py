@@ -11,43 +11,43 @@ from casi.credit.plans import Plan
 from casi.credit.pools import list_pools, rank_pools, sum_pools
 from casi.credit.subsets import Floats, Indexes, runs
 from casi.plugins.calls import PoolCalls
-from casi_server.batches import Batch, work_of
+from casi_server.batches import Batch, GroupErrors, work_of
 from casi_server.evaluators.base import NoGainsError
-from casi_server.evaluators.candidates import Candidates, Hashes, distinct, with_numbers
+from casi_server.evaluators.calls import CallSet
+from casi_server.evaluators.candidates import BatchCandidates, Hashes, distinct, with_numbers
 from casi_server.evaluators.plugin import PlugInEvaluator
-from casi_server.requests import GroupErrors
 from casi_server.store.cache import widened
 
 
 class UserEvaluator(PlugInEvaluator):
     kind = "evaluator"
 
-    async def evaluate(self, batch: Batch, plans: list[Plan]) -> list[Floats]:
-        pools = await self._needs(batch, plans)
-        answers = await self._ask(batch, pools)
+    async def evaluate(self, batch: Batch, plans: list[Plan]) -> tuple[Batch, list[Floats]]:
+        pools = await self._calls(batch, plans)
+        batch, answers = await self._ask(pools)
         if not batch.rules.backend.needs_gains:
-            return list(pools.totals(answers[:, 0]))
-        if len(lacking := pools.rollouts[answers[:, 1] == 0]):
+            return batch, list(pools.totals(answers[:, 0]))
+        if len(lacking := pools.groups[answers[:, 1] == 0]):
             error = NoGainsError(
                 f"the evaluator {self.name} returns only totals, but pr_filter needs each "
                 "candidate's gain: use backend pr_rerun, or return {key: gain} for each pool"
             )
-            raise GroupErrors({batch.requests[group]: error for group in batch.groups[lacking]})
-        return list(pools.gains(answers[:, 2:]))
+            raise GroupErrors(dict.fromkeys(lacking.tolist(), error), batch.calls)
+        return batch, list(pools.gains(answers[:, 2:]))
 
-    async def _needs(self, batch: Batch, plans: list[Plan]) -> DistinctPools:
+    async def _calls(self, batch: Batch, plans: list[Plan]) -> DistinctPools:
         work = work_of((plan.table for plan in plans), batch.rules)
         return await self._offload.run("pools", work, lambda: DistinctPools(batch, plans))
 
 
-class DistinctPools:
-    """The `Needs` of some plans. A pool is a rollout and a mask here, until it is built.
+class DistinctPools(CallSet):
+    """The pools of some plans. A pool is a rollout and a mask here, until it is built.
 
     Its id is the sum of its candidates' hashes, scores included, since those decide its order.
     """
 
     def __init__(self, batch: Batch, plans: list[Plan]) -> None:
-        self.candidates = Candidates(batch, with_values=True)
+        self.candidates = BatchCandidates(batch, with_values=True)
         self.keep = None if batch.rules.backend.needs_gains else 1
         self.work = 4 * max((plan.table.values.shape[1] for plan in plans), default=0)
         self._plans = plans
@@ -72,15 +72,15 @@ class DistinctPools:
         self._calls = np.full(subsets, -1)
         """For each subset, its call, or -1 if its pool is empty."""
         self._calls[filled] = numbers
-        self.ids, self.sizes, self.rollouts = ids.T[asked], sizes[asked], rollouts[asked]
+        super().__init__(batch, ids.T[asked], rollouts[asked], sizes[asked])
 
-    def build(self, calls: Indexes) -> PoolCalls:
+    def _build_alike(self, places: Indexes) -> PoolCalls:
         columns, scores = [], []
-        subsets = self._subsets.take(calls)
+        subsets = self._subsets.take(places)
         for alike in runs(subsets, self._plan_numbers(subsets)):
             plan = self._plans[number := self._plan_numbers(alike[:1])[0]]
-            rows, places = np.divmod(alike - self._first_subsets[number], len(plan.pooled))
-            cells, fused = list_pools(plan.table, rows, plan.pooled.take(places))
+            rows, masks = np.divmod(alike - self._first_subsets[number], len(plan.pooled))
+            cells, fused = list_pools(plan.table, rows, plan.pooled.take(masks))
             columns.append(cells + self._first_columns[number] if number else cells)
             scores.append(fused)
         listed = np.concatenate(columns) if len(columns) > 1 else columns[0]
@@ -93,7 +93,7 @@ class DistinctPools:
         rows[used] = numbers
         return PoolCalls(
             self.candidates.table(self._entries[used[firsts]]),
-            self.sizes.take(calls),
+            self.sizes.take(places),
             rows.take(listed),
             np.concatenate(scores) if self._fused else self._scores[used[firsts]],
             self._fused,

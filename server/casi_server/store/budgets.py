@@ -1,54 +1,309 @@
-"""What the service needs from the budgets."""
+"""Budgets: a group pays for its calls before they are sent, and gets back what it did not use.
+
+The records are in Redis, and budget.lua has their format and every rule for changing them. Each
+replica keeps a copy, which feeds the gauges, says which runs may go on while Redis is away, and
+puts back what Redis loses. A team's cap is one more record, named TEAM/, which all its runs pay.
+"""
 
 from __future__ import annotations
 
-from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+import asyncio
+import math
+import re
+import time
+import uuid
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from importlib.resources import files
+from typing import TYPE_CHECKING, NamedTuple
 
+import structlog
+
+from casi.errors import BudgetError, CasiError, InvalidInputError, UnavailableError
 from casi.results import Budget
+from casi_server import metrics
+
+if TYPE_CHECKING:
+    from casi_server.store.connection import RedisConnection
+
+log = structlog.get_logger()
+
+NEEDS_REDIS = "budgets and teams' caps need Redis: start casi-server with --redis-url"
+POLL_SECONDS, POLICY_SECONDS = 0.2, 60.0
+_PAYMENT_SECONDS, _ADDITION_SECONDS = 3600, 86_400  # how long their receipts are kept
+_PAGE = 1000
+
+_PREFIX = "casi:{budgets}:1:"
+RECORDS = f"{_PREFIX}records"
+_RECORD = re.compile(rb"(-|\d{1,20}) (\d{1,20}) (\d{1,20}) (\d{1,20})")
+_NO_RECORD = b"- 0 0 0"
+_SCRIPT = (files(__package__) / "budget.lua").read_bytes()
+# Hosted services often forbid CONFIG, and seldom INFO. A script reaches the node that has the key.
+_POLICY_SCRIPT = b"""local info = redis.pcall('INFO', 'memory')
+return type(info) == 'string' and string.match(info, 'maxmemory_policy:(%S+)') or ''"""
 
 
-class Reservation(Protocol):
-    """One request's hold on a run's budget. Without a budget, everything succeeds.
-
-    `hold` and `charge` raise `UnavailableError` if the run has a budget that cannot be reached.
-    """
-
-    async def hold(self, calls: int) -> bool:
-        """Makes the calls held and not yet charged equal `calls`, or changes nothing.
-
-        False means that other requests' holds are in the way, so that waiting may help.
-        Raises `BudgetError` if the run has fewer than `calls` left.
-        """
-
-    async def charge(self, calls: int) -> None:
-        """Spends `calls`: from the hold first, then from what is free. Or raises `BudgetError`."""
-
-    async def refund(self, calls: int) -> None:
-        """Puts calls that were charged and never made back in the hold."""
+class _Statement(NamedTuple):
+    budget: Budget
+    receipt: int
+    """As budget.lua has it, or -1 if there is none."""
+    now_ms: int
 
 
-class Budgets(Protocol):
-    """The runs' budgets."""
+@dataclass(eq=False)
+class _Payment:
+    name: str
+    calls: int
+    receipt: int = 0
+    """0 until Redis has answered."""
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    refund_by: float = math.inf
 
-    def reservation(
-        self, run: str, *, costly: bool = True
-    ) -> AbstractAsyncContextManager[Reservation]:
-        """An empty reservation that is kept alive inside the block and released after it.
+
+@dataclass
+class Bill:
+    """What some groups of one run have paid. Whoever makes the calls adds them to `made`."""
+
+    run: str
+    costly: bool
+    made: int = 0
+    payments: list[_Payment] = field(default_factory=list)
+
+
+class Budgets:
+    """Without Redis no run has one: it would be reset by a restart and unseen by other replicas."""
+
+    def __init__(
+        self,
+        redis: RedisConnection | None,
+        default: int | None,
+        caps: Callable[[], Mapping[str, int]],
+    ) -> None:
+        if redis is None and (default is not None or caps()):
+            raise InvalidInputError(NEEDS_REDIS)
+        self._redis = redis
+        self._default = default
+        self._caps = caps
+        self._copy: dict[str, bytes] = {}
+        self._ever_read = False
+        self._refunds: set[_Payment] = set()
+
+    @asynccontextmanager
+    async def paying(self, run: str, calls: int, *, costly: bool = True) -> AsyncIterator[Bill]:
+        """Pays for all the calls or raises, and in the end refunds those that were not made.
 
         A replica that has never reached Redis cannot know which runs have a budget. It then refuses
         `costly` calls (a user's evaluator), and lets the others (the built-in one) go on.
         """
+        bill = Bill(run, costly)
+        try:
+            await self.pay(bill, calls)
+            yield bill
+        finally:
+            covered = Counter[str]()
+            for payment in bill.payments:
+                used = min(
+                    payment.calls if payment.receipt else 0, bill.made - covered[payment.name]
+                )
+                covered[payment.name] += used
+                payment.calls -= used
+                payment.refund_by = time.monotonic() + _PAYMENT_SECONDS
+            self._refunds.update(owed := [each for each in bill.payments if each.calls])
+            await self._refund(owed)
 
-    async def set_total(self, run: str, total: int) -> Budget: ...
+    async def pay(self, bill: Bill, calls: int) -> None:
+        """For more calls. Raises `BudgetError`, or `UnavailableError` if the budget is away."""
+        team, slash, _ = bill.run.partition("/")
+        if calls and self._redis is not None:
+            await self._pay(bill, _Payment(bill.run, calls))
+        if calls and slash and team in self._caps():
+            await self._pay(bill, _Payment(team + slash, calls))
 
-    async def add(self, run: str, calls: int, request_id: str) -> Budget:
-        """Raises the run's total, once for each `request_id`."""
+    async def budget(self, run: str) -> Budget:
+        return Budget(run, None) if self._redis is None else (await self._step(run)).budget
+
+    async def list_all(self) -> list[Budget]:
+        """The caps, and the runs that have their own total or have spent, in order of name."""
+        if self._redis is not None:
+            await self.refresh()
+        names = sorted({*self._copy, *(f"{team}/" for team in self._caps())})
+        return [budget for name in names if (budget := self._listed(name))]
+
+    async def set_total(self, run: str, total: int) -> Budget:
+        self._refuse_cap(run)
+        await self.refuse_eviction()
+        return await self._replace_total(run, b"%d" % total)
 
     async def delete(self, run: str) -> Budget:
         """Forgets the run's total and its spending."""
+        return await self._replace_total(run, b"-")
 
-    async def budget(self, run: str) -> Budget: ...
+    async def add(self, run: str, calls: int, request_id: str) -> Budget:
+        """Raises the run's total, once for each `request_id`."""
+        self._refuse_cap(run)
+        receipt_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{run}\n{request_id}").hex
+        statement = await self._step(run, "add", _Payment(run, calls, id=receipt_id))
+        if statement.budget.total is None:
+            raise CasiError(f"run {run!r} has no budget to add to: give it one with `set`")
+        if statement.receipt != calls:
+            raise CasiError(
+                f"cannot add {calls} calls to run {run!r}: its total would pass 2**53, or the "
+                "request's id has been used for another number of calls"
+            )
+        return statement.budget
 
-    async def list_all(self) -> list[Budget]:
-        """Those of the runs that have their own total or have spent, in order of name."""
+    async def refuse_eviction(self) -> None:
+        policy = (await self._connection.run(_POLICY_SCRIPT, [RECORDS])).decode()
+        if policy.startswith("allkeys"):
+            raise InvalidInputError(
+                f"Redis's maxmemory-policy is {policy}, which can evict budgets: "
+                "set it to volatile-lru, which evicts only cached values"
+            )
+
+    async def refresh(self) -> None:
+        """Copies every record, and restores those of which Redis knows less than we do."""
+        stored, cursor = {}, None
+        while cursor != 0:
+            cursor, page = await self._connection.call(
+                RECORDS, lambda redis, start=cursor or 0: redis.hscan(RECORDS, start, count=_PAGE)
+            )
+            stored |= {name.decode(errors="replace"): text for name, text in page.items()}
+        self._ever_read = True
+        names = {**self._copy, **stored}
+        changed = [(n, t) for n in names if (t := stored.get(n, _NO_RECORD)) != self._copy.get(n)]
+        for name, text in sorted(changed, key=lambda each: _counts(each[1])):  # the newest last
+            if not self._learn(name, text):
+                await self._step(name)
+
+    async def refresh_forever(self) -> None:
+        """Budgets go on under a policy that evicts them, since we restore what it evicts."""
+        checked_at, caps = -math.inf, dict[str, int]()
+        while True:
+            await asyncio.sleep(POLL_SECONDS * (1 + len(self._copy) // _PAGE))
+            before, caps = caps, dict(self._caps())
+            for team in {team for team, _ in before.items() ^ caps.items()}:
+                log.warning(
+                    "cap set", run=f"{team}/", total=caps.get(team), caller="the teams file"
+                )
+                metrics.show_budget(f"{team}/", self._listed(f"{team}/"))
+            try:
+                await self.refresh()
+                await self._refund(list(self._refunds))
+                if self._copy and time.monotonic() > checked_at + POLICY_SECONDS:
+                    checked_at = time.monotonic()
+                    await self.refuse_eviction()
+            except UnavailableError:
+                pass
+            except InvalidInputError as refusal:
+                log.error("budgets are at risk", error=str(refusal))
+
+    @property
+    def _connection(self) -> RedisConnection:
+        if self._redis is None:
+            raise CasiError(NEEDS_REDIS)
+        return self._redis
+
+    async def _pay(self, bill: Bill, payment: _Payment) -> None:
+        name = payment.name
+        if self._connection.is_up:  # Redis may take a payment that it never answers
+            bill.payments.append(payment)
+        try:
+            budget, payment.receipt, _ = await self._step(name, "pay", payment)
+        except UnavailableError:
+            known = self._budget(name, self._copy.get(name, _NO_RECORD))
+            if known is None or known.total is not None or (bill.costly and not self._ever_read):
+                raise
+            return
+        bill.payments[:] = [each for each in bill.payments if each is not payment]
+        if payment.receipt > 0:
+            bill.payments.append(payment)
+        elif budget.remaining is not None:
+            who, remedy = f"run {name!r}", "raise its total with `casi budget add`"
+            if self._cap(name) is not None:
+                who, remedy = f"team {name[:-1]!r}", "its cap is in the server's teams file"
+            calls, left = payment.calls, budget.remaining
+            message = f"{who} needs {calls} evaluator calls and has {left} left: {remedy}"
+            raise BudgetError(message, calls, left)
+
+    async def _refund(self, payments: list[_Payment]) -> None:
+        """One that fails is tried again for as long as its receipt stops it counting twice."""
+        for payment in payments:
+            with suppress(UnavailableError):
+                if time.monotonic() < payment.refund_by:
+                    await self._step(payment.name, "refund", payment)
+                self._refunds.discard(payment)
+
+    async def _replace_total(self, run: str, total: bytes) -> Budget:
+        """With its time fixed beforehand, a command that comes late cannot undo a newer total."""
+        while True:
+            now_ms = (await self._step(run)).now_ms
+            set_at, charged, refunded = _counts(self._copy.get(run, _NO_RECORD))
+            wanted = b"%s %d %d %d" % (total, max(now_ms, set_at + 1), charged, refunded)
+            statement = await self._step(run, wanted=wanted)
+            if self._copy[run].split()[0] == total:  # or else another change came in between
+                return statement.budget
+
+    async def _step(
+        self, name: str, action: str = "", payment: _Payment | None = None, *, wanted: bytes = b""
+    ) -> _Statement:
+        payment, default = payment or _Payment(name, 0), self._default_for(name)
+        keys = [RECORDS, f"{_PREFIX}deletions", f"{_PREFIX}receipt:{payment.id}"]
+        record = [name, wanted or self._copy.get(name, b""), "" if default is None else default]
+        seconds = _ADDITION_SECONDS if action == "add" else _PAYMENT_SECONDS
+        try:
+            text, receipt, was_behind, now_ms = await self._connection.run(
+                _SCRIPT, keys, [*record, action, payment.calls, payment.receipt, seconds]
+            )
+        except UnavailableError as fault:
+            raise UnavailableError(f"cannot reach the budget of run {name!r}: {fault}") from None
+        self._learn(name, text)
+        budget = self._budget(name, text)
+        assert budget is not None
+        if was_behind and not wanted:
+            metrics.budgets_restored.inc()
+            figures = {"run": name, "total": budget.total, "spent": budget.spent}
+            log.warning("restored a budget that redis had lost", **figures)
+        return _Statement(budget, receipt, now_ms)
+
+    def _learn(self, name: str, text: bytes) -> bool:
+        """Takes a record into the copy, unless the copy knows more."""
+        known = self._copy.get(name, _NO_RECORD)
+        if any(map(int.__lt__, _counts(text), _counts(known))):
+            return False
+        if text != known:
+            self._copy[name] = text
+            metrics.show_budget(name, self._listed(name))
+        return True
+
+    def _listed(self, name: str) -> Budget | None:
+        text = self._copy.get(name, _NO_RECORD)
+        budget = self._budget(name, text)
+        if budget is None or budget.total is None:
+            return None
+        is_untouched = text.startswith(b"-") and not budget.spent and self._cap(name) is None
+        return None if is_untouched else budget
+
+    def _budget(self, name: str, text: bytes) -> Budget | None:
+        """None if the record is unreadable."""
+        if not (record := _RECORD.fullmatch(text)):
+            return None
+        total = self._default_for(name) if record[1] == b"-" else int(record[1])
+        return Budget(name, total, int(record[3]) - int(record[4]))
+
+    def _default_for(self, name: str) -> int | None:
+        return self._default if (cap := self._cap(name)) is None else cap
+
+    def _cap(self, name: str) -> int | None:
+        return self._caps().get(name[:-1]) if name.endswith("/") else None
+
+    def _refuse_cap(self, name: str) -> None:
+        if self._cap(name) is not None:
+            raise CasiError(f"{name!r} is a team's cap: change it in the server's teams file")
+
+
+def _counts(text: bytes) -> tuple[int, ...]:
+    """The three fields that only grow. An unreadable record has none."""
+    record = _RECORD.fullmatch(text)
+    return tuple(map(int, record.groups()[1:])) if record else (0, 0, 0)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -25,6 +27,8 @@ class Page:
     digest: bytes
     shared: bool
     """Whether it serves every query, and so can grow large."""
+    ttl: float = math.inf
+    """The most seconds that its entries may live, where that is less than the cache's own TTL."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,11 @@ class Keys:
 
     def __getitem__(self, places: Indexes) -> Keys:
         return Keys(self.ids.take(places, axis=0), self.pages, self.homes.take(places))
+
+    def by_page(self) -> Iterator[tuple[Page, Indexes]]:
+        for home, page in enumerate(self.pages):
+            if len(places := np.flatnonzero(self.homes == home)):
+                yield page, places
 
 
 class Rows:
@@ -98,8 +107,5 @@ class Cache(Protocol):
     async def put(self, keys: Keys, numbers: Floats) -> Floats:
         """Stores each row unless its id has one, and returns the rows that stand."""
 
-    async def claim(self, keys: Keys) -> tuple[Rows, NDArray[np.bool_]]:
-        """As `get`, and which of the misses this replica is to fill: those that no other is."""
-
-    async def release(self, keys: Keys) -> None:
-        """Gives up claims that this replica will not fill."""
+    def claiming(self, keys: Keys) -> AbstractAsyncContextManager[NDArray[np.bool_]]:
+        """Which of the entries this replica is to fill inside the block, since no other is."""

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from casi.credit.subsets import Floats, Indexes
+from casi.credit.subsets import Floats
 from casi_server.store.cache import Ids, Keys, Page, Rows, stacked
 
 RUN_OVERHEAD_BYTES = 1200  # what Python spends on a run and its page, besides the numbers
@@ -53,7 +53,7 @@ class MemoryCache:
 
     async def get(self, keys: Keys) -> Rows:
         rows, now = Rows(len(keys)), time.monotonic()
-        for page, wanted in _by_page(keys):
+        for page, wanted in keys.by_page():
             halves = keys.ids[wanted].T
             for run in list(self._pages.get(page, ())):
                 if run.expires <= now:
@@ -68,19 +68,16 @@ class MemoryCache:
 
     async def put(self, keys: Keys, numbers: Floats) -> Floats:
         stored = await self.get(keys)
-        for page, given in _by_page(keys):
+        for page, given in keys.by_page():
             new = given[~stored.found[given]]
-            run = _Run.of(page, keys.ids[new], numbers[new], time.monotonic() + self._ttl)
+            expires = time.monotonic() + min(self._ttl, page.ttl)
+            run = _Run.of(page, keys.ids[new], numbers[new], expires)
             if len(new) and run.size <= self._max_bytes:
                 self._add(run)
         return stored.over(numbers)
 
-    async def claim(self, keys: Keys) -> tuple[Rows, NDArray[np.bool_]]:
-        rows = await self.get(keys)
-        return rows, ~rows.found
-
-    async def release(self, keys: Keys) -> None:
-        """There is no other replica to tell."""
+    def claiming(self, keys: Keys) -> nullcontext[NDArray[np.bool_]]:
+        return nullcontext(np.ones(len(keys), bool))
 
     def _add(self, run: _Run) -> None:
         while (last := self._last_as_wide(run)) and self._can_merge(last, run):
@@ -104,7 +101,7 @@ class MemoryCache:
         return (
             len(older.numbers) <= 2 * len(newer.numbers)
             and older.size + newer.size <= min(self._max_bytes // 8, _MAX_RUN_BYTES)
-            and older.expires > time.monotonic() + self._ttl / 2
+            and older.expires > time.monotonic() + min(self._ttl, older.page.ttl) / 2
         )
 
     def _drop(self, run: _Run) -> None:
@@ -113,8 +110,3 @@ class MemoryCache:
         self._pages[run.page].remove(run)
         if not self._pages[run.page]:
             del self._pages[run.page]
-
-
-def _by_page(keys: Keys) -> Iterator[tuple[Page, Indexes]]:
-    for home, page in enumerate(keys.pages):
-        yield page, np.flatnonzero(keys.homes == home)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from casi.errors import InvalidInputError
+from casi.errors import UnavailableError
 from casi.plugins.runners.base import EvaluatorInfo
+from casi_server.offload import in_background
 from casi_server.store.budgets import Budgets
 from casi_server.store.cache import Cache
 from casi_server.store.memory import MemoryCache
-from casi_server.store.unmetered import NEEDS_REDIS, UnmeteredBudgets
 
 
 @dataclass(frozen=True)
@@ -32,27 +32,24 @@ async def open_storage(
     ttl: int,
     cache_bytes: int,
     default_budget: int | None,
+    caps: Callable[[], Mapping[str, int]] = dict,
 ) -> AsyncIterator[Storage]:
     """Starts even if Redis is away. Raises `InvalidInputError` for what waiting cannot mend."""
     memory = MemoryCache(ttl=ttl, max_bytes=cache_bytes)
     if redis_url is None:
-        if default_budget is not None:
-            raise InvalidInputError(NEEDS_REDIS)
-        yield Storage(
-            memory, UnmeteredBudgets(), f"in-process, at most {cache_bytes / 2**20:g} MiB"
-        )
+        description = f"in-process, at most {cache_bytes / 2**20:g} MiB"
+        yield Storage(memory, Budgets(None, default_budget, caps), description)
         return
 
     # redis-py is slow to import, and `casi assign` starts a server each time.
-    from casi_server.store.redis.budgets import open_budgets
-    from casi_server.store.redis.cache import RedisCache
-    from casi_server.store.redis.link import in_background, open_link
-    from casi_server.store.redis.pages import Pages
+    from casi_server.store.connection import open_connection
+    from casi_server.store.redis_cache import RedisCache
 
-    async with (
-        open_link(redis_url, redis_timeout) as link,
-        open_budgets(link, default_budget) as budgets,
-    ):
-        pages = Pages(link, ttl)
-        async with in_background(pages.beat_forever()):
-            yield Storage(RedisCache(pages, memory), budgets, link.address)
+    async with open_connection(redis_url, redis_timeout) as redis:
+        budgets, cache = Budgets(redis, default_budget, caps), RedisCache(redis, ttl, memory)
+        with suppress(UnavailableError):  # they are read as soon as Redis is there
+            if default_budget is not None or caps():
+                await budgets.refuse_eviction()
+            await budgets.refresh()
+        async with in_background(budgets.refresh_forever(), cache.renew_locks_forever()):
+            yield Storage(cache, budgets, redis.address)

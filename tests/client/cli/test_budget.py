@@ -20,7 +20,7 @@ def test_set_spend_and_show(redis_server):
     with CasiServer(*flags) as server, casi.Client(server.address, run="exp") as client:
         assert budget(server, "show", "exp").output == "exp: no budget\n"
         assert budget(server, "set", "exp", "1000").output == (
-            "exp: 1,000 of 1,000 calls left (0 spent, 0 reserved)\n"
+            "exp: 1,000 of 1,000 calls left (0 spent)\n"
         )
         calls = client.assign(workload.group(0)).evaluator_calls
         assert calls > 0
@@ -49,8 +49,8 @@ def test_add_list_and_delete(redis_server):
         budget(server, "set", "a", "7")
         budget(server, "add", "b", "2.5e5")
         assert budget(server, "list").output == (
-            "a: 7 of 7 calls left (0 spent, 0 reserved)\n"
-            "b: 1,250,000 of 1,250,000 calls left (0 spent, 0 reserved)\n"
+            "a: 7 of 7 calls left (0 spent)\n"
+            "b: 1,250,000 of 1,250,000 calls left (0 spent)\n"
         )
         assert budget(server, "delete", "b").output == "b: no budget\n"
         assert "b had no budget to delete" in budget(server, "delete", "b").output

@@ -72,7 +72,7 @@ def test_calls_equal_the_distinct_pools(top_k, backend, fusion):
 
 
 def test_two_replicas_evaluate_no_pool_twice_and_keep_to_a_budget(bench, redis_server):
-    groups = [workload.group(seed, (3, 4, 10)) for seed in range(8)]
+    groups = [replace(workload.group(seed, (3, 4, 10)), query=f"q{seed % 6}") for seed in range(8)]
     pools = distinct_pools(groups)
     flags = ["--redis-url", redis_server.url, "--redis-timeout", 10, "--batch-size", 16]
     with (

@@ -50,15 +50,21 @@ def test_a_streams_groups_get_the_evaluator_one_after_another(bench):
 
 def test_groups_that_go_together_share_calls_and_fail_apart(bench):
     """Under the query "error", a pool that starts with "a" fails."""
-    groups = [scored("error", *keys) for keys in ("xy", "xya", "xz", "yw")]
     with bench.server("Scripted") as server, casi.Client(server.address) as client:
-        for number in range(200):  # until the server has seen that the evaluator is quick
-            before = server.metric("casi_stage_seconds_count", stage="total")
-            list(client.stream([scored(f"{number} {each}", "a") for each in range(4)]))
-            if server.metric("casi_stage_seconds_count", stage="total") < before + 4:
+        for attempt in range(200):  # groups go together once the evaluator has been quick
+            groups = [scored("error", *keys) for keys in ("xy", "xya", "xz", "yw")]
+            for group in groups:
+                group.context = {"attempt": str(attempt)}
+            client.assign(scored(f"quick {attempt}", "a"))
+            asked, before = (
+                len(bench.asked),
+                server.metric("casi_stage_seconds_count", stage="total"),
+            )
+            first, failed, third, fourth = client.stream(groups, return_exceptions=True)
+            passes = server.metric("casi_stage_seconds_count", stage="total") - before
+            if passes == 2:  # all four, and then the three that did not fail
                 break
-        asked = len(bench.asked)
-        first, failed, third, fourth = client.stream(groups, return_exceptions=True)
+    assert passes == 2
     assert isinstance(failed, casi.EvaluatorError)
     assert [each.evaluator_calls for each in (first, third, fourth)] == [3, 2, 2]
     assert [each.rollouts[0].value for each in (first, third, fourth)] == [4, 4, 4]
@@ -170,7 +176,7 @@ def test_streams_that_fill_one_evaluator_take_no_room_from_another(bench):
 
 def test_a_wait_of_a_day_is_reported_and_holds_nothing(bench):
     with bench.server("Scripted") as server, casi.Client(server.address, timeout=2) as client:
-        with pytest.raises(casi.UnavailableError, match=r"Scripted has asked to wait.* s more"):
+        with pytest.raises(casi.UnavailableError, match=r"Scripted turns calls away.* s more"):
             client.assign(scored("later 86400", "aa"))
         assert server.metric("casi_evaluator_calls_total") == 0
     assert len(bench.asked) == 1

@@ -13,13 +13,14 @@ from casi_server.store.cache import Keys, Page
 from casi_server.store.storage import open_storage
 
 
-def replica(url, *, default_budget=None, timeout=2.0, ttl=600):
+def replica(url, *, default_budget=None, timeout=2.0, ttl=600, caps=dict):
     return open_storage(
         redis_url=url,
         redis_timeout=timeout,
         ttl=ttl,
         cache_bytes=2**26,
         default_budget=default_budget,
+        caps=caps,
     )
 
 
@@ -68,8 +69,8 @@ async def until_redis_is(up):
 
 
 async def spend(storage, run, calls):
-    async with storage.budgets.reservation(run) as reservation:
-        await reservation.charge(calls)
+    async with storage.budgets.paying(run, calls) as bill:
+        bill.made = calls
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -66,20 +67,17 @@ async def test_one_call_takes_several_pages(cache, own):
 async def test_no_ids(cache, own):
     assert await get(cache, IDS[:0], own) == []
     assert len(await cache.put(keys(IDS[:0], own), np.zeros((0, 2)))) == 0
-    assert len((await cache.claim(keys(IDS[:0], own)))[1]) == 0
-    await cache.release(keys(IDS[:0], own))
 
 
-async def test_a_lone_replica_claims_every_miss(cache, own):
-    await put(cache, [B], [[2]], own)
-    for _ in range(2):
-        rows, mine = await cache.claim(keys(IDS, own))
-        assert (rows.found.tolist(), mine.tolist()) == ([False, True, False], [True, False, True])
-    assert await get(cache, IDS, own) == [None, [2], None]
+async def test_a_lone_replica_claims_everything(cache, own):
+    async with cache.claiming(keys(IDS, own)) as first, cache.claiming(keys(IDS, own)) as second:
+        assert first.tolist() == second.tolist() == [True] * 3
 
 
-async def test_entries_expire(url, own):
-    async with replica(url, ttl=0.05) as storage:
+@pytest.mark.parametrize(("of_cache", "of_page"), [(0.05, 600), (600, 0.05)])
+async def test_entries_expire_by_the_lower_ttl(url, own, of_cache, of_page):
+    own = replace(own, ttl=of_page)
+    async with replica(url, ttl=of_cache) as storage:
         await put(storage.cache, [A], [[1]], own)
         await asyncio.sleep(0.1)
         assert await get(storage.cache, [A], own) == [None]
@@ -87,7 +85,6 @@ async def test_entries_expire(url, own):
 
 async def test_more_ids_and_bytes_than_one_command_takes(cache, own):
     ids, numbers = some_ids(9000), np.arange(4500 * 200.0).reshape(4500, 200)
-    assert (await cache.claim(keys(ids, own)))[1].all()
     np.testing.assert_array_equal(await cache.put(keys(ids[::2], own), numbers), numbers)
     rows = await cache.get(keys(ids, own))
     assert rows.found.tolist() == [True, False] * 4500

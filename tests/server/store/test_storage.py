@@ -5,15 +5,13 @@ import pytest
 
 from casi.errors import CasiError
 from casi.results import Budget
-from tests.server.store.harness import replica
+from tests.server.store.harness import replica, spend
 
 
 async def test_without_redis_no_run_is_metered():
     async with replica(None) as storage:
         assert storage.description == "in-process, at most 64 MiB"
-        async with storage.budgets.reservation("run") as reservation:
-            assert await reservation.hold(10**9)
-            await reservation.charge(10**9)
+        await spend(storage, "run", 10**9)
         assert await storage.budgets.budget("run") == Budget("run", None)
 
 
@@ -23,6 +21,17 @@ async def test_budgets_need_redis():
             await storage.budgets.set_total("run", 5)
     with pytest.raises(CasiError, match="--redis-url"):
         async with replica(None, default_budget=0):
+            pass
+
+
+async def test_a_cap_is_never_ignored_for_want_of_redis():
+    caps = {}
+    async with replica(None, caps=lambda: caps) as storage:
+        caps["search"] = 5
+        with pytest.raises(CasiError, match="--redis-url"):
+            await spend(storage, "search/run", 1)
+    with pytest.raises(CasiError, match="--redis-url"):
+        async with replica(None, caps=lambda: caps):
             pass
 
 

@@ -8,7 +8,7 @@ from casi.credit.subsets import Floats, Indexes
 from casi_server.store.cache import stacked
 
 
-class Samples:
+class Repeats:
     """Keeps a call's answers until there are `repeats` of them."""
 
     def __init__(self, repeats: int, *, of_scorer: bool) -> None:

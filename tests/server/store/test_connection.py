@@ -4,7 +4,6 @@ import asyncio
 import signal
 import time
 
-from casi_server.store.redis.keys import shard_names
 from harness.servers import RedisServer
 from tests.server.store.harness import (
     Relay,
@@ -12,7 +11,6 @@ from tests.server.store.harness import (
     get,
     keys,
     metric,
-    page,
     paused,
     put,
     replica,
@@ -21,7 +19,6 @@ from tests.server.store.harness import (
 )
 
 KEY, OTHER = some_ids(2)
-NAME, _ = shard_names(page(), 0)
 
 
 def timeouts():
@@ -44,20 +41,20 @@ async def test_it_starts_without_redis_and_finds_it_later(redis_server):
         redis_server.start()
         await until_redis_is(up=True)
         assert await get(storage.cache, [KEY]) == [[1]]
-        assert redis_server.client.exists(NAME)
+        assert redis_server.client.keys("*:pool:*")
 
 
 async def test_it_outlives_a_killed_redis(redis_server):
     async with replica(redis_server.url) as storage:
-        await storage.cache.claim(keys(KEY[None]))
-        redis_server.stop(signal.SIGKILL)
-        assert (await storage.cache.claim(keys(KEY[None])))[1].all()
-        assert await put(storage.cache, [KEY], [[1]]) == [[1]]
-        assert (await storage.cache.claim(keys(KEY[None])))[0].found.all()
+        async with storage.cache.claiming(keys([KEY])):
+            redis_server.stop(signal.SIGKILL)
+        async with storage.cache.claiming(keys([KEY])) as is_ours:
+            assert is_ours.all()
+        assert await put(storage.cache, [KEY], [[1]]) == await get(storage.cache, [KEY]) == [[1]]
         redis_server.start()
         await until_redis_is(up=True)
         await put(storage.cache, [OTHER], [[2]])
-        assert redis_server.client.hexists(NAME, OTHER.tobytes())
+        assert redis_server.client.keys("*:pool:*")
 
 
 async def test_a_hung_redis_costs_one_time_out(redis_server):

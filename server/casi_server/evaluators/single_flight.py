@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -30,21 +30,14 @@ class SingleFlight:
             await flight.wait()
 
     @contextmanager
-    def holding(self, ids: Ids) -> Iterator[Callable[[Ids], None]]:
-        """For ids that are free. It yields a function that frees some of them early."""
-        changed = asyncio.Event()
-        held = dict.fromkeys(ids[:, 0].tolist(), changed)
+    def holding(self, ids: Ids) -> Iterator[None]:
+        """For ids that are free."""
+        over = asyncio.Event()
+        held = dict.fromkeys(ids[:, 0].tolist(), over)
         self._flights.update(held)
-
-        def let_go(some: Ids) -> None:
-            for half in set(some[:, 0].tolist()):
-                del held[half], self._flights[half]
-            changed.set()
-            changed.clear()
-
         try:
-            yield let_go
+            yield
         finally:
             for half in held:
                 del self._flights[half]
-            changed.set()
+            over.set()

@@ -93,8 +93,8 @@ def _primary(
 def _parse(scheme: str, netloc: str, path: str, query: str) -> dict[str, Any]:
     if query and "decode_responses" in dict(parse_qsl(query, strict_parsing=True)):
         raise ValueError("entries are not text")
-    # `Link` keeps the time itself. The retry is for a connection that died while it was idle, and
-    # is safe because every command that we send is idempotent.
+    # `RedisConnection` keeps the time itself. The retry is for a connection that died while it was
+    # idle, and is safe because every command that we send is idempotent.
     defaults = {"socket_timeout": None, "socket_connect_timeout": None, "retry": _retry(1)}
     return defaults | dict(parse_url(f"{scheme}://{netloc}{path}?{query}"))
 

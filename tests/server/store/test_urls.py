@@ -14,12 +14,13 @@ from structlog.testing import capture_logs
 
 from casi.errors import InvalidInputError, UnavailableError
 from casi.results import Budget
-from casi_server.store.redis.keys import RECORDS, SHARDS, shard_names
+from casi_server.store.budgets import RECORDS
 from harness.servers import RedisServer, free_port, wait_until
 from tests.server.store import topologies
 from tests.server.store.harness import (
     eventually,
     get,
+    keys,
     metric,
     page,
     paused,
@@ -32,17 +33,20 @@ from tests.server.store.harness import (
 
 PASSWORD = "s3cret/@:#?%, word"
 QUOTED = quote(PASSWORD, safe="")
-IDS, ROWS, PAGE = some_ids(256), [[number] for number in range(256)], page(shared=True)
+IDS, ROWS, PAGES = some_ids(4), [[0], [1], [2], [3]], [page(str(number)) for number in range(16)]
 
 
 async def fill(storage):
-    await put(storage.cache, IDS, ROWS, PAGE)
+    for each in PAGES:
+        async with storage.cache.claiming(keys(IDS, each)):
+            await put(storage.cache, IDS, ROWS, each)
     await storage.budgets.set_total("{a}run", 10)
     await spend(storage, "{a}run", 3)
 
 
 async def assert_filled(storage):
-    assert await get(storage.cache, IDS, PAGE) == ROWS
+    for each in PAGES:
+        assert await get(storage.cache, IDS, each) == ROWS
     assert await storage.budgets.budget("{a}run") == Budget("{a}run", 10, 3)
 
 
@@ -154,7 +158,7 @@ async def test_a_plain_url_works_on_any_node_of_a_cluster(primaries):
     with topologies.cluster(primaries) as nodes:
         for node in nodes:
             await assert_shared(f"{node.url}/0")
-            assert sum(each.client.dbsize() for each in nodes) > SHARDS
+            assert sum(each.client.dbsize() for each in nodes) > len(PAGES)
             for each in nodes:
                 each.client.flushall()
         await assert_refused(f"{nodes[0].url}/2", "is a cluster.*no database")
@@ -243,9 +247,8 @@ async def test_a_cluster_spreads_the_cache_and_may_move_it(scheme):
     with topologies.cluster(primaries=2) as (source, target):
         async with replica(f"{scheme}://127.0.0.1:{source.port}") as storage:
             await fill(storage)
-            assert min(source.client.dbsize(), target.client.dbsize()) > SHARDS / 4
+            assert min(source.client.dbsize(), target.client.dbsize()) > 2
             names = source.client.keys()
-            assert set(names) & {shard_names(PAGE, shard)[0] for shard in range(SHARDS)}
             for slot in {key_slot(name) for name in names}:
                 target.command("SETSLOT", slot, "IMPORTING", source.command("MYID"))
                 source.command("SETSLOT", slot, "MIGRATING", target.command("MYID"))

@@ -1,1 +1,0 @@
-"""Calls to a user's evaluator or scorer: cached, made once, batched and paid for."""
