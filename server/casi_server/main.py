@@ -46,6 +46,7 @@ async def serve(settings: Settings) -> None:
                 ttl=settings.cache_ttl,
                 cache_bytes=settings.cache_bytes,
                 default_budget=settings.budget,
+                caps=teams.caps,
             )
         )
         offload = Offload()

@@ -7,9 +7,12 @@ another and not all at the last moment, and a small group passes a huge one with
 
 from __future__ import annotations
 
+import asyncio
 import heapq
 import itertools
 from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from casi_server.evaluators.calls import Errand
 
@@ -49,3 +52,25 @@ class FairQueue:
     def _push(self, end: float, errand: Errand) -> None:
         self._waiting[errand.stream] += 1
         heapq.heappush(self._heap, (end, next(self._arrivals), errand))
+
+
+class Lookahead:
+    """Lets a stream's groups in by turns, while those that are in have fewer than `limit` calls."""
+
+    def __init__(self, limit: int) -> None:
+        self._free = limit
+        self._freed = asyncio.Event()
+        self._line = asyncio.Lock()
+
+    @asynccontextmanager
+    async def admitting(self, calls: int) -> AsyncIterator[None]:
+        async with self._line:
+            while self._free <= 0:
+                self._freed.clear()
+                await self._freed.wait()
+            self._free -= calls
+        try:
+            yield
+        finally:
+            self._free += calls
+            self._freed.set()

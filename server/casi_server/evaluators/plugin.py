@@ -22,11 +22,11 @@ from casi.credit.subsets import Floats, Indexes
 from casi.errors import CasiError
 from casi.plugins.runners.base import EvaluatorInfo, Runner
 from casi_server import metrics
-from casi_server.allowance import Allowance
 from casi_server.batches import Batch, GroupErrors
 from casi_server.evaluators.base import ServedEvaluator
 from casi_server.evaluators.batcher import Batcher
 from casi_server.evaluators.calls import CallSet
+from casi_server.evaluators.fair_queue import Lookahead
 from casi_server.evaluators.repeats import Repeats
 from casi_server.evaluators.single_flight import SingleFlight
 from casi_server.offload import Offload, detached, in_background
@@ -56,7 +56,7 @@ class PlugInEvaluator(ServedEvaluator):
         self._repeats = repeats
         self._batcher = Batcher(name, runner, batch_size)
         self._flights = SingleFlight()
-        self._lookaheads = weakref.WeakValueDictionary[object, Allowance]()
+        self._lookaheads = weakref.WeakValueDictionary[object, Lookahead]()
         self._filling = set[asyncio.Task[Batch]]()
 
     @asynccontextmanager
@@ -110,8 +110,8 @@ class PlugInEvaluator(ServedEvaluator):
         """A stream pays for only enough to keep the evaluator fed, however long its backlog is."""
         share = self._batcher.batch_size * max(_BATCHES_PER_GROUP, self._runner.slots)
         stream = batch.requests[0].stream
-        ahead = self._lookaheads.setdefault(stream, Allowance(_GROUPS_AHEAD * share))
-        return ahead.holding(min(calls, share))
+        ahead = self._lookaheads.setdefault(stream, Lookahead(_GROUPS_AHEAD * share))
+        return ahead.admitting(min(calls, share))
 
     async def _read(self, calls: CallSet, rows: Rows, places: Indexes) -> None:
         rows.merge(places, await self._storage.cache_for(calls.batch.info).get(calls.keys[places]))

@@ -33,7 +33,8 @@ def processes(tmp_path_factory):
             redis.url,
             "--batch-size",
             BATCH,
-            env={"CASI_DEFAULT_EVALUATOR": "plain"},
+            "--default-evaluator",
+            "plain",
         ) as server,
     ):
         yield bench, server

@@ -31,6 +31,7 @@ def server():
         CasiServer(
             *(f"--evaluator={name}={PLUGINS}:{each}" for name, each in EVALUATORS.items()),
             *(f"--scorer={name}={PLUGINS}:WorthScorer" for name in SCORERS),
+            "--default-evaluator=remote",
             f"--evaluator=remote={remote.spec}",
             f"--evaluator=remote_table={remote_table.spec}",
             *("--per-evaluator", json.dumps(own), "--redis-url", redis.url, "--batch-size", 16),

@@ -109,7 +109,9 @@ def test_a_named_evaluator_that_hangs_holds_up_no_other(bench):
     specs = [f"--evaluator={name}={PLUGINS}:Scripted" for name in own]
     with (
         ThreadPoolExecutor(1) as threads,
-        CasiServer(*specs, "--per-evaluator", json.dumps(own)) as server,
+        CasiServer(
+            *specs, "--default-evaluator", "slow", "--per-evaluator", json.dumps(own)
+        ) as server,
         casi.Client(server.address) as client,
     ):
         backlog = [scored("wait gate", "a", str(number)) for number in range(1500)]
@@ -156,7 +158,7 @@ def flat():
 
 
 def test_streams_that_fill_one_evaluator_take_no_room_from_another(bench):
-    flags = ["--max-groups-in-flight", 8, "--evaluator", "builtin"]
+    flags = ["--max-groups-in-flight", 8]
     with (
         ThreadPoolExecutor(10) as threads,
         bench.server("Scripted", *flags) as server,
