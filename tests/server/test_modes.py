@@ -42,6 +42,7 @@ def plugins(tmp_path_factory):
     path = tmp_path_factory.mktemp("plugins") / "mine.py"
     path.write_text(PLUGINS)
     flags = [f"--{'scorer' if n == 'Scorer' else 'evaluator'}={n}={path}:{n}" for n in NAMES]
+    flags.append("--default-evaluator=builtin")
     with CasiServer(*flags) as server:
         yield server
 
@@ -115,3 +116,19 @@ def test_narrow_values_widen_the_tolerance_and_the_async_client_has_pools(server
     result, (pool,) = asyncio.run(ask())
     assert result.tolerance == 2**-23
     assert (pool.keys, pool.gains.tolist()) == (["b", "a"], [0.25, 0.5])
+
+
+def test_an_evaluator_with_no_version_is_asked_for_the_pools_that_are_shown():
+    def halves(pools):
+        return [dict.fromkeys(pool.keys, 0.5) for pool in pools]
+
+    group = casi.Group([casi.Rollout([casi.Action("", ["a", "b"], [1, 2])], 0.0)])
+    with casi.Client.local(evaluator=halves) as client:
+        (pool,) = client.pools(group)
+        assert (list(pool.keys), list(pool.gains), client.evaluator_calls) == (
+            ["b", "a"],
+            [0.5, 0.5],
+            1,
+        )
+        with pytest.raises(casi.BudgetError, match="give halves a `version`"):
+            list(client.stream([group], cached_only=True))

@@ -49,8 +49,7 @@ def test_add_list_and_delete(redis_server):
         budget(server, "set", "a", "7")
         budget(server, "add", "b", "2.5e5")
         assert budget(server, "list").output == (
-            "a: 7 of 7 calls left (0 spent)\n"
-            "b: 1,250,000 of 1,250,000 calls left (0 spent)\n"
+            "a: 7 of 7 calls left (0 spent)\nb: 1,250,000 of 1,250,000 calls left (0 spent)\n"
         )
         assert budget(server, "delete", "b").output == "b: no budget\n"
         assert "b had no budget to delete" in budget(server, "delete", "b").output
