@@ -164,11 +164,15 @@ def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
 
 
 def _sendable(action: Action) -> Action:
-    texts = [] if action.texts is None else list(action.texts)
-    if all(_mended(text) == text for text in (action.key, *texts) if isinstance(text, str)):
-        return action
-    mended = None if action.texts is None else list(map(_mended, texts))
-    return dataclasses.replace(action, key=_mended(action.key), texts=mended)
+    texts = () if action.texts is None else action.texts
+    try:
+        for text in (action.key, *texts):
+            if isinstance(text, str) and not text.isascii():
+                text.encode()
+    except UnicodeEncodeError:
+        mended = None if action.texts is None else list(map(_mended, texts))
+        return dataclasses.replace(action, key=_mended(action.key), texts=mended)
+    return action
 
 
 def _mended(cell: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import struct
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -85,12 +86,15 @@ def checked_mask(mask: Any) -> NDArray[np.bool_]:
             mask = bytearray(mask)
     array = _array(mask.float() if _is_tensor(mask) else mask, "mask")  # NumPy has no bfloat16
     kept: NDArray[np.bool_] = array == 1
-    if not (kept | (array == 0)).all():
+    if np.count_nonzero(kept) != np.count_nonzero(array):
         raise InvalidInputError("a mask holds only 0 and 1")
     return kept
 
 
 def checked_integers(values: Any, name: str) -> NDArray[np.int64]:
+    if type(values) is list and values and type(values[0]) is int:  # struct is faster than NumPy
+        with contextlib.suppress(struct.error):
+            return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
     array = _array(values, name)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise InvalidInputError(

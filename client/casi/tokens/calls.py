@@ -29,6 +29,7 @@ _TRIES = 64
 _CALL_END = re.compile(
     r"""\}(?!\s*,\s*["'])|\)(?:\]|[,\s]*\w+\()|</(?:function|invoke|(?:\w+:)?tool_call)>"""
 )
+_NEEDS_ESCAPE = re.compile(r"""[^ -~]|["'\\]""")
 _NUMBER = re.compile(r"\d+(?:\.\d*)?(?:[eE][-+]?\d+)?", re.ASCII)
 _OPENING_TAG = re.compile(r"[<\[](?!arg_key)[\w|]+[>\]]\s*\Z")  # GLM's holds an argument's name
 _CLOSING_TAG = re.compile(r"\s*(?:[<\[][/|]|\Z)")  # a loop may stop generating before it
@@ -53,7 +54,7 @@ def locate(text: str, calls: Sequence[ToolCall]) -> list[Place | None]:
 
     Calls are placed from the last one back, since drafts come before the call that they draft.
     """
-    turn = _TurnText(text)
+    turn = _TurnText(text, len(calls))
     places: list[Place | None] = []
     limit, misses = len(text), 0
     for call in reversed(calls):
@@ -80,9 +81,12 @@ def locate_queries(text: str, queries: Sequence[str], call: Place | None) -> lis
 class _TurnText:
     """A turn's text, with what each of its calls needs to know about it worked out once."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, calls: int) -> None:
         self.text = text
-        self._blocks = [m.span(2) for m in _CALL_BLOCK.finditer(text) if _well_formed(m[2])]
+        blocks = list(_CALL_BLOCK.finditer(text))
+        self._blocks = [
+            b.span(2) for b in blocks if len(blocks) == calls == 1 or _well_formed(b[2])
+        ]
         self._mentions: dict[str, bool] = {}
 
     def mentions(self, name: str) -> bool:
@@ -235,7 +239,7 @@ def _spellings(leaf: Any) -> Iterator[str]:
     yield text
     if leaf is None or isinstance(leaf, bool):
         yield json.dumps(leaf)
-    elif isinstance(leaf, str):
+    elif isinstance(leaf, str) and _NEEDS_ESCAPE.search(text):
         for escaped in json.dumps(text, ensure_ascii=False)[1:-1], json.dumps(text)[1:-1]:
             yield escaped
             yield json.dumps(escaped, ensure_ascii=False)[1:-1]  # arguments encoded as a string

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 from bisect import bisect_left
@@ -171,9 +170,9 @@ class CompletionReader:
             excess_actions=len(written) - len(kept),
             turns=[numbers[each.turn] for each in kept] if answered or searches else None,
             snapshot=[
-                dataclasses.replace(each.found, key=each.text, turn=numbers[each.turn])
-                for each in kept
-                if each.found
+                Action(text, a.keys, a.rank_scores, a.values, a.texts, a.payloads, numbers[turn])
+                for text, turn, _, a in kept
+                if a
             ],
             failed_calls=sum(call.failed for call in searches),
             truncated_calls=sum(call.truncated for call in searches),

@@ -56,39 +56,50 @@ class Decoder:
                 f"a {type(tokenizer).__name__} cannot decode token ids; pass the policy's tokenizer"
             )
         self._tokenizer = tokenizer
-        self._bytes = _TokenBytes(backend) if hasattr(backend, "id_to_token") else None
+        self._spellings = _Spellings(backend) if hasattr(backend, "id_to_token") else None
         self._stop_ids = {*stop_ids, getattr(tokenizer, "eos_token_id", None)}
 
     def text(self, ids: Ids) -> str:
-        if self._bytes is None:
+        if self._spellings is None:
             return str(self._tokenizer.decode(ids[ids >= 0].tolist()))
-        return _text(map(self._bytes.__getitem__, ids.tolist()))
+        return _text(self._spellings.of(ids)[1])
 
     def placed(self, ids: Ids) -> Decoded:
-        if self._bytes is None:
+        if self._spellings is None:
             raise InvalidInputError(
                 f"a {type(self._tokenizer).__name__} cannot say where its tokens lie; "
                 "use a fast tokenizer, or a tokenizers.Tokenizer"
             )
-        tokens = ids.tolist()
-        pieces, length = list(map(self._bytes.__getitem__, tokens)), len(tokens)
-        while length and tokens[length - 1] in self._stop_ids:
+        length = len(ids)
+        while length and ids[length - 1] in self._stop_ids:
             length -= 1
-        pieces, ending = pieces[:length], _text(pieces[length:])
-        text = _text(pieces)
-        lengths = map(len, pieces) if text.isascii() else _characters_completed(pieces)
+        pieces, spelt = self._spellings.of(ids[:length])
+        text, ending = _text(spelt), self.text(ids[length:]) if length < len(ids) else ""
+        lengths = map(len, pieces) if spelt.isascii() else _characters_completed(pieces)
         return Decoded(text, ending, list(itertools.accumulate(lengths)))
 
 
-class _TokenBytes(dict[int, bytes]):
-    """Each token's UTF-8, learnt when it is first met. An id that is no token has none."""
+class _Spellings:
+    """Each token's UTF-8, learnt when it is first met. An id that is no token has none.
+
+    A byte is kept as a Latin-1 character, because strings are joined much faster than bytes.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self._table = np.full(max(tokenizer.get_vocab().values()) + 3, None)
+        self._table[[0, -1]] = ""  # for the ids below and above the vocabulary
 
-    def __missing__(self, token: int) -> bytes:
-        name = self._tokenizer.id_to_token(token) if 0 <= token < 2**32 else None
-        return self.setdefault(token, self._spelt(token, name) if name else b"")
+    def of(self, ids: Ids) -> tuple[list[str], str]:
+        """Each token's bytes, and all of them."""
+        pieces = self._table.take(ids + 1, mode="clip").tolist()
+        try:
+            return pieces, "".join(pieces)
+        except TypeError:
+            for token in {int(n) for n, piece in zip(ids, pieces, strict=True) if piece is None}:
+                name = self._tokenizer.id_to_token(token)
+                self._table[token + 1] = self._spelt(token, name).decode("latin-1") if name else ""
+            return self.of(ids)
 
     def _spelt(self, token: int, name: str) -> bytes:
         # A text's first token may lose its leading space, so it is read as the second.
@@ -100,18 +111,17 @@ class _TokenBytes(dict[int, bytes]):
         return name.translate(_AS_LATIN_1).encode("latin-1", errors="replace")
 
 
-def _text(pieces: Iterable[bytes]) -> str:
-    return b"".join(pieces).decode(errors="replace")
+def _text(spelt: str) -> str:
+    return spelt if spelt.isascii() else spelt.encode("latin-1").decode(errors="replace")
 
 
-def _characters_completed(pieces: list[bytes]) -> list[int]:
+def _characters_completed(pieces: list[str]) -> list[int]:
     """For each token. One that the next continues completes none."""
-    lengths = list(map(len, pieces))
-    pending: list[bytes] = []
+    lengths, pending = list(map(len, pieces)), ""
     for index in [index for index, piece in enumerate(pieces) if not piece.isascii()]:
-        pending.append(pieces[index])
-        if index + 1 < len(pieces) and b"\x80" <= pieces[index + 1] < b"\xc0":
+        pending += pieces[index]
+        if index + 1 < len(pieces) and "\x80" <= pieces[index + 1] < "\xc0":
             lengths[index] = 0
         else:
-            lengths[index], pending = len(_text(pending)), []
+            lengths[index], pending = len(_text(pending)), ""
     return lengths

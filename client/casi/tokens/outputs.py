@@ -28,7 +28,7 @@ _MARKUP = re.compile(
       | \|(?:start|channel|message_tool)\|>[^<]{0,100} | \|tool_response>[^<]{0,100}
       | \|"\|>\}?(?=<) | [|\uff5c][^<>]{1,40}> | \w{1,40}\|> | tool_output\ [^<>]{0,100}>
       | /?(?:tool_(?:response|result|output)|information|observation|result|think)>
-      | (?:/?s|pad|bos|eos|end_of_turn)>
+      | /?(?:assistant|user|system|s)> | (?:pad|bos|eos|end_of_turn)>
     )""",
     re.VERBOSE,
 )
@@ -85,7 +85,7 @@ def found_in(
 def call_in(written: str) -> str:
     """What a turn asked of its tools: its calls in JSON, its values in tags, or its last line."""
     text = without_reasoning(written)
-    text = text if outputs_in(text) else written  # some agents search inside their reasoning
+    text = text if text == written or outputs_in(text) else written  # it searched while reasoning
     asked = list(_json_calls(text)) or list(
         filter(None, map(str.strip, _TAGGED_VALUE.findall(text)))
     )
@@ -116,11 +116,12 @@ def _json_calls(text: str) -> Iterator[str]:
         if not (opening := _OBJECT.search(text, end)):
             return
         end = opening.end()
-        with contextlib.suppress(ValueError, RecursionError):
+        try:
             call, end = _JSON.raw_decode(text, opening.start())
-            given = (call[name] for name in ("arguments", "parameters", "args") if name in call)
-            arguments = next(given, call)
-            yield str(as_written("" if arguments is call else call.get("name", ""), arguments, 0))
+        except (ValueError, RecursionError):
+            continue
+        arguments = call.get("arguments", call.get("parameters", call.get("args", call)))
+        yield str(as_written("" if arguments is call else call.get("name", ""), arguments, 0))
 
 
 def _several(shown: str | Sequence[str]) -> Sequence[str]:

@@ -36,8 +36,8 @@ def _in_reading_order(actions: Sequence[Action]) -> list[Action]:
     first_read = dict.fromkeys(itertools.chain.from_iterable(keys))
     score = dict(zip(first_read, itertools.count(-1.0, -1.0))).__getitem__
     return [
-        dataclasses.replace(action, rank_scores=list(map(score, each)))
-        for action, each in zip(actions, keys, strict=True)
+        Action(a.key, each, list(map(score, each)), a.values, a.texts, a.payloads, a.turn)
+        for a, each in zip(actions, keys, strict=True)
     ]
 
 

@@ -8,11 +8,12 @@ import re
 from casi.tokens.finders import Finder, Span, checked_spans, merged
 
 _NAME = "(?:seed:)?think(?:ing)?|reasoning"
-_OPENER = rf"<(?:{_NAME})>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>"
-_CLOSER = rf"</(?:{_NAME})>|\[/THINK\]|<channel\|>"
-_HARMONY_CLOSER = r"<\|end\|>|<\|start\|>"  # these end any message, so alone they say nothing
-_MARK = re.compile(rf"(?P<opener>{_OPENER})|(?P<closer>{_CLOSER})|{_HARMONY_CLOSER}")
-_LEFT_OPEN = re.compile(rf"(?:{_OPENER})\s*\Z")
+# The marks' first character stands apart, which makes them quick to search for.
+_OPENER = rf"(?:{_NAME})>|THINK\]|\|channel>thought|\|channel\|>analysis<\|message\|>"
+_CLOSER = rf"/(?:{_NAME})>|/THINK\]|channel\|>"
+_HARMONY_CLOSER = r"\|end\|>|\|start\|>"  # these end any message, so alone they say nothing
+_MARK = re.compile(rf"[<\[](?:(?P<opener>{_OPENER})|(?P<closer>{_CLOSER})|{_HARMONY_CLOSER})")
+_LEFT_OPEN = re.compile(rf"[<\[](?:{_OPENER})\s*\Z")
 
 _SYNTAX = re.compile(r"""<[^<>]*>|\[[/A-Z_]+\]|"[^"\n]*"|'[^'\n]*'|true|false|null""")
 _WORD = re.compile(r"[^\W\d]")

@@ -11,14 +11,20 @@ from numpy.typing import NDArray
 from casi.results import Result, RolloutResult
 
 
-def units_of_advantage(advantages: Sequence[Sequence[float]]) -> list[float]:
-    """For each group, what standardising would have divided its advantages by.
+class Units:
+    """What standardising would have divided each group's advantages by."""
 
-    A group with equal rewards has no unit of its own, and takes the mean of the step's.
-    """
-    spreads = [float(np.std(each, ddof=1)) if len(set(each)) > 1 else 0.0 for each in advantages]
-    mean = sum(spreads) / max(len(spreads), 1)
-    return [spread or mean for spread in spreads]
+    def __init__(self) -> None:
+        self._usual = 1.0  # until rewards differ; most are of about this size
+
+    def of(self, advantages: Sequence[Sequence[float]]) -> list[float]:
+        """A group with equal rewards has no unit, and takes the mean of the last step with any."""
+        spreads = [
+            float(np.std(each, ddof=1)) if len(set(each)) > 1 else 0.0 for each in advantages
+        ]
+        if any(spreads):
+            self._usual = sum(spreads) / len(spreads)
+        return [spread or self._usual for spread in spreads]
 
 
 def scaled(result: Result, trusts: Sequence[NDArray[np.float64]], unit: float) -> Result:

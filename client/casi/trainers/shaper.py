@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from casi.client import Client
 from casi.errors import CasiError, InvalidInputError
-from casi.groups import Action, Group
+from casi.groups import Action, Group, Rollout
 from casi.labels import Labels, labelled
 from casi.options import Options
-from casi.results import Result, RolloutResult, ServerInfo
+from casi.results import EvaluatorKind, Result, RolloutResult, ServerInfo
 from casi.retrieval import sendable
 from casi.tokens import Completion, CompletionReader, Finder
 from casi.tokens.outputs import Splitter
@@ -31,7 +31,7 @@ from casi.trainers.budget import BudgetWait
 from casi.trainers.episodes import Episode, TokenBatch, labelled_outputs, scored
 from casi.trainers.guard import Guard
 from casi.trainers.record import CreditedAction, Record
-from casi.trainers.scale import scaled, units_of_advantage
+from casi.trainers.scale import Units, scaled
 from casi.trainers.statistics import credit_statistics, token_statistics
 from casi.trainers.trust import Trust, with_trainer_defaults
 
@@ -90,6 +90,7 @@ class Shaper:
         self._reader: CompletionReader | None = None
         self._guard = Guard(patience)
         self._trust = Trust(trust, patience)
+        self._units = Units()
         self._with_defaults: dict[Options, Options] = {}
         self._calls_reported = client.evaluator_calls
         self._rewards_are_values = False
@@ -230,8 +231,7 @@ class Shaper:
             replies = [error] * len(groups)
         # Recorded first, so that a group that fails can be looked at.
         offsets = self.record.add_groups(groups) if self.record else []
-        groups = list(map(self._without_unrelated_rewards, groups))
-        replies = replies or self._budget.ask(self.client.stream, groups)
+        replies = replies or self._budget.ask(self.client.stream, list(map(self._sent, groups)))
         for group, reply in zip(groups, replies, strict=True):
             if isinstance(reply, CasiError) and not isinstance(reply, self._fall_back_on):
                 raise _naming(group, reply)
@@ -253,7 +253,7 @@ class Shaper:
             for group in groups
         ]
         advantages = list(map(_plain_advantages, groups))
-        units = [1.0] * len(groups) if standardised else units_of_advantage(advantages)
+        units = [1.0] * len(groups) if standardised else self._units.of(advantages)
         every = np.concatenate([[], *itertools.chain.from_iterable(trusts)])
         return [
             result and scaled(result, *factors)
@@ -278,7 +278,7 @@ class Shaper:
         group = dataclasses.replace(group, options=self._in_force(group.options))
         if self.find and not has_turns(group):
             return group
-        kind = self._server.evaluators.get(group.options.evaluator or "", self._server).kind
+        kind = self._kind(group)
         if are_scores and kind != "builtin":
             raise InvalidInputError(
                 f"`scores` need the built-in evaluator, but the server would use its {kind}"
@@ -291,12 +291,30 @@ class Shaper:
             )
         return as_read(group, kind != "evaluator", keep_scores=self.find is not None)
 
-    def _without_unrelated_rewards(self, group: Group) -> Group:
-        """An agent is rewarded for its answer, so a reward that is not v(all) is no mismatch."""
-        if self._rewards_are_values or (self.find and not has_turns(group)):
+    def _sent(self, group: Group) -> Group:
+        """An agent's group, less what only the record needs.
+
+        Its reward is for its answer, so one that is not v(all) is no mismatch. Its texts are long,
+        and the built-in evaluator does not read them.
+        """
+        if self.find and not has_turns(group):
             return group
-        rollouts = [dataclasses.replace(rollout, reward=None) for rollout in group.rollouts]
+        is_builtin = self._kind(group) == "builtin"
+        rollouts = [
+            Rollout(
+                [Action(a.key, a.keys, a.rank_scores, a.values, turn=a.turn) for a in each.actions]
+                if is_builtin
+                else each.actions,
+                each.advantage,
+                context=each.context,
+                reward=each.reward if self._rewards_are_values else None,
+            )
+            for each in group.rollouts
+        ]
         return dataclasses.replace(group, rollouts=rollouts)
+
+    def _kind(self, group: Group) -> EvaluatorKind | None:
+        return self._server.evaluators.get(group.options.evaluator or "", self._server).kind
 
     def _new_calls(self) -> int:
         """Since the last step. The client counts those for `values` too, which are often all."""

@@ -151,6 +151,17 @@ def test_a_trainer_that_does_not_standardise_gets_shifts_in_its_own_unit(client)
     np.testing.assert_allclose(advantages(1)[1::3, 0], 0.2 * np.array([3, 4 / 3, 1]))
 
 
+def test_a_step_of_equal_rewards_takes_the_unit_of_the_last_step_that_had_one(client):
+    credit = shaper(client)
+
+    def shift(*plain):
+        groups = [casi.Group([casi.Rollout([GOOD, BAD], each) for each in plain])]
+        shaped = credit.shape(groups, [BOTH] * 3, standardised=False)
+        return shaped.rollouts[1].advantages[0]
+
+    assert [shift(0, 0, 0), shift(3, 0, -3), shift(0, 0, 0)] == pytest.approx([0.2, 0.6, 0.6])
+
+
 @pytest.mark.parametrize("source", ["retriever", "tool", "own wording", "by hand"])
 def test_half_a_surrogate_pair_stops_nothing(client, tmp_path, source):
     half, tokenizer, calls = "the best tents \ud83d", bytewise(), casi.ToolCalls()
