@@ -17,7 +17,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from casi.errors import InvalidInputError
-from casi.spelling import fold, letters, readings
+from casi.spelling import between_letters, fold, letters, readings
 
 Answers = str | Iterable[Any] | Mapping[str, Any]
 
@@ -37,6 +37,7 @@ _SUFFIX = re.compile(
     r"|.*(?:[\u0561-\u0587\u0900-\u0dff\u10d0-\u10ff\u1820-\u18af]{4}|[\u1200-\u137f]{3}) .+"
 )
 
+_NEIGHBOURS = 80  # enough bytes or characters for the two words beside an answer
 _PARTS_OF_A_CALL = re.compile(r"""["<>\[\](){}:=\n]|(?<!\w)'|'(?!\w)""")
 _BEFORE_AN_ECHO = frozenset(["for", "match", "matched", "matches", "matching", "q", "query"])
 
@@ -77,7 +78,7 @@ def is_evidence(answer: str) -> bool:
 
 
 class Text:
-    """A text to look for answers in. Most hold none, and are never split into words."""
+    """A text to look for answers in. It is split into words only where its letters spell one."""
 
     def __init__(self, text: str) -> None:
         self._folded = fold(text)
@@ -101,9 +102,11 @@ class Text:
 
     def _mentions(self, answer: str) -> list[_Mention]:
         needed, spellings = _spellings(answer)
-        if not all(map(self._letters.__contains__, needed)):
+        if not (spellings and all(map(self._letters.__contains__, needed))):
             return []
-        for words in self._readings:
+        longest, reach = needed[0], sum(map(len, needed)) + _NEIGHBOURS
+        start, end = self._letters.find(longest) - reach, self._letters.rfind(longest) + reach
+        for words in readings(between_letters(self._folded, start, end)):
             for spelling in spellings:
                 # An article at the end is none: "Vitamin A".
                 keeps_articles = spelling.rpartition(" ")[2] in _ARTICLES
@@ -111,10 +114,6 @@ class Text:
                 if mentions := list(_find(spelling, f" {' '.join(kept)} ")):
                     return mentions
         return []
-
-    @functools.cached_property
-    def _readings(self) -> tuple[list[str], list[str]]:
-        return readings(self._folded)
 
 
 class _Mention(NamedTuple):
@@ -142,8 +141,8 @@ def _find(spelling: str, text: str) -> Iterator[_Mention]:
     start = 0
     while (start := text.find(spelling, start + 1)) > 0:
         end = start + len(spelling)
-        *before, prefix = text[max(start - 80, 0) : start].rsplit(" ", 3)
-        suffix, *after = text[end : end + 80].split(" ", 3)
+        *before, prefix = text[max(start - _NEIGHBOURS, 0) : start].rsplit(" ", 3)
+        suffix, *after = text[end : end + _NEIGHBOURS].split(" ", 3)
         if _PREFIX.fullmatch(prefix) and (not suffix or _SUFFIX.fullmatch(f"{spelling} {suffix}")):
             yield _Mention(tuple(filter(None, before[:-3:-1])), tuple(filter(None, after[:2])))
 
@@ -152,13 +151,13 @@ def _find(spelling: str, text: str) -> Iterator[_Mention]:
 def _spellings(answer: str) -> tuple[list[bytes], list[str]]:
     """The letters that a text needs if it is to hold an answer, and the ways to spell that."""
     folded = _DEFINITE.sub("", fold(answer))
-    needed = [letters(word) for word in re.findall(r"\w+", folded) if word not in _ARTICLES]
+    needed = [word for word in map(letters, folded.split()) if word.decode() not in _ARTICLES]
     spellings = [
         " ".join(words if words[-1] in _ARTICLES else _without_articles(words))
         for words in readings(folded)
         if words
     ]
-    return sorted(needed, key=len, reverse=True), list(dict.fromkeys(spellings))
+    return sorted(needed, key=len, reverse=True) or [b""], list(dict.fromkeys(spellings))
 
 
 def _without_articles(words: list[str]) -> list[str]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import itertools
 import math
 from collections import defaultdict
@@ -54,9 +52,9 @@ def labelled(actions: Sequence[Action], labels: Labels) -> list[Action]:
     """
     values_of = _by_text if isinstance(labels, HoldsAnswer) else _by_key
     copies = []
-    for action, values in zip(actions, values_of(actions, labels), strict=True):
+    for a, values in zip(actions, values_of(actions, labels), strict=True):
         values.flags.writeable = False
-        copies.append(dataclasses.replace(action, values=values))
+        copies.append(Action(a.key, a.keys, a.rank_scores, values, a.texts, a.payloads, a.turn))
     return copies
 
 
@@ -103,18 +101,21 @@ def _pay(
 ) -> dict[_Passage, float]:
     """Passages that tie for an entry share it, so the order of a turn's actions does not count."""
     pay: dict[_Passage, float] = defaultdict(float)
-    read = functools.cache(Text)
     searches.sort(key=lambda search: search[0].turn or 0)
     for _, searched in itertools.groupby(searches, lambda search: search[0].turn or 0):
-        turn, remaining = list(searched), []
+        if not unpaid:
+            break
+        remaining = []
+        found = [
+            (rank, passage, Text(passage[1]), str(action.key))
+            for action, passages in searched
+            for rank, passage in zip(_ranks(action), passages, strict=False)
+        ]
         for aliases in unpaid:
             best, holders = -math.inf, []
-            for action, passages in turn:
-                for rank, passage in zip(_ranks(action), passages, strict=False):
-                    if rank >= best and any(
-                        read(passage[1]).holds(alias, str(action.key)) for alias in aliases
-                    ):
-                        best, holders = rank, [*holders, passage] if rank == best else [passage]
+            for rank, passage, text, query in found:
+                if rank >= best and any(text.holds(alias, query) for alias in aliases):
+                    best, holders = rank, [*holders, passage] if rank == best else [passage]
             for passage in holders:
                 pay[passage] += 1 / len(holders)
             if not holders:

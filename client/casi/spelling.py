@@ -13,6 +13,8 @@ import re
 import string
 import unicodedata
 
+import numpy as np
+
 # Thai, Lao, Tibetan, Burmese, Khmer, the Tai scripts, Balinese, Japanese, Chinese, Yi, Javanese
 _UNSPACED = (
     "\u0e00-\u109f\u1780-\u17ff\u1950-\u19df\u1a20-\u1aaf\u1b00-\u1b7f\u3005-\u312f"
@@ -54,6 +56,7 @@ _AFTER_UNSPACED = re.compile(rf"(?<=[{_UNSPACED}])(?=[-a-z])")
 
 _MARKS = (string.punctuation + _SOFT_BREAK).encode()
 _SPACES = string.whitespace.encode()
+_IS_LETTER = bytes(byte not in _MARKS + _SPACES for byte in range(256))
 _MARKS_TO_SPACES = bytes.maketrans(_MARKS, b" " * len(_MARKS))
 
 
@@ -95,6 +98,14 @@ def fold(text: str) -> str:
 def letters(folded: str) -> bytes:
     """With no spaces or punctuation. A text's letters hold those of any word that it holds."""
     return folded.encode().translate(None, _MARKS + _SPACES)
+
+
+def between_letters(folded: str, start: int, end: int) -> str:
+    """The part of a text from which `letters(folded)[start:end]` came."""
+    encoded = folded.encode()
+    places = np.frombuffer(encoded.translate(_IS_LETTER), bool).nonzero()[0]
+    first, last = places[start] if start > 0 else 0, places[end] if end < len(places) else None
+    return encoded[first:last].decode(errors="ignore")
 
 
 def readings(folded: str) -> tuple[list[str], list[str]]:
@@ -142,6 +153,8 @@ _FOLDED = _Folded({ord(each): form for form, given in _ASCII_FORMS.items() for e
 
 
 def _fold_run(run: re.Match[str]) -> str:
+    if len(run[0]) == 1:
+        return _FOLDED[ord(run[0])]
     folded = unicodedata.normalize("NFC", run[0]).translate(_FOLDED)
     first, caret, rest = folded.partition("^")
     return first + caret + rest.replace("^", "")  # a raised 12 is ^12, and not ^1^2

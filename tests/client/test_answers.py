@@ -156,7 +156,8 @@ def test_any_answer_is_found_in_a_sentence_that_quotes_it():
     rng = random.Random(0)
     for _ in range(3000):
         answer = "".join(rng.choices(pieces, k=rng.randint(1, 6)))
-        assert holds_answer(f"They said {answer} twice.", answer) == bool(normalize(answer)), answer
+        text = f"{'They said ' * rng.randrange(30)}{answer}{' twice. Слово' * rng.randrange(30)}"
+        assert holds_answer(text, answer) == bool(normalize(answer)), text
 
 
 @pytest.mark.parametrize(
