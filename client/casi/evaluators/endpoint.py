@@ -141,42 +141,41 @@ class Endpoint:
             ) as response:
                 content = _content(response)
         except requests.RequestException as error:
-            cause = getattr(error.args[0] if error.args else None, "reason", error)
-            words = f"no reply from the endpoint: {self.quote(str(cause))}"
-            if isinstance(cause, ConnectTimeoutError | ProxyError):  # which covers a refusal too
-                raise self._while_away(words) from None
-            is_lasting = (
-                isinstance(error, requests.exceptions.SSLError) and not self._largest_served
-            )
-            raise (CasiError if is_lasting else TryAgain)(words) from None
-        status = response.status_code
-        if status == 200:
-            self._largest_served = max(self._largest_served, len(request))
-            self._away_since = math.inf
-            return content
+            raise self._no_reply(error) from None
+        if response.status_code != 200:
+            raise self._refusal(response, content.decode(errors="replace"), body, begun)
+        self._largest_served = max(self._largest_served, len(request))
+        self._away_since = math.inf
+        return content
 
-        text, wait = content.decode(errors="replace"), _retry_after(response.headers)
+    def _no_reply(self, error: requests.RequestException) -> Exception:
+        cause = getattr(error.args[0] if error.args else None, "reason", error)
+        words = f"no reply from the endpoint: {self.quote(str(cause))}"
+        if isinstance(cause, ConnectTimeoutError | ProxyError):  # also when it is refused
+            return self._while_away(words)
+        if isinstance(error, requests.exceptions.SSLError) and not self._largest_served:
+            return CasiError(words)
+        return TryAgain(words)
+
+    def _refusal(
+        self, response: requests.Response, text: str, body: Mapping[str, Any], begun: float
+    ) -> Exception:
+        status, wait = response.status_code, _retry_after(response.headers)
+        if status in (401, 403):  # such a reply may quote part of the key
+            text = "it refused the key" if self._key else "name its key's variable in `api_key_env`"
+        elif response.is_redirect:
+            text = "redirects are not followed; give the final URL"
         words = f"the endpoint answered {status}: {self.quote(text)}"
         if status == 429 or (status in (503, 529) and wait):
-            raise self._rate_limit(request, text, words, wait)
+            return self._rate_limit(msgspec.json.encode(body), text, words, wait)
         if status in (502, 503, 529):
             # A proxy may have passed on what was sent before the endpoint was seen to be away.
             was_passed_on = status == 502 and begun < self._away_since
             away = self._while_away(words)
-            raise TryAgain(words) if was_passed_on else away
-        if status == 408 or status >= 500:
-            raise TryAgain(words)
+            return TryAgain(words) if was_passed_on else away
         if status in (400, 422) and self._adapt(body, text):
-            raise TryLater(0, words)
-        if status in (401, 403):  # such a reply may quote part of the key
-            words = (
-                "it refused the key" if self._key else "name its key's variable in `api_key_env`"
-            )
-        elif response.is_redirect:
-            words = "redirects are not followed; give the final URL"
-        else:
-            raise CasiError(words)
-        raise CasiError(f"the endpoint answered {status}: {words}")
+            return TryLater(0, words)
+        return TryAgain(words) if status == 408 or status >= 500 else CasiError(words)
 
     def _rate_limit(self, request: bytes, text: str, words: str, wait: float | None) -> Exception:
         """Vendors also answer 429 to an empty account, and to a request over a minute's tokens."""

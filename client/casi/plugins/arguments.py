@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,52 +38,57 @@ def _lazy(build: Callable[[Any], Any]) -> Any:
     return _Lazy(build)
 
 
-def _objects(column: Sequence[Any] | None) -> NDArray[np.object_] | None:
-    return None if column is None else np.fromiter(column, object, len(column))
-
-
-def _listed(column: NDArray[np.object_] | None, rows: NDArray[np.intp]) -> list[Any] | None:
-    return None if column is None else column.take(rows).tolist()
-
-
 def _fields(instance: Any) -> tuple[Any, ...]:
     return tuple(getattr(instance, field.name) for field in dataclasses.fields(instance))
 
 
 class _Columns:
-    """What the pools of one table share."""
+    """The columns of all of a table's pools, end to end. Each pool takes its own span of them."""
 
     def __init__(self, calls: PoolCalls) -> None:
         self.calls = calls
         self.table = calls.candidates
 
-    keys = _lazy(lambda self: _objects(self.table.keys()))
-    texts = _lazy(lambda self: _objects(self.table.texts))
-    payloads = _lazy(lambda self: _objects(self.table.payloads))
+    def _gathered(self, column: Any) -> Any:
+        if isinstance(column, list | tuple):
+            column = np.fromiter(column, object, len(column))
+        # `take` would first widen the rows into a second array, whose fresh pages cost as much.
+        return None if column is None else column[self.calls.rows]
+
+    keys = _lazy(lambda self: self._gathered(self.table.keys()))
+    texts = _lazy(lambda self: self._gathered(self.table.texts))
+    payloads = _lazy(lambda self: self._gathered(self.table.payloads))
+    values = _lazy(lambda self: self._gathered(self.table.values))
+    rank_scores = _lazy(lambda self: np.require(self.calls.row_scores(), requirements="OW"))
+
+
+class _Span:
+    """A pool's part of one of the `_Columns`, cut out when it is first read."""
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, pool: Any, _: type | None = None) -> Any:
+        if pool is None:
+            return self
+        columns, start, end = pool._place
+        if (part := getattr(columns, self._name)) is not None:
+            part = part[start:end]
+            part = part.tolist() if part.dtype.hasobject else part
+        pool.__dict__[self._name] = part
+        return part
 
 
 class LazyPool(Pool):
-    _columns: _Columns
-    _rows: NDArray[np.intp]
-    _start: int
+    _place: tuple[_Columns, int, int]
 
-    query = _lazy(lambda self: self._columns.table.query)
-    context = _lazy(lambda self: dict(self._columns.table.context))
-    keys = _lazy(lambda self: _listed(self._columns.keys, self._rows))
-    texts = _lazy(lambda self: _listed(self._columns.texts, self._rows))
-    payloads = _lazy(lambda self: _listed(self._columns.payloads, self._rows))
-
-    @_lazy
-    def rank_scores(self) -> Any:
-        calls = self._columns.calls
-        if calls.fused:
-            return calls.rank_scores[self._start : self._start + len(self._rows)].copy()
-        return calls.rank_scores.take(self._rows)
-
-    @_lazy
-    def values(self) -> Any:
-        values = self._columns.table.values
-        return None if values is None else values.take(self._rows)
+    query = _lazy(lambda self: self._place[0].table.query)
+    context = _lazy(lambda self: dict(self._place[0].table.context))
+    keys: Any = _Span()
+    rank_scores: Any = _Span()
+    values: Any = _Span()
+    texts: Any = _Span()
+    payloads: Any = _Span()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pool that is sent to another process does not take the whole table along."""
@@ -114,18 +119,18 @@ class LazyTable(PoolTable):
 
 
 def pools_of(calls: PoolCalls) -> list[LazyPool]:
-    columns, rows = _Columns(calls), calls.rows.astype(np.intp)
-    pools = []
-    for start, end in itertools.pairwise(itertools.accumulate(calls.sizes.tolist(), initial=0)):
+    columns, pools = _Columns(calls), []
+    for start, end in itertools.pairwise([0, *calls.sizes.cumsum().tolist()]):
         pool = LazyPool.__new__(LazyPool)
-        pool.__dict__.update(_columns=columns, _rows=rows[start:end], _start=start)
+        pool.__dict__["_place"] = columns, start, end
         pools.append(pool)
     return pools
 
 
 def leading_keys(pool: LazyPool, count: int | None) -> list[str]:
     """In pool order, whatever a plug-in has done to the list that it was given."""
-    keys: list[str] = pool._columns.keys.take(pool._rows[:count]).tolist()
+    columns, start, end = pool._place
+    keys: list[str] = columns.keys[start:end][:count].tolist()
     return keys
 
 

@@ -12,7 +12,6 @@ import json
 import numbers
 import operator
 import re
-import threading
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -23,6 +22,7 @@ from casi.errors import CasiError
 from casi.plugins.calls import SCORE_COLUMNS
 from casi.plugins.redaction import explain, quote, secrets_in, without_secrets
 from casi.plugins.sources import Sources
+from casi.retrieval import background_loop
 from casi.v1 import evaluator_pb2 as pb
 
 Kind = Literal["evaluator", "scorer"]
@@ -249,17 +249,5 @@ def _awaited(result: Any, loop: asyncio.AbstractEventLoop | None = None) -> Any:
         except (SystemExit, KeyboardInterrupt) as error:  # these would stop the loop
             raise CasiError(explain(error)) from error
 
-    if loop is None or not loop.is_running():
-        with _loop_lock:
-            loop = _loop()
+    loop = loop if loop and loop.is_running() else background_loop()
     return asyncio.run_coroutine_threadsafe(wait(result), loop).result()
-
-
-_loop_lock = threading.Lock()
-
-
-@functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop

@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import json
 
 import numpy as np
@@ -7,6 +9,7 @@ import casi
 from casi.evaluators import TryLater
 from casi.evaluators.judge import JudgeEvaluator
 from harness.endpoints import MockEndpoint, chat, judge
+from harness.servers import wait_until
 
 
 def pool(texts=("a guest",), query="Who came?", **context):
@@ -119,3 +122,51 @@ def test_it_sees_all_that_an_agent_read():
         result = client.assign(group)
     assert result.rollouts[0].credits.tolist() == [0, 0, 1]
     assert result.evaluator_calls == len(mock.seen) == 3
+
+
+@pytest.fixture(scope="module")
+def unreliable():
+    """A client of a judge that gives the replies listed for a query, and then answers."""
+    faults = {}
+
+    def answer(body):
+        return next(faults.get(body["messages"][1]["content"].split('"')[1], iter([])), judge(body))
+
+    with (
+        MockEndpoint(answer) as mock,
+        casi.Client.local(evaluator=f"judge:{mock.url}", backend="pr_rerun") as client,
+    ):
+        yield client, mock, faults
+
+
+def lone_pool(query, text="a guest"):
+    return casi.Group([casi.Rollout([casi.Action("", ["d"], [1], texts=[text])], 0)], query=query)
+
+
+def test_every_request_that_may_have_been_served_is_a_call(unreliable):
+    client, mock, faults = unreliable
+    mock.seen.clear()
+    faults["cut off"] = iter([chat('{"sco', "length"), (429, {}), (504, {})])
+    result = client.assign(lone_pool("cut off"))
+    assert (result.rollouts[0].value, result.evaluator_calls, len(mock.seen)) == (1, 3, 4)
+
+    faults["broken"] = itertools.repeat((500, {"error": "out of memory"}))
+    with pytest.raises(casi.EvaluatorError, match="out of memory"):
+        client.assign(lone_pool("broken"))
+    assert len(mock.seen) == 4 + 3
+
+
+def test_an_oversized_group_holds_up_no_other(unreliable):
+    client, mock, faults = unreliable
+    client.assign(lone_pool("before"))
+    mock.seen.clear()
+    faults["waits"] = itertools.repeat((429, {}, {"Retry-After": 500}))
+    faults["hopeless"] = itertools.repeat((429, {"error": "too many"}, {"Retry-After": 86400}))
+    with pytest.raises(casi.EvaluatorError, match=r"429.*too many"):
+        client.assign(lone_pool("hopeless"))
+    groups = [lone_pool("first"), lone_pool("waits", "word " * 1000)]
+    with contextlib.closing(client.stream(groups)) as results:
+        next(results)
+        wait_until(lambda: len(mock.seen) == 3)
+        assert [client.values(lone_pool(f"after {n}"))[0] for n in range(3)] == [1] * 3
+    assert len(mock.seen) == 6

@@ -148,7 +148,7 @@ class RemoteRunner(Runner):
     def _batch_fault(self, error: grpc.aio.AioRpcError, timeout: float) -> CasiError:
         code, details = error.code(), error.details() or ""
         if code is grpc.StatusCode.DEADLINE_EXCEEDED:
-            return timed_out(timeout)
+            return timed_out(timeout, crowded=self._batches > 1)
         if code is grpc.StatusCode.UNIMPLEMENTED and self.declaration.accepts_packed:
             self.declaration.accepts_packed = False  # another replica has taken over
             return UnavailableError("the evaluator was replaced by one that has no RunPacked")

@@ -79,6 +79,8 @@ class Scripted:
 
     def evaluate(self, pools):
         self.record(pools)
+        if any(pool.query == "hang" for pool in pools):
+            time.sleep(600)
         self.act(*pools[0].query.partition(" ")[::2])
         return [_FAILURES.get(pool.query, 1.0) for pool in pools]
 
@@ -97,6 +99,9 @@ class Scripted:
                 time.sleep(0.005)
         elif verb == "crash":
             os._exit(7)
+        elif verb == "die" and not (self.folder / "died").exists():
+            (self.folder / "died").touch()
+            os._exit(9)
         elif verb == "raise":
             raise RuntimeError(word or "the index is corrupt")
         elif verb == "refuse":
@@ -127,6 +132,19 @@ class InTraining(Scripted):
     @property
     def version(self):
         return (self.folder / "version").read_text()
+
+
+class Restless:
+    batches = reads = 0
+
+    @property
+    def version(self):
+        self.reads += 1
+        return f"{self.batches} batches, {self.reads} read since"
+
+    def evaluate(self, pools):
+        self.batches, self.reads = self.batches + 1, 0
+        return [1.0] * len(pools)
 
 
 def _check(seconds=0.01):

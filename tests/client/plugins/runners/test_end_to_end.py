@@ -9,6 +9,7 @@ import pytest
 import casi
 from harness.servers import wait_until
 from tests.client.plugins.runners.harness import PLUGINS, Served, batches
+from tests.client.plugins.runners.plugins import Restless
 
 
 def group(query, actions=2):
@@ -83,3 +84,35 @@ def test_a_served_plugins_new_version_is_used_by_the_very_next_group(tmp_path):
             first, again = client.assign(group("q")), client.assign(group("q"))
             assert (first.evaluator_calls, again.evaluator_calls) == (3, 0)
             assert first.evaluator.startswith(f"InTraining@{step}+")
+
+
+def scripted(folder, **flags):
+    settings = {"folder": str(folder)}
+    return casi.Client.local(
+        evaluator=f"{PLUGINS}:Scripted", evaluator_settings=settings, backend="pr_rerun", **flags
+    )
+
+
+def test_one_death_of_a_worker_fails_no_group(tmp_path):
+    with scripted(tmp_path, batch_size=3) as client:  # a group to a batch
+        results = client.stream(map(group, ["a", "die", "b"]))
+        assert [each.rollouts[0].value for each in results] == [1] * 3
+    assert [batch["query"] for batch in batches(tmp_path)].count("die") == 2
+
+
+def test_a_group_that_hangs_has_the_whole_time_out_once_and_fails_alone(tmp_path):
+    queries = ["a", "b", "hang", "c", "d"]
+    with scripted(tmp_path, evaluator_timeout=2) as client:
+        client.assign(group("first"))  # so that groups are known to be quick, and go together
+        results = list(client.stream(map(group, queries), return_exceptions=True))
+    assert [isinstance(each, casi.Result) for each in results] == [q != "hang" for q in queries]
+    assert "timed out after 2 s" in str(results[2])
+    assert [batch["query"] for batch in batches(tmp_path)].count("hang") <= 2
+
+
+def test_a_version_that_moves_with_every_call_is_refused_before_the_time_out():
+    with (
+        casi.Client.local(evaluator=Restless(), backend="pr_rerun") as client,
+        pytest.raises(casi.EvaluatorError, match="changes its version during every batch"),
+    ):
+        client.assign(group("q"))

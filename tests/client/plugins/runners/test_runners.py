@@ -113,3 +113,13 @@ async def test_children_that_a_plugin_forks_behave_as_in_a_script(place):
     async with running(place, "Forking") as runner:
         for _ in range(10):
             assert await totals(runner, "a", "b") == [1, 1]
+
+
+async def test_a_version_is_read_once_for_a_batch_and_must_not_move_with_each(place):
+    async with running(place, "Restless") as runner:
+        for _ in range(4):
+            with pytest.raises(UnavailableError, match="was replaced"):
+                await ask(runner, "q")
+        with pytest.raises(BatchFailure, match="changes its version during every batch"):
+            await ask(runner, "q")
+        assert runner.declaration.version == "5 batches, 1 read since"
