@@ -6,7 +6,9 @@ of a table is built when it is first read.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -18,24 +20,8 @@ from casi.plugins.calls import CandidateTable, PoolCalls
 from casi.pools import Candidate, Pool, PoolTable
 
 
-class _Lazy:
-    """`functools.cached_property` without the lock that it has before Python 3.12."""
-
-    def __init__(self, build: Callable[[Any], Any]) -> None:
-        self._build = build
-
-    def __set_name__(self, _: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, instance: Any, _: type | None = None) -> Any:
-        if instance is None:
-            return self
-        value = instance.__dict__[self._name] = self._build(instance)
-        return value
-
-
 def _lazy(build: Callable[[Any], Any]) -> Any:
-    return _Lazy(build)
+    return functools.cached_property(build)
 
 
 def _fields(instance: Any) -> tuple[Any, ...]:
@@ -103,13 +89,9 @@ class LazyTable(PoolTable):
     keys = _lazy(lambda self: self._calls.candidates.keys())
     texts = _lazy(lambda self: self._calls.candidates.texts)
     payloads = _lazy(lambda self: self._calls.candidates.payloads)
+    values = _lazy(lambda self: copy.copy(self._calls.candidates.values))
     rows = _lazy(lambda self: _padded(self._calls, self._calls.rows, -1, np.intp))
     rank_scores = _lazy(lambda self: _padded(self._calls, self._calls.row_scores(), -np.inf, float))
-
-    @_lazy
-    def values(self) -> Any:
-        values = self._calls.candidates.values
-        return None if values is None else values.copy()
 
     def __len__(self) -> int:
         return len(self._calls) if "_calls" in vars(self) else len(self.rows)

@@ -19,22 +19,24 @@ import grpc
 import uvloop
 
 from casi import limits
-from casi.plugins import messages, packed
-from casi.plugins.calls import Answers, Calls
 from casi.plugins.host import Frame
 from casi.plugins.runners.base import BatchFailure
 from casi.plugins.runners.link import Link
 from casi.transport.credentials import carries_token, server_credentials
 from casi.v1 import evaluator_pb2 as pb
+from casi.wire.framing import frame
 
 _GRACE_SECONDS = 25
 _MAX_REQUEST_BYTES = 2 * limits.MAX_MESSAGE_BYTES
-_ACCEPTS = pb.Declaration(accepts_packed=True, max_request_bytes=_MAX_REQUEST_BYTES)
+# Both replies have the declaration as their first field.
+_ACCEPTS = pb.IdentifyResponse(
+    declaration=pb.Declaration(accepts_packed=True, max_request_bytes=_MAX_REQUEST_BYTES)
+).SerializeToString()
 _OPTIONS = (("grpc.max_receive_message_length", _MAX_REQUEST_BYTES), ("grpc.so_reuseport", 0))
 
 
 class Gateway:
-    """Each method takes a request's bytes. Messages merge by concatenation, so few are parsed."""
+    """Passes bytes along. Messages merge by concatenation, so none is parsed."""
 
     def __init__(self, link: Link, concurrency: int, token: str | None) -> None:
         self._link = link
@@ -43,53 +45,30 @@ class Gateway:
         self._slots = asyncio.Semaphore(concurrency + 1)
 
     def handler(self) -> grpc.GenericRpcHandler:
-        methods = {
-            "Identify": self._identify,
-            "Evaluate": self._evaluate,
-            "Score": self._score,
-            "RunPacked": self._run_packed,
-        }
-        return grpc.method_handlers_generic_handler(
-            "casi.v1.EvaluatorService", {name: self._rpc(each) for name, each in methods.items()}
-        )
+        methods = {"Identify": self._identify, "RunPacked": self._run_packed}
+        handlers = {name: grpc.unary_unary_rpc_method_handler(m) for name, m in methods.items()}
+        return grpc.method_handlers_generic_handler("casi.v1.EvaluatorService", handlers)
 
-    def _rpc(self, method: Any) -> Any:
-        async def handle(request: bytes, context: Any) -> Any:
-            if self._token and not carries_token(context.invocation_metadata(), self._token):
-                await context.abort(
-                    grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong"
-                )
-            try:
-                return await method(request)
-            except BatchFailure as failure:
-                await context.abort(grpc.StatusCode.UNKNOWN, str(failure).removeprefix("failed: "))
+    async def _identify(self, _: bytes, context: Any) -> bytes:
+        await self._check_token(context)
+        declaration = await self._ask(Frame.IDENTIFY, b"", context)
+        return frame(pb.IdentifyResponse.DECLARATION_FIELD_NUMBER, declaration) + _ACCEPTS
 
-        return grpc.unary_unary_rpc_method_handler(handle)
-
-    async def _identify(self, _: bytes) -> bytes:
-        return pb.IdentifyResponse(declaration=await self._declaration()).SerializeToString()
-
-    async def _run_packed(self, request: bytes) -> bytes:
+    async def _run_packed(self, request: bytes, context: Any) -> bytes:
+        await self._check_token(context)
         async with self._slots:
-            reply, _ = await self._link.request(Frame.RUN, request)
-        return reply + pb.RunPackedResponse(declaration=_ACCEPTS).SerializeToString()
+            return await self._ask(Frame.RUN, request, context) + _ACCEPTS
 
-    async def _evaluate(self, request: bytes) -> bytes:
-        batch = messages.read_calls(pb.EvaluateRequest.FromString(request))
-        return messages.write_values(*await self._run(batch), batch).SerializeToString()
+    async def _check_token(self, context: Any) -> None:
+        if self._token and not carries_token(context.invocation_metadata(), self._token):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
 
-    async def _score(self, request: bytes) -> bytes:
-        batch = messages.read_calls(pb.ScoreRequest.FromString(request))
-        return messages.write_scores(*await self._run(batch)).SerializeToString()
-
-    async def _run(self, batch: list[Calls]) -> tuple[Answers, pb.Declaration]:
-        request = packed.write_calls(batch, (await self._declaration()).version)
-        response = pb.RunPackedResponse.FromString(await self._run_packed(request))
-        return packed.read_answers(response, sum(map(len, batch))), response.declaration
-
-    async def _declaration(self) -> pb.Declaration:
-        reply, _ = await self._link.request(Frame.IDENTIFY, b"")
-        return pb.Declaration.FromString(reply + _ACCEPTS.SerializeToString())
+    async def _ask(self, kind: Frame, body: bytes, context: Any) -> bytes:
+        try:
+            reply, _ = await self._link.request(kind, body)
+        except BatchFailure as failure:
+            await context.abort(grpc.StatusCode.UNKNOWN, str(failure).removeprefix("failed: "))
+        return reply
 
 
 async def serve(descriptor: int, orders: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Calls and answers as the messages of Evaluate and Score, in both directions.
+"""Calls and answers as the messages of Evaluate and Score, for remotes in other languages.
 
 A reply that cannot be read raises a `ValueError`, worded to follow the evaluator's name.
 """
@@ -22,8 +22,6 @@ from casi.plugins.protocols import TryLater
 from casi.plugins.redaction import MAX_MESSAGE_LENGTH
 from casi.v1 import evaluator_pb2 as pb
 from casi.wire.framing import frame
-
-_FAILED = "failed: "
 
 
 def write_calls(batch: Sequence[Calls]) -> bytes:
@@ -57,49 +55,8 @@ def _write_table(table: CandidateTable) -> bytes:
     ).SerializeToString()
 
 
-def read_calls(request: pb.EvaluateRequest | pb.ScoreRequest) -> list[Calls]:
-    if isinstance(request, pb.ScoreRequest):
-        return list(map(_read_table, request.rollouts))
-    return [
-        PoolCalls(
-            _read_table(pools.candidates),
-            np.array(pools.sizes, np.intp),
-            np.array(pools.rows, np.intp),
-            np.array(pools.rank_scores, float),
-            fused=True,
-        )
-        for pools in request.rollouts
-    ]
-
-
-def _read_table(table: pb.Candidates) -> CandidateTable:
-    return CandidateTable(
-        table.query,
-        dict(table.context),
-        "\0".join([*table.keys, ""]).encode(),
-        np.array(table.values, float) if table.values else None,
-        table.texts[:] or None,
-        table.payloads[:] or None,
-    )
-
-
-def write_values(
-    answers: Answers, declaration: pb.Declaration, batch: Sequence[Any]
-) -> pb.EvaluateResponse:
-    response = pb.EvaluateResponse(declaration=declaration)
-    for (total, has_gains, *gains), size in zip(
-        answers.numbers.tolist(), _sizes(batch), strict=True
-    ):
-        if has_gains:
-            response.answers.add(gains=pb.Gains(values=gains[:size]))
-        else:
-            response.answers.add(total=total)
-    _write_exceptions(answers, response.answers)
-    return response
-
-
 def read_values(response: pb.EvaluateResponse, batch: Sequence[Any]) -> Answers:
-    sizes = _sizes(batch)
+    sizes = [size for calls in batch for size in calls.sizes.tolist()]
     errors, deferred, retriable = _read_exceptions(response.answers, len(sizes))
     outcomes: list[float | list[float]] = []
     for row, (answer, size) in enumerate(zip(response.answers, sizes, strict=True)):
@@ -111,17 +68,6 @@ def read_values(response: pb.EvaluateResponse, batch: Sequence[Any]) -> Answers:
         usable = kind == "gains" and row not in errors
         outcomes.append(answer.gains.values[:] if usable else answer.total)
     return Answers(pool_rows(outcomes), errors, deferred, retriable)
-
-
-def write_scores(answers: Answers, declaration: pb.Declaration) -> pb.ScoreResponse:
-    response = pb.ScoreResponse(declaration=declaration)
-    for rank_score, value in answers.numbers.tolist():
-        response.answers.add(
-            rank_score=rank_score if declaration.provides_rank_score else None,
-            value=value if declaration.provides_value else None,
-        )
-    _write_exceptions(answers, response.answers)
-    return response
 
 
 def read_scores(response: pb.ScoreResponse, count: int) -> Answers:
@@ -137,29 +83,9 @@ def read_scores(response: pb.ScoreResponse, count: int) -> Answers:
     return Answers(numbers, errors, deferred, retriable)
 
 
-def write_refusal(refusal: TryLater) -> pb.TryLater:
-    return pb.TryLater(
-        retry_after_seconds=refusal.retry_after, reason=refusal.reason, alone=refusal.alone
-    )
-
-
 def read_refusal(message: pb.TryLater) -> TryLater:
     seconds = message.retry_after_seconds if message.HasField("retry_after_seconds") else None
     return TryLater(seconds, message.reason[:MAX_MESSAGE_LENGTH], message.alone)
-
-
-def _sizes(batch: Sequence[PoolCalls]) -> list[int]:
-    return [size for calls in batch for size in calls.sizes.tolist()]
-
-
-def _write_exceptions(answers: Answers, messages: Sequence[pb.Answer | pb.Score]) -> None:
-    for row, error in answers.errors.items():
-        messages[row].Clear()
-        messages[row].error = error.removeprefix(_FAILED)
-        messages[row].retriable = row in answers.retriable
-    for row, refusal in answers.deferred.items():
-        messages[row].Clear()
-        messages[row].try_later.CopyFrom(write_refusal(refusal))
 
 
 def _read_exceptions(
@@ -170,7 +96,7 @@ def _read_exceptions(
     errors, deferred = {}, {}
     for row, message in enumerate(messages):
         if message.HasField("error"):
-            errors[row] = _FAILED + message.error[: 2 * MAX_MESSAGE_LENGTH]
+            errors[row] = f"failed: {message.error[: 2 * MAX_MESSAGE_LENGTH]}"
         elif message.HasField("try_later"):
             deferred[row] = read_refusal(message.try_later)
     return errors, deferred, frozenset(row for row in errors if messages[row].retriable)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from casi.plugins.calls import Answers, Calls, CandidateTable, PoolCalls
-from casi.plugins.messages import read_refusal, write_refusal
+from casi.plugins.messages import read_refusal
 from casi.v1 import evaluator_pb2 as pb
 
 Item = TypeVar("Item", str, bytes)
@@ -70,7 +70,12 @@ def write_answers(answers: Answers, declaration: pb.Declaration) -> pb.RunPacked
         numbers=_raw(answers.numbers, "<f8"),
         width=answers.numbers.shape[1],
         errors=answers.errors,
-        try_later={row: write_refusal(refusal) for row, refusal in answers.deferred.items()},
+        try_later={
+            row: pb.TryLater(
+                retry_after_seconds=each.retry_after, reason=each.reason, alone=each.alone
+            )
+            for row, each in answers.deferred.items()
+        },
         retriable=answers.retriable,
     )
 

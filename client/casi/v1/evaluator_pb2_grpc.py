@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class EvaluatorServiceStub(object):
-    """A user's evaluator or scorer, which casi-server calls. Implement Identify, and Evaluate or Score.
+    """A user's evaluator or scorer, which casi-server calls. Implement Identify, and one of the
+    other three.
 
     To fail one pool or candidate, set its `error`. Any status but OK fails the batch, which is then
     sent again group by group, with two exceptions. UNAVAILABLE makes the clients wait and resend.
@@ -67,7 +68,8 @@ class EvaluatorServiceStub(object):
 
 
 class EvaluatorServiceServicer(object):
-    """A user's evaluator or scorer, which casi-server calls. Implement Identify, and Evaluate or Score.
+    """A user's evaluator or scorer, which casi-server calls. Implement Identify, and one of the
+    other three.
 
     To fail one pool or candidate, set its `error`. Any status but OK fails the batch, which is then
     sent again group by group, with two exceptions. UNAVAILABLE makes the clients wait and resend.
@@ -102,7 +104,7 @@ class EvaluatorServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RunPacked(self, request, context):
-        """Optional, and called in place of the last two if `accepts_packed` is set. It carries the same
+        """Called in place of the last two if `accepts_packed` is set. It carries the same
         calls and answers as raw arrays, which an array library reads with no loop.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -141,7 +143,8 @@ def add_EvaluatorServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class EvaluatorService(object):
-    """A user's evaluator or scorer, which casi-server calls. Implement Identify, and Evaluate or Score.
+    """A user's evaluator or scorer, which casi-server calls. Implement Identify, and one of the
+    other three.
 
     To fail one pool or candidate, set its `error`. Any status but OK fails the batch, which is then
     sent again group by group, with two exceptions. UNAVAILABLE makes the clients wait and resend.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import dataclasses
+import functools
 import math
 import re
 import time
@@ -32,7 +33,6 @@ _FRESH_SECONDS = 0.05
 _PATIENCE_SECONDS = 0.25
 _RECONNECT_SECONDS = 0.2  # longer than the back-off below, with its jitter
 _DEFAULT_REQUEST_BYTES = 4 * 2**20
-_ENVELOPE_BYTES = 2**12
 _OPTIONS = (
     ("grpc.max_receive_message_length", 2 * limits.MAX_MESSAGE_BYTES),
     ("grpc.enable_retries", 0),  # a call that is made again must be charged again
@@ -114,28 +114,33 @@ class RemoteRunner(Runner):
             await asyncio.sleep(0.1)
 
     async def _send(self, batch: Sequence[Calls], timeout: float) -> Answers:
-        limit = (self.declaration.max_request_bytes or _DEFAULT_REQUEST_BYTES) - _ENVELOPE_BYTES
+        limit = self.declaration.max_request_bytes or _DEFAULT_REQUEST_BYTES
+        method, encode = "Score" if self.info.provides else "Evaluate", messages.write_calls
+        if self.declaration.accepts_packed:
+            method = "RunPacked"
+            encode = functools.partial(packed.write_calls, version=self.declaration.version)
         begun, info, parts = time.monotonic(), self.info, []
         self._batches += 1
         try:
-            for request in split(batch, limit):
-                parts.append(await self._send_request(request, timeout))
+            for calls, request in split(batch, encode, limit):
+                parts.append(await self._send_request(method, calls, request, timeout))
                 if self.info != info:  # the answers are void
                     break
         finally:
             self._batches -= 1
         return dataclasses.replace(join_answers(parts), seconds=time.monotonic() - begun)
 
-    async def _send_request(self, batch: Sequence[Calls], timeout: float) -> Answers:
+    async def _send_request(
+        self, method: str, batch: Sequence[Calls], request: bytes, timeout: float
+    ) -> Answers:
         count, asked = sum(map(len, batch)), self.info
         try:
-            if self.declaration.accepts_packed:
-                request = packed.write_calls(batch, self.declaration.version)
-                return packed.read_answers(await self._call("RunPacked", request, timeout), count)
-            request = messages.write_calls(batch)
-            if self.info.provides:
-                return messages.read_scores(await self._call("Score", request, timeout), count)
-            return messages.read_values(await self._call("Evaluate", request, timeout), batch)
+            response = await self._call(method, request, timeout)
+            if method == "RunPacked":
+                return packed.read_answers(response, count)
+            if method == "Score":
+                return messages.read_scores(response, count)
+            return messages.read_values(response, batch)
         except grpc.aio.AioRpcError as error:
             if refusal := _refusal(error):
                 return turned_away(count, refusal)

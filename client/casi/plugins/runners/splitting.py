@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,96 +10,53 @@ from numpy.typing import NDArray
 
 from casi.plugins.calls import Calls, CandidateTable, PoolCalls
 
-_FIELD_BYTES = 6  # at most, for a tag and a length
-_CANDIDATE_BYTES = 24 + 3 * _FIELD_BYTES  # at most, besides its key, text and payload
-_ROW_BYTES = 12  # an index and a score
+Encoder = Callable[[Sequence[Calls]], bytes]
+
 _OVERSIZE_MARGIN = 1.25
 
 
-def split(batch: Sequence[Calls], limit: int) -> Iterator[list[Calls]]:
-    """The calls in order, in requests of at most `limit` bytes, as evaluator.proto promises."""
-    request: list[Calls] = []
-    used = 0
-    for calls in batch:
-        rough = _rough_bytes(calls)
-        for piece, size in [(calls, rough)] if used + rough <= limit else _pieces(calls, limit):
-            if request and used + size > limit:
-                yield request
-                request, used = [], 0
-            request.append(piece)
-            used += size
-    yield request
+def split(
+    batch: Sequence[Calls], encode: Encoder, limit: float
+) -> Iterator[tuple[Sequence[Calls], bytes]]:
+    """The calls in order, with their requests of at most `limit` bytes, as evaluator.proto says."""
+    request = encode(batch)
+    if len(request) > limit and len(batch) == 1 and isinstance(pools := batch[0], PoolCalls):
+        # A remote must take the longest pool in any case, and sending the others apart from it
+        # would repeat its texts for each of them.
+        longest = int(pools.sizes.argmax())
+        if (least := len(encode([_part(pools, longest, longest + 1)]))) > limit:
+            limit = _OVERSIZE_MARGIN * least
+    if len(request) <= limit or sum(map(len, batch)) == 1:
+        yield batch, request
+        return
+    del request
+    if len(batch) == 1:
+        count = len(batch[0])
+        batch = [_part(batch[0], 0, count // 2), _part(batch[0], count // 2, count)]
+    yield from split(batch[: len(batch) // 2], encode, limit)
+    yield from split(batch[len(batch) // 2 :], encode, limit)
 
 
-def _pieces(calls: Calls, limit: int) -> Iterator[tuple[Calls, int]]:
-    """Halves until each piece fits. Neighbouring pools share most, so few texts go twice."""
-    table = _table(calls)
-    keys = table.packed_keys.split(b"\0")[:-1]
-    weights = _CANDIDATE_BYTES + _lengths(keys) + _lengths(table.payloads or [b""])
-    weights += _lengths([text.encode() for text in table.texts or [""]])
-    if isinstance(calls, PoolCalls):
-        sizes, rows = calls.sizes.astype(np.intp), calls.rows
-    else:
-        sizes, rows = np.ones(len(keys), np.intp), np.arange(len(keys))
-    edges = np.concatenate([[0], sizes.cumsum()])
-    heading = _heading_bytes(table)
-    largest = heading + (np.add.reduceat(weights.take(rows), edges[:-1]) + _ROW_BYTES * sizes).max()
-    # A remote must take the largest pool in any case, and sending the others apart from it would
-    # repeat its texts for each of them.
-    room = limit if largest <= limit else _OVERSIZE_MARGIN * largest
-    ranges = [(0, len(sizes))]
-    while ranges:
-        first, last = ranges.pop()
-        cells = slice(edges[first], edges[last])
-        needed = np.zeros(len(keys), bool)
-        needed[rows[cells]] = True
-        size = heading + weights[needed].sum() + _ROW_BYTES * len(rows[cells]) + 4 * (last - first)
-        if size > room and last - first > 1:
-            middle = (first + last) // 2
-            ranges += [(middle, last), (first, middle)]
-            continue
-        piece: Calls = _subtable(table, keys, needed.nonzero()[0])
-        if isinstance(calls, PoolCalls) and isinstance(piece, CandidateTable):
-            scores = calls.rank_scores[cells if calls.fused else needed]
-            renumbered = (needed.cumsum() - 1).take(rows[cells])
-            piece = PoolCalls(piece, sizes[first:last], renumbered, scores, calls.fused)
-        yield piece, int(size)
+def _part(calls: Calls, first: int, last: int) -> Calls:
+    """Some of the calls, with only the candidates that they need."""
+    if isinstance(calls, CandidateTable):
+        return _subtable(calls, np.arange(first, last))
+    cells = slice(int(calls.sizes[:first].sum()), int(calls.sizes[:last].sum()))
+    needed, rows = np.unique(calls.rows[cells], return_inverse=True)
+    scores = calls.rank_scores[cells] if calls.fused else calls.rank_scores[needed]
+    table = _subtable(calls.candidates, needed)
+    return PoolCalls(table, calls.sizes[first:last], rows, scores, calls.fused)
 
 
-def _subtable(table: CandidateTable, keys: list[bytes], rows: NDArray[np.intp]) -> CandidateTable:
-    chosen = rows.tolist()
-
+def _subtable(table: CandidateTable, rows: NDArray[np.integer]) -> CandidateTable:
     def take(column: Sequence[Any] | None) -> Any:
-        return None if column is None else [column[row] for row in chosen]
+        return None if column is None else [column[row] for row in rows.tolist()]
 
     return CandidateTable(
         table.query,
         table.context,
-        b"\0".join([*take(keys), b""]),
+        b"\0".join([*take(table.packed_keys.split(b"\0")), b""]),
         None if table.values is None else table.values.take(rows),
         take(table.texts),
         take(table.payloads),
     )
-
-
-def _rough_bytes(calls: Calls) -> int:
-    """A loose bound that is quick to find."""
-    table = _table(calls)
-    size = _heading_bytes(table) + len(table.packed_keys) + _CANDIDATE_BYTES * len(table)
-    size += 4 * sum(map(len, table.texts or ())) + sum(map(len, table.payloads or ()))
-    if isinstance(calls, PoolCalls):
-        size += _ROW_BYTES * len(calls.rows) + 4 * len(calls)
-    return size
-
-
-def _heading_bytes(table: CandidateTable) -> int:
-    heading = [table.query, *table.context, *table.context.values()]
-    return sum(len(text.encode()) + 2 * _FIELD_BYTES for text in heading) + 128
-
-
-def _lengths(column: Sequence[bytes]) -> NDArray[np.int64]:
-    return np.fromiter(map(len, column), np.int64, len(column))
-
-
-def _table(calls: Calls) -> CandidateTable:
-    return calls.candidates if isinstance(calls, PoolCalls) else calls

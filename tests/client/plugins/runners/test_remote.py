@@ -19,6 +19,8 @@ from tests.client.plugins.runners.harness import (
     ask,
     batches,
     opened,
+    random_pools,
+    spelled_out,
     totals,
     until,
     waits,
@@ -32,7 +34,7 @@ class Foreign(pb_grpc.EvaluatorServiceServicer):
         self.declaration = pb.Declaration(name="foreign", version="1")
         self.reply = lambda query: [pb.Answer(total=1)]
         self.status = None
-        self.received = []
+        self.received, self.requests = [], []
         self.awake = asyncio.Event()
         self.awake.set()
 
@@ -45,14 +47,20 @@ class Foreign(pb_grpc.EvaluatorServiceServicer):
         self.received.append(request.ByteSize())
         if self.status:
             await context.abort(*self.status)
+        self.requests.append(request)
         queries = [each.candidates.query for each in request.rollouts for _ in each.sizes]
         answers = [answer for query in queries for answer in self.reply(query)]
         return pb.EvaluateResponse(declaration=self.declaration, answers=answers)
+
+    async def Score(self, request, context):
+        keys = [key for each in request.rollouts for key in each.keys]
+        return pb.ScoreResponse(declaration=self.declaration, answers=map(self.reply, keys))
 
 
 @asynccontextmanager
 async def foreign(options=(), **flags):
     server, servicer = grpc.aio.server(options=options), Foreign()
+    servicer.declaration.provides_value = flags.get("kind") == "scorer"
     pb_grpc.add_EvaluatorServiceServicer_to_server(servicer, server)
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
@@ -94,6 +102,37 @@ async def test_bad_replies_are_failures_and_never_zeros():
             await ask(runner, "q")
         servicer.reply = lambda _: [pb.Answer(gains={})]
         assert (await ask(runner, "q")).numbers.tolist() == [[0, 1]]
+
+
+async def test_pools_arrive_with_every_column():
+    random = np.random.default_rng(0)
+    batch = [random_pools(random) for _ in range(20)]
+    async with foreign() as (servicer, runner):
+        await runner.run(batch, runner.info)
+    arrived = []
+    for pools in servicer.requests[0].rollouts:
+        sent = pools.candidates
+        keys = "".join(f"{key}\0" for key in sent.keys).encode()
+        columns = [list(each) or None for each in (sent.values, sent.texts, sent.payloads)]
+        table = CandidateTable(sent.query, dict(sent.context), keys, *columns)
+        arrived.append(PoolCalls(table, pools.sizes, pools.rows, pools.rank_scores, fused=True))
+    assert spelled_out(arrived) == spelled_out(batch)
+
+
+async def test_each_kind_of_score():
+    scores = {
+        "a": pb.Score(value=2),
+        "b": pb.Score(value=0),
+        "c": pb.Score(),
+        "d": pb.Score(error="timed out", retriable=True),
+        "e": pb.Score(try_later={"retry_after_seconds": 3}),
+    }
+    async with foreign(kind="scorer") as (servicer, runner):
+        servicer.reply = scores.get
+        answers = await runner.run([CandidateTable("", {}, b"a\0b\0c\0d\0e\0")], runner.info)
+    assert answers.numbers[:2, 1].tolist() == [2, 0]
+    assert answers.errors == {2: "returned no value", 3: "failed: timed out"}
+    assert (answers.retriable, waits(answers)) == ({3}, {4: 3})
 
 
 async def test_what_each_status_means():

@@ -24,22 +24,6 @@ from tests.client.plugins.runners.plugins import worth
 pytestmark = pytest.mark.parametrize("place", ["worker", "remote"])
 
 
-def protocols(runner, place):
-    """A remote is tried with RunPacked, and then with the messages that any other would get."""
-    yield
-    if place == "remote":
-        adopt = runner._adopt
-
-        def adopt_as_plain(declaration):
-            declaration.accepts_packed = False
-            declaration.max_request_bytes = 8000
-            adopt(declaration)
-
-        runner._adopt = adopt_as_plain
-        adopt_as_plain(runner.declaration)
-        yield
-
-
 @pytest.mark.parametrize("name", ["Gains", "TableGains"])
 async def test_an_evaluator_sees_every_column_and_its_gains_come_back_in_order(place, name):
     random = np.random.default_rng(0)
@@ -47,45 +31,42 @@ async def test_an_evaluator_sees_every_column_and_its_gains_come_back_in_order(p
     rows = np.arange(70_000)[::-1]
     wide = PoolCalls(wide, np.array([70_000]), rows, np.arange(70_000.0), fused=False)
     async with running(place, name) as runner:
-        for _ in protocols(runner, place):
-            for count in [*random.integers(1, 4, 15), 0]:
-                batch = [random_pools(random) for _ in range(count)] or [wide]
-                answers = await runner.run(batch, runner.info)
-                assert (answers.errors, answers.deferred) == ({}, {})
-                for row, pool in zip(answers.numbers.tolist(), spelled_out(batch), strict=True):
-                    gains = [worth(*candidate) for candidate in pool]
-                    padding = [0] * (len(row) - 2 - len(gains))
-                    assert row == [sum(gains), 1, *gains, *padding][: len(row)]
+        for count in [*random.integers(1, 4, 15), 0]:
+            batch = [random_pools(random) for _ in range(count)] or [wide]
+            answers = await runner.run(batch, runner.info)
+            assert (answers.errors, answers.deferred) == ({}, {})
+            for row, pool in zip(answers.numbers.tolist(), spelled_out(batch), strict=True):
+                gains = [worth(*candidate) for candidate in pool]
+                padding = [0] * (len(row) - 2 - len(gains))
+                assert row == [sum(gains), 1, *gains, *padding][: len(row)]
 
 
 async def test_a_scorer_sees_every_column(place):
     random = np.random.default_rng(1)
     async with running(place, "Scores", kind="scorer") as runner:
-        for _ in protocols(runner, place):
-            for _ in range(10):
-                tables = [random_table(random, random.integers(1, 99)) for _ in range(3)]
-                batch = [dataclasses.replace(table, values=None) for table in tables]
-                expected = [[worth(*each), len(each[2])] for (each,) in spelled_out(batch)]
-                assert (await runner.run(batch, runner.info)).numbers.tolist() == expected
+        for _ in range(10):
+            tables = [random_table(random, random.integers(1, 99)) for _ in range(3)]
+            batch = [dataclasses.replace(table, values=None) for table in tables]
+            expected = [[worth(*each), len(each[2])] for (each,) in spelled_out(batch)]
+            assert (await runner.run(batch, runner.info)).numbers.tolist() == expected
 
 
 async def test_try_later_and_failures(place, tmp_path):
     async with running(place, "Scripted", {"folder": str(tmp_path)}) as runner:
-        for _ in protocols(runner, place):
-            answers = await ask(runner, "a", "defer", "b", "stumble")
-            assert answers.numbers[[0, 2], 0].tolist() == [1, 1]
-            assert vars(answers.deferred[1]) == {
-                "retry_after": 0.25,
-                "reason": "busy",
-                "alone": True,
-            }
-            assert (answers.errors, answers.retriable) == ({3: "failed: timed out"}, {3})
-            assert waits(await ask(runner, "refuse", "a")) == {0: None, 1: None}
-            for query, words in [("raise", r"corrupt \(plugins.py, line"), ("exit", "goodbye")]:
-                with pytest.raises(BatchFailure, match=words) as failure:
-                    await ask(runner, query)
-                assert (failure.value.reason, failure.value.crowded) == ("error", False)
-            assert (await ask(runner, "sleep 0.05")).seconds >= 0.04
+        answers = await ask(runner, "a", "defer", "b", "stumble")
+        assert answers.numbers[[0, 2], 0].tolist() == [1, 1]
+        assert vars(answers.deferred[1]) == {
+            "retry_after": 0.25,
+            "reason": "busy",
+            "alone": True,
+        }
+        assert (answers.errors, answers.retriable) == ({3: "failed: timed out"}, {3})
+        assert waits(await ask(runner, "refuse", "a")) == {0: None, 1: None}
+        for query, words in [("raise", r"corrupt \(plugins.py, line"), ("exit", "goodbye")]:
+            with pytest.raises(BatchFailure, match=words) as failure:
+                await ask(runner, query)
+            assert (failure.value.reason, failure.value.crowded) == ("error", False)
+        assert (await ask(runner, "sleep 0.05")).seconds >= 0.04
     assert {(batch["pid"], batch["main_thread"]) for batch in batches(tmp_path)} == {
         (batches(tmp_path)[0]["pid"], True)
     }
