@@ -1,7 +1,7 @@
-"""Times `casi audit`, start-up and private server included, on 1,000 and 10,000 groups.
+"""Times `casi audit`, with its start-up and its private server, on large files.
 
-Each is 8 rollouts of 5 actions of 20 candidates. The targets: 10,000 groups in 25 s and under
-1 GB, with a progress bar, and a time for each group that does not grow.
+A group is 8 rollouts of 5 actions of 20 candidates. A transcript is 5 searches that each return
+2 kB of text, in OpenAI's messages, and a question has 8 transcripts or 1.
 """
 
 from __future__ import annotations
@@ -11,8 +11,10 @@ import contextlib
 import json
 import os
 import pty
+import random
 import resource
 import select
+import string
 import subprocess
 import sys
 import tempfile
@@ -40,6 +42,27 @@ def write_groups(path: Path, count: int) -> None:
             file.write(group_to_json(group) + b"\n")
 
 
+def write_transcripts(path: Path, count: int, per_question: int) -> None:
+    rng = random.Random(0)
+    words = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 9))) for _ in range(9000)]
+    words += ["1987,", "U.S.", "(born", "café", "Zürich", "1914\N{EN DASH}18"] * 5
+    passages = [" ".join(rng.choices(words, k=100)) for _ in range(3000)]
+    with path.open("w") as file:
+        for number in range(count):
+            question, answer = f"Question {number // per_question}?", "Ilse Varn"
+            messages, found = [{"role": "user", "content": question}], rng.randrange(8)
+            for turn in range(5):
+                query = json.dumps({"query": " ".join(rng.choices(words, k=6))})
+                call = {"function": {"name": "search", "arguments": query}}
+                output = "\n".join(rng.choices(passages, k=3)) + f" {answer}." * (turn == found)
+                thought = " ".join(rng.choices(words, k=40))
+                messages.append({"role": "assistant", "content": thought, "tool_calls": [call]})
+                messages.append({"role": "tool", "content": output})
+            reward = rng.random() < (0.8 if found < 5 else 0.1)
+            line = {"question": question, "answers": answer, "reward": reward, "messages": messages}
+            print(json.dumps(line), file=file)
+
+
 def resident_bytes(process: psutil.Process) -> int:
     """Of the command and its server together."""
     with contextlib.suppress(psutil.NoSuchProcess):
@@ -51,7 +74,7 @@ def children_cpu_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def measure(groups: Path, count: int) -> None:
+def measure(groups: Path, label: str, rollouts: int) -> None:
     report, page = groups.with_suffix(".json"), groups.with_suffix(".html")
     command = [Path(sys.executable).with_name("casi"), "audit", groups, "--json", "--html", page]
     screen, terminal = pty.openpty()
@@ -66,23 +89,28 @@ def measure(groups: Path, count: int) -> None:
             if select.select([screen], [], [], 0.1)[0]:
                 shown += os.read(screen, 2**16)
     seconds, cpu_seconds = time.perf_counter() - start, children_cpu_seconds() - cpu_before
-    if process.returncode or json.loads(report.read_text())["groups"] != count:
+    if process.returncode or json.loads(report.read_text())["rollouts"] != rollouts:
         sys.exit(f"the audit failed: {shown[-500:].decode(errors='replace')}")
     print(
-        f"{count:>6,} groups: {seconds:5.1f} s ({1e3 * seconds / count:.1f} ms a group), "
-        f"{cpu_seconds:5.1f} s of CPU, {peak / 1e6:.0f} MB, "
+        f"{label}: {seconds:.1f} s, {cpu_seconds:.1f} s of CPU, {peak / 1e6:.0f} MB, "
         f"progress bar drawn {shown.count(b'Auditing')} times"
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("counts", nargs="*", type=int, default=[1000, 10_000])
-    for count in parser.parse_args().counts:
-        with tempfile.TemporaryDirectory() as folder:
-            groups = Path(folder, "groups.jsonl")
-            write_groups(groups, count)
-            measure(groups, count)
+    parser.add_argument("kind", choices=["groups", "transcripts"])
+    parser.add_argument("count", nargs="?", type=int, default=10_000)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        path, count = Path(folder, "input.jsonl"), arguments.count
+        if arguments.kind == "groups":
+            write_groups(path, count)
+            measure(path, f"{count:,} groups", 8 * count)
+            return
+        for per_question in (8, 1):
+            write_transcripts(path, count, per_question)
+            measure(path, f"{count:,} transcripts, {per_question} per question", count)
 
 
 if __name__ == "__main__":

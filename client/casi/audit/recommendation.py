@@ -169,7 +169,7 @@ def _objection_of_rewards(found: Findings) -> str | None:
 
 def _evidence(method: str, found: Findings) -> Iterator[str]:
     own, shapley, costs = found.signal[method], found.signal["shapley"], found.costs
-    moved = f"It shifts advantages in {own.groups_moved.estimate:.0%} of your groups"
+    moved = f"This shifts advantages in {own.groups_moved.estimate:.0%} of your groups"
     if _lacks_peers(found):
         yield (
             "casi compares a search with those of the question's other rollouts, and this log has "

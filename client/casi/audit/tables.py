@@ -293,6 +293,7 @@ def _waste(report: AuditReport) -> ReportTable:
                 _brief("; ".join(itertools.compress(each.actions, each.wasted)), 240),
             ]
             for each in report.most_wasteful
+            if report.actions_by_turn
         ],
     )
 
