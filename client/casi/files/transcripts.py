@@ -72,19 +72,21 @@ def transcript_groups(values: Iterable[tuple[str, Any]], columns: Columns) -> It
     """The bad lines' errors, and then the groups, in the order of their first lines."""
     if unknown := columns.keys() - FIELDS:
         raise InvalidInputError(f"a log has no {min(unknown)}; its fields are {', '.join(FIELDS)}")
+    if any(not isinstance(names, str) and len(names or ()) > 1 for names in columns.values()):
+        raise InvalidInputError("each field of a log takes one name")
     groups = defaultdict(list)
     for place, value in values:
         try:
             line = _LogLine(value, columns)
-            member = place, line.question, line.rollout()
-            groups[line.group or line.question].append(member)
+            rollout = line.rollout()
+            groups[line.group, line.question].append((place, rollout))
         except InvalidInputError as error:
             yield Found(place, "", error)
         except RecursionError:
             yield Found(place, "", InvalidInputError("it is nested too deeply"))
-    for id, members in groups.items():
-        places, questions, rollouts = zip(*members, strict=True)
-        yield Found(places[0], id, Group(standardised(rollouts), id=id, query=questions[0]), places)
+    for (name, question), members in groups.items():
+        id, (places, rollouts) = name or question, zip(*members, strict=True)
+        yield Found(places[0], id, Group(standardised(rollouts), id=id, query=question), places)
 
 
 def standardised(rollouts: Sequence[Rollout]) -> list[Rollout]:
@@ -109,10 +111,10 @@ class _LogLine:
         if not isinstance(value, dict):
             raise InvalidInputError(f"expected a transcript as a JSON object, not {value!r:.80}")
         self._value, self._columns = value, columns
-        question = self._field("question", required=True)
+        self.group = _label(self._field("group"))
+        question = self._field("question", required=not self.group)
         # A prompt may be a list of messages, of which the last asks.
         self.question = _label(question[-1:] if isinstance(question, list) else question)
-        self.group = "/".join(map(_label, self._cells("group")))
 
     def rollout(self) -> Rollout:
         turns = self._turns()
@@ -121,7 +123,7 @@ class _LogLine:
                 f"it has {len(turns):,} turns; the limit is {limits.MAX_ACTIONS}"
             )
         actions = turn_actions(turns)
-        if self._names("answers"):  # an evaluator or a scorer can do without
+        if self._columns.get("answers", True):  # an evaluator or a scorer can do without
             actions = labelled(actions, HoldsAnswer(_listed(self._field("answers", required=True))))
         return Rollout(actions, reward=self._reward())
 
@@ -141,26 +143,21 @@ class _LogLine:
         raise InvalidInputError(f"the reward must be a finite number, not {reward!r:.80}")
 
     def _field(self, field: str, required: bool = False) -> Any:
-        return next(self._cells(field, required), None)
-
-    def _cells(self, field: str, required: bool = False) -> Iterator[Any]:
         """A name with dots, such as `reward_model.ground_truth`, reaches into objects."""
-        for name in self._names(field) or [field] * required:
-            cell: Any = self._value
-            for key in [name] if name in cell else name.split("."):
-                cell = cell.get(key, ...) if isinstance(cell, dict) else ...
-            if cell not in (None, ...):
-                yield cell
-            elif required or (cell is ... and field in self._columns):
-                wanted = "'messages' or 'text'" if name == "text" else repr(name)
-                raise InvalidInputError(
-                    f"there is no value for {wanted} among the fields {list(self._value)!r:.200}. "
-                    f"If it has another name, give that with --column {field}=NAME"
-                )
-
-    def _names(self, field: str) -> list[str]:
         names = self._columns.get(field, field)
-        return [names] if isinstance(names, str) else list(names or ())
+        name = names if isinstance(names, str) else "".join(names or ())
+        cell: Any = self._value
+        for key in [name] if name in cell else name.split("."):
+            cell = cell.get(key, ...) if isinstance(cell, dict) else ...
+        if cell not in (None, ...):
+            return cell
+        if required or (cell is ... and self._columns.get(field)):
+            wanted = "'messages' or 'text'" if name == "text" else repr(name or field)
+            raise InvalidInputError(
+                f"there is no value for {wanted} among the fields {list(self._value)!r:.200}. "
+                f"If it has another name, give that with --column {field}=NAME"
+            )
+        return None
 
 
 def _turns_in_messages(given: Any, question: str) -> list[_Exchange]:
@@ -235,7 +232,8 @@ def _text_of(content: Any) -> str:
 
 
 def _label(content: Any) -> str:
-    return well_formed(_text_of(content)).strip()
+    is_whole = isinstance(content, float) and content.is_integer()  # a table's 7.0 for 7
+    return well_formed(_text_of(int(content) if is_whole else content)).strip()
 
 
 def _listed(answers: Any) -> Any:

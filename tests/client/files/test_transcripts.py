@@ -185,7 +185,7 @@ def test_lines_with_one_question_are_a_group_wherever_they_stand(write):
     assert [each.advantage for each in first.content.rollouts] == pytest.approx(
         [0.5**0.5, -(0.5**0.5)]
     )
-    assert [len(g.rollouts) for g in read_groups(write(*(line(group=n) for n in (0, 1, 0))))] == [
+    assert [len(g.rollouts) for g in read_groups(write(*(line(group=n) for n in (0, 1, 0.0))))] == [
         2,
         1,
     ]
@@ -205,10 +205,10 @@ def test_columns_name_the_fields_of_a_trainers_dump(write, assign):
 
     path = write(dumped(1, 1), dumped(2, 1), dumped(1, 0))
     assert "--column text=NAME" in assign(path)[0]["error"]
-    names = "text=output question=input answers=data.gts reward=score group=step group=input"
+    names = "text=output question=input answers=data.gts reward=score group=step"
     first, second = assign(path, *(f"--column={each}" for each in names.split()))
     assert [each["credits"] for each in first["rollouts"]] == [[0, 1, 0]] * 2
-    assert (first["id"], second["id"]) == (f"1/{QUESTION}", f"2/{QUESTION}")
+    assert (first["id"], second["id"]) == ("1", "2")
     assert first["rollouts"][1]["base_advantage"] < 0
     misspelt = assign(
         path, *(f"--column={each}" for each in names.replace("score", "scor").split())
