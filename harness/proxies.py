@@ -54,13 +54,17 @@ def for_this_nginx(config, program="nginx"):
 class Nginx(Proxy):
     sample = "nginx.conf"
 
-    def __init__(self, *arguments, program="nginx", **keywords):
+    def __init__(self, *arguments, program="nginx", reloadable=False, **keywords):
         super().__init__(*arguments, **keywords)
-        self.program = program
+        self.program, self.master = program, "on" if reloadable else "off"
         self.config.write_text(for_this_nginx(self.config.read_text(), program))
 
+    def __exit__(self, *_):
+        self.stop()  # a master that is killed leaves its workers
+        super().__exit__()
+
     def spawn(self, **streams):
-        settings = f"daemon off; master_process off; pid {self.folder}/pid;"
+        settings = f"daemon off; master_process {self.master}; pid {self.folder}/pid;"
         command = [self.program, "-e", "stderr", "-c", self.config, "-g", settings]
         return subprocess.Popen(command, **streams)
 

@@ -44,6 +44,20 @@ class Gated:
         return [{key: len(key) / rank for rank, key in enumerate(p.keys, 1)} for p in pools]
 
 
+class Counting:
+    """Sums a pool's values, and writes its query as a line of `log`."""
+
+    version = "1"
+
+    def __init__(self, log):
+        self.log = Path(log)
+
+    def evaluate(self, pools):
+        with self.log.open("a") as log:
+            log.write("".join(f"{pool.query}\n" for pool in pools))
+        return [float(pool.values.sum()) for pool in pools]
+
+
 def evaluator_flags(evaluator):
     return ["--evaluator", f"{__file__}:{evaluator.__name__}"]
 

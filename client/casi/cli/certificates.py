@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 import os
 import re
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
@@ -17,6 +18,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 _AUTHORITY_DAYS = 3650
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_PEM = serialization.Encoding.PEM
 _CLOCK_SKEW = timedelta(hours=1)
 _HOST_NAME = re.compile(r"(\*\.)?[A-Za-z0-9_-]{1,63}(\.[A-Za-z0-9_-]{1,63})*")
 _SIGNS_CERTIFICATES = x509.KeyUsage(
@@ -33,7 +36,7 @@ _SIGNS_CERTIFICATES = x509.KeyUsage(
 
 
 @dataclass(frozen=True)
-class Identity:
+class KeyPair:
     certificate: x509.Certificate
     key: ec.EllipticCurvePrivateKey
 
@@ -54,18 +57,36 @@ class Identity:
     show_default=True,
     help="How long the server's and the client's certificates last.",
 )
-def certificates(hosts: Sequence[str], out: Path, days: int) -> None:
+@click.option(
+    "--new-authority", is_flag=True, help="Sign with a new authority. ca.pem keeps the old one too."
+)
+@click.option(
+    "--drop-old-authority", is_flag=True, help="Remove all but the newest from ca.pem, and stop."
+)
+def certificates(
+    hosts: Sequence[str], out: Path, days: int, new_authority: bool, drop_old_authority: bool
+) -> None:
     """Make TLS certificates for a server that callers reach as HOST, a name or an IP address.
 
     Run it again on the same folder to renew them. The authority is kept, so callers go on trusting
     the server.
     """
-    names = [_subject_name(host) for host in dict.fromkeys([*hosts, "localhost", "127.0.0.1"])]
+    if new_authority and drop_old_authority:
+        raise click.UsageError(
+            "drop the old authority later, once nothing that it signed is in use"
+        )
+    names = [_subject_name(host) for host in dict.fromkeys([*hosts, *_LOOPBACK])]
     serves = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
     calls = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
     try:
         out.mkdir(mode=0o700, parents=True, exist_ok=True)
         authority = _authority(out)
+        if drop_old_authority:
+            (out / "ca.pem").write_bytes(authority.certificate.public_bytes(_PEM))
+            click.echo(f"Copy {out / 'ca.pem'} to all that had it.")
+            return
+        if new_authority:
+            _write(out, "ca", authority := _new_authority(), (out / "ca.pem").read_bytes())
         server = _issue(
             "casi server", days, [serves, x509.SubjectAlternativeName(names)], authority
         )
@@ -91,22 +112,27 @@ def _subject_name(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-def _authority(folder: Path) -> Identity:
+def _authority(folder: Path) -> KeyPair:
     certificate, key = folder / "ca.pem", folder / "ca-key.pem"
     if not (certificate.exists() or key.exists()):
-        _write(folder, "ca", _issue("casi authority", _AUTHORITY_DAYS, [_SIGNS_CERTIFICATES]))
+        _write(folder, "ca", _new_authority())
     try:
         private = serialization.load_pem_private_key(key.read_bytes(), None)
         if isinstance(private, ec.EllipticCurvePrivateKey):
-            return Identity(x509.load_pem_x509_certificate(certificate.read_bytes()), private)
+            return KeyPair(x509.load_pem_x509_certificate(certificate.read_bytes()), private)
     except (TypeError, ValueError):
         pass
     raise click.ClickException(f"{folder} holds another authority; choose a new folder with --out")
 
 
+def _new_authority() -> KeyPair:
+    """Verifiers look an authority up by its name, so two in one file must not share it."""
+    return _issue(f"casi authority {secrets.token_hex(4)}", _AUTHORITY_DAYS, [_SIGNS_CERTIFICATES])
+
+
 def _issue(
-    name: str, days: int, uses: Sequence[x509.ExtensionType], authority: Identity | None = None
-) -> Identity:
+    name: str, days: int, uses: Sequence[x509.ExtensionType], authority: KeyPair | None = None
+) -> KeyPair:
     """With no authority, the result is one, and signs itself."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(timezone.utc)
     signer = authority.key if authority else key
@@ -127,17 +153,16 @@ def _issue(
     ):
         critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
         builder = builder.add_extension(extension, critical)
-    return Identity(builder.sign(signer, hashes.SHA256()), key)
+    return KeyPair(builder.sign(signer, hashes.SHA256()), key)
 
 
-def _write(folder: Path, name: str, identity: Identity) -> None:
-    pem = serialization.Encoding.PEM
-    key = identity.key.private_bytes(
-        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+def _write(folder: Path, name: str, pair: KeyPair, others: bytes = b"") -> None:
+    key = pair.key.private_bytes(
+        _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
     with open(folder / f"{name}-key.pem", "wb", opener=_open_for_owner) as file:
         file.write(key)
-    (folder / f"{name}.pem").write_bytes(identity.certificate.public_bytes(pem))
+    (folder / f"{name}.pem").write_bytes(pair.certificate.public_bytes(_PEM) + others)
 
 
 def _open_for_owner(path: str, flags: int) -> int:

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 from click.testing import CliRunner
+from cryptography import x509
 
 import casi
 from casi.cli import main
@@ -25,6 +26,13 @@ def test_renewed_certificates_serve_mutual_tls_to_callers_that_kept_the_first(tm
         for host in ("localhost", "127.0.0.1"):
             with casi.Client(f"{host}:{server.port}", tls_ca=old / "ca.pem", **proof) as client:
                 assert client.assign(group("served")).id == "served"
+
+
+def test_loopback_is_covered_in_both_families(tmp_path):
+    make(tmp_path, "casi.example")
+    certificate = x509.load_pem_x509_certificate((tmp_path / "server.pem").read_bytes())
+    names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    assert [str(each.value) for each in names] == ["casi.example", "localhost", "127.0.0.1", "::1"]
 
 
 def test_only_the_owner_can_read_the_keys(tmp_path):
