@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import re
 import signal
 import socket
@@ -45,6 +46,8 @@ class Proxy(Process):
 
 def for_this_nginx(config, program="nginx"):
     """Makes the change that the sample's comment asks for, if the program is that old."""
+    if os.geteuid() == 0:  # conda-forge's build would look for the group nobody, which Debian lacks
+        config = f"user root;\n{config}"
     version = re.search(r"nginx/([\d.]+)", attempt(program, "-v").stderr)[1]
     if tuple(map(int, version.split("."))) < (1, 25, 1):
         return re.sub(r"ssl;\s+http2 on;", "ssl http2;", config)

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 import struct
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from casi import limits
 from casi.errors import InvalidInputError
 from casi.groups import Action, Group, Rollout
 from casi.options import Options
 from casi.v1 import credit_pb2 as pb
-from casi.wire import columns
+from casi.wire.columns import Numbering, epsilon, pack_doubles, pack_keys
 from casi.wire.framing import frame_header
 
 _UNSENDABLE = (TypeError, ValueError, OverflowError, AttributeError, RuntimeError, struct.error)
-_COLUMNS = operator.attrgetter("keys", "rank_scores", "values", "texts", "payloads")
-
-_T = TypeVar("_T")
-
-# Numbers each distinct text, or payload, of a group. The number of None is -1.
-_Numbering = dict[Any, int]
+_FIELD_NUMBERS = {
+    "keys": pb.Rollout.PACKED_KEYS_FIELD_NUMBER,
+    "rank_scores": pb.Rollout.RANK_SCORES_FIELD_NUMBER,
+    "values": pb.Rollout.VALUES_FIELD_NUMBER,
+    "texts": pb.Rollout.TEXT_INDEXES_FIELD_NUMBER,
+    "payloads": pb.Rollout.PAYLOAD_INDEXES_FIELD_NUMBER,
+}
+_COLUMNS = operator.attrgetter(*_FIELD_NUMBERS)
 
 
 def encode_request(
@@ -36,8 +37,7 @@ def encode_request(
 ) -> bytes:
     """A serialised `AssignRequest`, which later changes to `group` do not reach."""
     place = "group"
-    texts: _Numbering = {None: -1}
-    payloads: _Numbering = {None: -1}
+    texts, payloads = Numbering(str), Numbering(bytes)
     try:
         rollouts = []
         for index, rollout in enumerate(group.rollouts):
@@ -98,15 +98,21 @@ def _turns(actions: list[Action]) -> list[int] | None:
     return list(map(operator.index, turns))
 
 
-def _rollout(rollout: Rollout, texts: _Numbering, payloads: _Numbering) -> list[bytes]:
+def _rollout(rollout: Rollout, texts: Numbering, payloads: Numbering) -> list[bytes]:
     actions = list(rollout.actions)
     keys, scores, values, *attached = list(zip(*map(_COLUMNS, actions), strict=True)) or [()] * 5
-    counts = _read("keys", columns.lengths, keys)
-    packed = _field(pb.Rollout.PACKED_KEYS_FIELD_NUMBER, _read("keys", columns.pack_keys, keys))
+    packed = _column("keys", map(pack_keys, keys))
+    counts = list(map(len, keys))
+    unscored = _add_optional(packed, "rank_scores", pack_doubles, scores, counts)
+    if lacking := _add_optional(packed, "values", pack_doubles, values, counts):
+        raise InvalidInputError(f"action {lacking[0]}: no values, though other actions have them")
+    _add_optional(packed, "texts", texts.pack, attached[0], counts)
+    _add_optional(packed, "payloads", payloads.pack, attached[1], counts)
     header = pb.Rollout(
         advantage=None if rollout.advantage is None else float(rollout.advantage),
         candidate_counts=counts,
         action_keys=[str(action.key) for action in actions],
+        value_epsilon=epsilon(*[each for each in values if each is not None]),
     )
     if rollout.reward is not None:
         header.reward = float(rollout.reward)
@@ -114,35 +120,8 @@ def _rollout(rollout: Rollout, texts: _Numbering, payloads: _Numbering) -> list[
         header.context.update(rollout.context)
     if turns := _turns(actions):
         header.turns.extend(turns)
-
-    whole, lacking = _filled("rank_scores", scores, counts, 0.0)
-    packed.extend(
-        _field(
-            pb.Rollout.RANK_SCORES_FIELD_NUMBER, _read("rank_scores", columns.pack_doubles, whole)
-        )
-    )
-    if lacking:
-        header.unscored_actions.extend(lacking)
-
-    whole, lacking = _filled("values", values, counts, 0.0)
-    if whole and lacking:
-        raise InvalidInputError(f"action {lacking[0]}: no values, though other actions have them")
-    packed.extend(
-        _field(pb.Rollout.VALUES_FIELD_NUMBER, _read("values", columns.pack_doubles, whole))
-    )
-    header.value_epsilon = columns.epsilon(*whole)
-
-    if set(map(type, itertools.chain(*attached))) - {type(None)}:
-        for name, number, given, pack in (
-            ("texts", pb.Rollout.TEXT_INDEXES_FIELD_NUMBER, attached[0], _indexer(texts, str)),
-            (
-                "payloads",
-                pb.Rollout.PAYLOAD_INDEXES_FIELD_NUMBER,
-                attached[1],
-                _indexer(payloads, bytes),
-            ),
-        ):
-            packed.extend(_field(number, _read(name, pack, _filled(name, given, counts, None)[0])))
+    if unscored:
+        header.unscored_actions.extend(unscored)
     return _field(pb.Group.ROLLOUTS_FIELD_NUMBER, [header.SerializeToString(), *packed])
 
 
@@ -151,45 +130,29 @@ def _field(number: int, parts: list[bytes]) -> list[bytes]:
     return [frame_header(number, sum(map(len, parts))), *parts]
 
 
-def _read(name: str, read: Callable[[Sequence[Any]], _T], given: Sequence[Any]) -> _T:
-    """Reads all the actions' columns at once, and only on a fault looks for whose it is."""
+def _column(name: str, by_action: Iterator[bytes]) -> list[bytes]:
+    parts: list[bytes] = []
     try:
-        return read(given)
-    except _UNSENDABLE:
-        for index, column in enumerate(given):
-            try:
-                read([column])
-            except _UNSENDABLE as error:
-                raise InvalidInputError(f"action {index}, {name}: {error}") from None
-        raise
+        parts += by_action  # which keeps those before a fault
+    except _UNSENDABLE as error:
+        raise InvalidInputError(f"action {len(parts)}, {name}: {error}") from None
+    return _field(_FIELD_NUMBERS[name], parts)
 
 
-def _filled(
-    name: str, given: Sequence[Any], counts: list[int], filler: object
-) -> tuple[Sequence[Any], list[int]]:
-    """A column for each action, or for none; and the actions with candidates that left it out."""
-    lacking = []
-    if type(None) in map(type, given):
-        lacking = [index for index, each in enumerate(given) if each is None and counts[index]]
-        given = [
-            [filler] * n if each is None else each for each, n in zip(given, counts, strict=True)
-        ]
-    if (lengths := _read(name, columns.lengths, given)) != counts:
-        index = list(map(operator.eq, lengths, counts)).index(False)
-        raise InvalidInputError(
-            f"action {index}, {name}: {lengths[index]} entries for {counts[index]} keys"
-        )
-    return () if len(lacking) + counts.count(0) == len(counts) else given, lacking
-
-
-def _indexer(numbering: _Numbering, kind: type) -> Callable[[Sequence[Any]], list[bytes]]:
-    def pack(given: Sequence[Any]) -> list[bytes]:
-        items = list(itertools.chain(*given))
-        for item in dict.fromkeys(items):
-            if item not in numbering:
-                if not isinstance(item, kind):
-                    raise TypeError(f"expected {kind.__name__}, not {type(item).__name__}")
-                numbering[item] = len(numbering) - 1
-        return [struct.pack(f"<{len(items)}i", *map(numbering.__getitem__, items))]
-
-    return pack
+def _add_optional(
+    packed: list[bytes],
+    name: str,
+    pack: Callable[[Any, int], bytes],
+    given: Sequence[Any],
+    counts: list[int],
+) -> list[int]:
+    """Adds the column if any candidate has it, and gives the actions whose candidates lack it."""
+    lacking = [index for index, each in enumerate(given) if each is None]
+    if len(lacking) == len(given):
+        return []
+    parts = _column(name, map(pack, given, counts))
+    lacking = lacking and [index for index in lacking if counts[index]]
+    if len(lacking) + counts.count(0) == len(counts):
+        return []
+    packed += parts
+    return lacking
