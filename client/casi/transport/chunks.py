@@ -28,7 +28,7 @@ from casi.wire.responses import decode_error
 # The server computes a call's groups as one batch, at a fixed cost of about a millisecond. They are
 # divided among the replicas, so that even a small step reaches them all.
 CHUNK_GROUPS = 32
-_LINGER_SECONDS = 0.025  # for a source that pauses before a chunk is full
+_PAUSE_SECONDS = 0.01
 
 
 @dataclass(eq=False, slots=True)
@@ -49,7 +49,7 @@ class Parcel:
 
 
 class Chunk:
-    """Leaves when it is full, is flushed or has lingered, and resends what goes unanswered."""
+    """Leaves when it is full or flushed, or its source pauses. Resends what goes unanswered."""
 
     def __init__(self, channels: Channels, sender: str, on_answers: Callable[[], None]) -> None:
         """The server gives the calls of one `sender` one share of its capacity."""
@@ -60,6 +60,7 @@ class Chunk:
         self._has_left = False
         self._boarding = threading.Lock()
         self._flushed: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._sent: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._rpc: Any = None
 
     def add(self, parcel: Parcel) -> bool:
@@ -70,10 +71,13 @@ class Chunk:
                 self.flush()
                 return False
             self._parcels[parcel.token], parcel.chunk = parcel, self
-            if len(self._parcels) * self._channels.replicas >= CHUNK_GROUPS:
-                self.flush()
         if len(self._parcels) == 1:
             start_thread(self._send)
+        if len(self._parcels) * self._channels.replicas >= CHUNK_GROUPS:
+            self.flush()
+            # Its thread needs the GIL several times, and would wait 5 ms for each while we encode.
+            with contextlib.suppress(queue.Empty):
+                self._sent.get(timeout=0.005)
         return True
 
     def flush(self) -> None:
@@ -90,8 +94,11 @@ class Chunk:
         return [parcel for parcel in self._parcels.values() if parcel.outcome is None]
 
     def _send(self) -> None:
-        with contextlib.suppress(queue.Empty):
-            self._flushed.get(timeout=_LINGER_SECONDS)
+        boarded = 0
+        while boarded < len(self._parcels) and not self._has_left:
+            boarded = len(self._parcels)
+            with contextlib.suppress(queue.Empty):
+                self._flushed.get(timeout=_PAUSE_SECONDS)
         with self._boarding:
             self._has_left = True
         try:
@@ -118,6 +125,7 @@ class Chunk:
             encode_stream_request(parcel.encoded for parcel in parcels),
             metadata=(*metadata, ("casi-sender", self._sender)),
         )
+        self._sent.put(None)
         try:
             self.cancel_if_unwanted()
             for reply in rpc:
