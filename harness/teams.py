@@ -177,11 +177,11 @@ def _attempts(deployment):
 
         deployment.teams["ads"]["cap"] = 1
         deployment.write_teams()
-        yield "pass the cap under a new name", fails("ads/", assign, "renamed")
+        yield "pass the cap under a new name", fails("team 'ads' needs", assign, "renamed")
         for name in ("", "ads/", "/"):
             fails("", other.set_budget, CAP, name or None)
             fails("", other.delete_budget, name or None)
-        yield "lift its own cap", fails("ads/", assign, "renamed")
+        yield "lift its own cap", fails("team 'ads' needs", assign, "renamed")
 
     with deployment.client("search", token_file=None, token="search-first") as client:
         yield "use the old token", fails("token", client.describe)

@@ -263,7 +263,7 @@ def _check_default(settings: Settings) -> None:
         raise InvalidInputError(
             "with --default-evaluator, give every evaluator and scorer as NAME=SPEC"
         )
-    if default is not None and default not in names:
+    if default not in (names or [None]):
         raise InvalidInputError(
             "say which evaluator serves the groups that name none: give --default-evaluator "
             f"with one of {', '.join(sorted({*map(str, names), 'builtin'}))}"

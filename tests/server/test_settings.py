@@ -23,6 +23,7 @@ from casi_server.settings import read_settings
         (["--scorer", "a=m:S", "--per-evaluator", '{"b": {}}'], "has 'b'"),
         (["--scorer", "a=m:S", "--per-evaluator", '{"a": {"port": 1}}'], "--per-evaluator a port"),
         (["--evaluator", "builtin", "--evaluator", "m:E"], "NAME=SPEC"),
+        (["--scorer", "a=m:S"], "give --default-evaluator"),
         (["--scorer", "a=m:S", "--default-evaluator", "b"], "one of a, builtin"),
         (["--scorer", "a=m:S", "--scorer", "m:S", "--default-evaluator", "a"], "NAME=SPEC"),
         (["--scorer-settings", '{"a": 1}'], "needs --scorer"),
