@@ -72,7 +72,7 @@ def rows_of(batch: Any) -> Any:
 
 def in_form_of(mask: Any, rows: list[NDArray[np.float32]]) -> Any:
     """The rows as float32 in the mask's kind of container, and for tensors on its device."""
-    if isinstance(mask, list | tuple) or (isinstance(mask, np.ndarray) and mask.dtype == object):
+    if getattr(mask, "ndim", 1) == 1:
         return list(map(_in_form_of_row, mask, rows))
     if _is_tensor(mask) and mask.is_nested:
         nested = sys.modules["torch"].nested.as_nested_tensor

@@ -42,11 +42,13 @@ class TokenBatch:
                 self.rows.append(TokenRow.checked(ids[row], masks[row]))
                 self._advantages.append(_number(advantage, "the advantage"))
         names = self.column("rollouts", range(len(ids)) if rollouts is None else rollouts)
-        by_group: dict[Any, dict[Any, Episode]] = defaultdict(lambda: defaultdict(list))
+        by_group: dict[str, dict[Any, Episode]] = defaultdict(lambda: defaultdict(list))
         for row, group in enumerate(self.column("groups", groups)):
-            by_group[_plain(group)][_plain(names[row])].append(row)
+            if is_missing(group):
+                raise InvalidInputError(f"row {row} has no group")
+            by_group[str(_plain(group))][_plain(names[row])].append(row)
         self._groups = {
-            str(group): list(map(self._in_order, each.values())) for group, each in by_group.items()
+            name: list(map(self._in_order, each.values())) for name, each in by_group.items()
         }
         self.episodes = [episode for each in self._groups.values() for episode in each]
 

@@ -216,6 +216,7 @@ IDS, MASK = rows(EARLY, LATE)
         ({"mask": MASK[:1]}, "mask has 1 entries, for 2 rows"),
         ({"advantages": [0, np.nan]}, "row 1: the advantage must be one finite number"),
         ({"advantages": np.zeros((2, 9))}, "row 0: the advantage must be one finite number"),
+        ({"groups": ["a", None]}, "row 1 has no group"),
         ({"groups": "ab"}, "groups needs an entry for each row"),
         ({"labels": SAFFRON}, "labels needs an entry for each row"),
         ({"labels": [SAFFRON, ["saffron"]]}, r"row 1: .*casi\.HoldsAnswer\(answers\)"),

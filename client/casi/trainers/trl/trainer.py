@@ -311,7 +311,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _log_credit(self, groups: list[Group], order: list[int], shaped: Shaped, rows: int) -> None:
         """Fills the logs and the completions table, which has a line for each row of every rank."""
         for name, value in shaped.metrics.items():
-            self._metrics[self._split][name].append(value)
+            if not math.isnan(value):  # agreement, in a step with no evidence
+                self._metrics[self._split][name].append(value)
         place = self._split, self.state.global_step  # an evaluation has many batches in one step
         self._groups_named = Counter({place: self._groups_named[place] + len(groups)})
         ids = dict(zip(order, (g.id for g in groups for _ in g.rollouts), strict=True))
