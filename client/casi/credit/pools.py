@@ -94,7 +94,13 @@ def sum_pools(
     if _is_in_order(table):
         # In halves of 32 bits, the sums are exact in doubles, and so one matrix product.
         parts = np.concatenate([terms & _LOW_HALF, terms >> _HALF, np.ones_like(terms[:1])])
-        by_column, finders = parts.astype(float).transpose(1, 2, 0), table.finders[:, None]
+        weights, finders = parts.astype(float), table.finders[:, None]
+        if (kinds := 2**table.actions) < min(width, 4 * len(masks)):
+            # Columns that the same actions found are in the same pools, so they are added up first.
+            slots = (table.finders + kinds * np.arange(rollouts)[:, None]).ravel()
+            weights = np.array([np.bincount(slots, w.ravel(), rollouts * kinds) for w in weights])
+            finders = np.arange(kinds)[None, None]
+        by_column = weights.reshape(len(parts), rollouts, -1).transpose(1, 2, 0)
         step = max(_CHUNK_CELLS // (rollouts * width), 1)
         for start in range(0, len(masks), step):
             present = (finders & masks[start : start + step, None].astype(finders.dtype)) != 0

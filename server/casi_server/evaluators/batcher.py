@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import get_args
 
@@ -24,7 +24,7 @@ from casi_server.evaluators.fair_queue import FairQueue
 
 _FULL_ENOUGH = 0.75  # past this, a batch leaves rather than split a group that the next would hold
 _MAX_BATCH_CANDIDATES = 2**21
-_QUICK_CALL_SECONDS, _OVERHEAD_CALLS = 20e-6, 64  # a batch costs as much as this many, when empty
+_QUICK_CALL_SECONDS, _OVERHEAD_CALLS = 60e-6, 64  # a batch costs as much as this many, when empty
 _TRIES = 3
 # Groups share a batch only if it should take this little of the time-out, and it gets only part of
 # the time-out. So a group that hangs keeps the others for little more than one time-out in all.
@@ -64,25 +64,21 @@ class Batcher:
     def batch_size(self) -> int:
         return min(self._batch_size, self._runner.info.max_batch_size or self._batch_size)
 
-    async def evaluate(
+    def submit(
         self,
         calls: CallSet,
         places: Indexes,
         pay_again: Callable[[int], Awaitable[None]],
         unwanted: asyncio.Future[None],
-    ) -> AsyncIterator[list[Progress]]:
-        """Makes calls that have been paid for, and tells of them until all are over."""
+    ) -> asyncio.Queue[Progress]:
+        """Makes calls that have been paid for, and gives the queue that will tell of them."""
         inbox = asyncio.Queue[Progress]()
         for own in runs(places, calls.groups.take(places)):
             errand = Errand(calls, int(calls.groups[own[0]]), own, inbox.put_nowait, pay_again)
             unwanted.add_done_callback(lambda _, errand=errand: errand.drop())  # type: ignore[misc]
             self._queue.add(errand)
         self._changed.set()
-        left = len(places)
-        while left:
-            news = [await inbox.get(), *(inbox.get_nowait() for _ in range(inbox.qsize()))]
-            left -= sum(len(each.places) for each in news)
-            yield news
+        return inbox
 
     async def send_forever(self) -> None:
         try:
@@ -179,26 +175,28 @@ class Batcher:
         return answers
 
     def _deliver(self, parts: list[_Part], answers: Answers) -> None:
-        failures = _failures(answers)
-        deferred, retriable, failed = np.zeros((3, len(answers.numbers)), bool)
-        deferred[list(answers.deferred)] = failed[list(failures)] = True
-        retriable[[row for row in answers.retriable if row in failures]] = True
-        end = 0
+        failures, end = _failures(answers), 0
         for errand, places in parts:
-            rows, end = np.arange(end, end + len(places)), end + len(places)
-            self._count_calls(errand, len(places) - int(deferred[rows].sum()))
-            if (good := ~(deferred | failed)[rows]).any():
-                errand.report(Progress(errand.group, 0, places[good], answers.numbers[rows[good]]))
-            if len(lost := rows[failed[rows]]):
-                for row in lost.tolist():
+            start, end = end, end + len(places)
+            numbers = answers.numbers[start:end]
+            deferred = [row for row in answers.deferred if start <= row < end]
+            failed = [row for row in failures if start <= row < end]
+            self._count_calls(errand, len(places) - len(deferred))
+            if deferred:
+                refusals = [answers.deferred[row] for row in deferred]
+                self._defer(errand, places[np.sort(deferred) - start], refusals)
+            if failed:
+                for row in failed:
                     metrics.evaluator_failures.labels(self._name, failures[row].reason).inc()
-                again, worst = places[failed[rows]], lost[retriable[lost].argmin()]
-                if retriable[worst] and errand.count_failure(again) < _TRIES:
+                again = places[np.sort(failed) - start]
+                worst = min(failed, key=lambda row: (row in answers.retriable, row))
+                if worst in answers.retriable and errand.count_failure(again) < _TRIES:
                     self._retries.append(_Shipment([(errand, again)], is_retry=True))
                 else:
                     errand.drop(again, self._as_error(failures[worst]))
-            if refusals := [answers.deferred[row] for row in rows[deferred[rows]].tolist()]:
-                self._defer(errand, places[deferred[rows]], refusals)
+            if bad := [row - start for row in deferred + failed]:
+                places, numbers = np.delete(places, bad), np.delete(numbers, bad, axis=0)
+            errand.report(Progress(errand.group, 0, places, numbers))
 
     def _defer(self, errand: Errand, places: Indexes, refusals: list[TryLater]) -> None:
         """Calls that were turned away cost nothing. The runner keeps a wait that is for all."""

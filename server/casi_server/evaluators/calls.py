@@ -16,7 +16,7 @@ from casi.credit.subsets import Floats, Indexes, runs
 from casi.plugins.calls import Calls
 from casi_server.batches import Batch
 from casi_server.evaluators.candidates import BatchCandidates
-from casi_server.store.cache import Ids, Keys, Page, Tier
+from casi_server.store.cache import Ids, Keys, Page, Tier, stacked
 
 
 class CallSet(ABC):
@@ -103,3 +103,47 @@ class Errand:
         over = self.queued if places is None else np.concatenate([places, self.queued])
         self.is_dropped, self.queued = True, self.queued[:0]
         self.report(Progress(self.group, places=over, error=error))
+
+
+class Repeats:
+    """Gathers answers. A noisy evaluator or scorer gives `repeats` to each call, for a median."""
+
+    def __init__(self, repeats: int, *, of_scorer: bool) -> None:
+        self._repeats = repeats
+        self._median = _column_medians if of_scorer else _median_pool
+        self._waiting: list[tuple[Indexes, Floats]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def add(self, places: Indexes, numbers: Floats) -> None:
+        if len(places):
+            self._waiting.append((places, numbers))
+
+    def take(self) -> tuple[Indexes, Floats]:
+        """The calls that are now complete, with their medians."""
+        parts, self._waiting = self._waiting, []
+        places = np.concatenate([places for places, _ in parts])
+        numbers = stacked([numbers for _, numbers in parts])
+        if self._repeats == 1:
+            return places, numbers
+        order = places.argsort(kind="stable")
+        distinct, counts = np.unique(places, return_counts=True)
+        complete = (counts == self._repeats).repeat(counts)
+        self.add(places[order[~complete]], numbers[order[~complete]])
+        samples = numbers[order[complete]].reshape(-1, self._repeats, numbers.shape[1])
+        return distinct[counts == self._repeats], self._median(samples)
+
+
+def _column_medians(samples: Floats) -> Floats:
+    medians: Floats = np.median(samples, axis=1)
+    return medians
+
+
+def _median_pool(samples: Floats) -> Floats:
+    """The answer with the median total, gains and all, or the mean of the middle two."""
+    repeats = samples.shape[1]
+    middle = samples[:, :, 0].argsort(axis=1, kind="stable")[:, [(repeats - 1) // 2, repeats // 2]]
+    medians: Floats = np.take_along_axis(samples, middle[:, :, None], axis=1).mean(axis=1)
+    medians[medians[:, 1] < 1, 1:] = 0  # one of the two had no gains
+    return medians

@@ -21,7 +21,6 @@ from casi_server.batches import Batch
 from casi_server.store.cache import Ids
 
 _WORD_MASKS = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
-_SEEDS = np.array([[0x9E3779B97F4A7C15], [0xD1B54A32D192ED03]], np.uint64)
 
 Hashes = NDArray[np.uint64]
 """(2, ...) With the halves apart, which NumPy is quicker at than at `Ids`."""
@@ -61,8 +60,8 @@ class BatchCandidates:
     def hashes(self, entries: Indexes) -> Hashes:
         """They differ if the heading, key, value, text or payload does."""
         hashes = self.headings.take(self.rollouts.take(entries), axis=1)
-        hashes += self._key_hashes(entries)
-        hashes = with_numbers(mixed(hashes), self._values.take(entries))
+        self._mix_keys_into(hashes, entries)
+        hashes = with_numbers(hashes, self._values.take(entries))
         for attached in (self._texts, self._payloads):
             attached.mix_into(hashes, entries)
         return hashes
@@ -81,16 +80,19 @@ class BatchCandidates:
             self._payloads.items(rollout, entries),
         )
 
-    def _key_hashes(self, entries: Indexes) -> Hashes:
-        """The sum over a key's 8-byte words, each mixed with its place."""
-        starts, lengths = self._key_starts.take(entries), self._key_lengths.take(entries)
-        counts = (lengths + 7) >> 3
-        places = spans(np.zeros_like(counts), counts)
+    def _mix_keys_into(self, hashes: Hashes, entries: Indexes) -> None:
+        """One 8-byte word after another, for as long as each key lasts."""
+        starts, left = self._key_starts.take(entries), self._key_lengths.take(entries)
         windows = np.ndarray(len(self._key_bytes) - 7, "<u8", self._key_bytes, strides=(1,))
-        words = windows[starts.repeat(counts) + 8 * places]
-        words &= _WORD_MASKS.take(lengths.repeat(counts) - 8 * places, mode="clip")
-        terms = mixed(words + _SEEDS * (places + 1).view(np.uint64))
-        return np.add.reduceat(terms, counts.cumsum() - counts, axis=1)
+        going: Indexes | slice = slice(None)
+        while len(left):
+            words = windows[starts] & _WORD_MASKS.take(left, mode="clip")
+            hashes[:, going] = mixed(hashes[:, going] + words)
+            if left.min() <= 8:
+                longer = np.flatnonzero(left > 8)
+                going = longer if isinstance(going, slice) else going.take(longer)
+                starts, left = starts.take(longer), left.take(longer)
+            starts, left = starts + 8, left - 8
 
 
 class _Attached:

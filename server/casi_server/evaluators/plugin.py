@@ -25,9 +25,8 @@ from casi_server import metrics
 from casi_server.batches import Batch, GroupErrors
 from casi_server.evaluators.base import ServedEvaluator
 from casi_server.evaluators.batcher import Batcher
-from casi_server.evaluators.calls import CallSet
+from casi_server.evaluators.calls import CallSet, Repeats
 from casi_server.evaluators.fair_queue import Lookahead
-from casi_server.evaluators.repeats import Repeats
 from casi_server.evaluators.single_flight import SingleFlight
 from casi_server.offload import Offload, detached, in_background
 from casi_server.requests import Mode
@@ -35,6 +34,7 @@ from casi_server.store.cache import Rows, widened
 from casi_server.store.storage import Storage
 
 _POLL_SECONDS = 0.002, 0.25  # within these, a quarter of the time waited so far
+_GATHERING_SECONDS = 0.05  # answers that come this close together are stored with one command
 _GROUPS_AHEAD = _BATCHES_PER_GROUP = 4
 
 
@@ -145,24 +145,27 @@ class PlugInEvaluator(ServedEvaluator):
         """Pays for some calls, makes them, and stores their answers."""
         batch.check_may_call(len(rows.missing) * self._repeats)
         budgets, cache = self._storage.budgets, self._storage.cache_for(batch.info)
-        places, made, errors = (
-            ours.repeat(self._repeats),
-            batch.calls.copy(),
-            dict[int, Exception](),
-        )
+        places, made = ours.repeat(self._repeats), batch.calls.copy()
         repeats = Repeats(self._repeats, of_scorer=bool(batch.info.provides))
+        errors: dict[int, Exception] = {}
         try:
             async with budgets.paying(batch.run, len(places)) as bill:
                 pay_again = functools.partial(budgets.pay, bill)
-                async for news in self._batcher.evaluate(calls, places, pay_again, unwanted):
-                    for each in news:
-                        bill.made += each.made
-                        made[each.group] += each.made
-                        if each.error:
-                            errors.setdefault(each.group, each.error)
-                    if answers := [(e.places, e.numbers) for e in news if e.numbers is not None]:
-                        done, numbers = repeats.add(answers)
+                left, stored_at = len(places), time.monotonic()
+                inbox = self._batcher.submit(calls, places, pay_again, unwanted)
+                while left:
+                    news = await inbox.get()
+                    left -= len(news.places)
+                    bill.made += news.made
+                    made[news.group] += news.made
+                    if news.error:
+                        errors.setdefault(news.group, news.error)
+                    if news.numbers is not None:
+                        repeats.add(news.places, news.numbers)
+                    if repeats and (not left or time.monotonic() > stored_at + _GATHERING_SECONDS):
+                        done, numbers = repeats.take()
                         rows.fill(done, await cache.put(calls.keys[done], numbers))
+                        stored_at = time.monotonic()
         except CasiError as refusal:
             if not made.any():  # the service asks again group by group, and some may pass
                 raise

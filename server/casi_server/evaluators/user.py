@@ -89,7 +89,7 @@ class DistinctPools(CallSet):
         used = np.flatnonzero(is_used)
         # Rollouts share most of their candidates, and each is sent once.
         firsts, numbers = distinct(self._hashes.take(used, axis=1).T)
-        rows = np.empty(len(is_used), np.int32)
+        rows = np.empty(len(is_used), np.uint16 if len(firsts) <= 2**16 else np.uint32)
         rows[used] = numbers
         return PoolCalls(
             self.candidates.table(self._entries[used[firsts]]),

@@ -155,7 +155,7 @@ class Budgets:
         return statement.budget
 
     async def refuse_eviction(self) -> None:
-        policy = (await self._connection.run(_POLICY_SCRIPT, [RECORDS])).decode()
+        policy = (await self._connection.run(_POLICY_SCRIPT, ([RECORDS], [])))[0].decode()
         if policy.startswith("allkeys"):
             raise InvalidInputError(
                 f"Redis's maxmemory-policy is {policy}, which can evict budgets: "
@@ -167,7 +167,7 @@ class Budgets:
         stored, cursor = {}, None
         while cursor != 0:
             cursor, page = await self._connection.call(
-                RECORDS, lambda redis, start=cursor or 0: redis.hscan(RECORDS, start, count=_PAGE)
+                [RECORDS], lambda redis, start=cursor or 0: redis.hscan(RECORDS, start, count=_PAGE)
             )
             stored |= {name.decode(errors="replace"): text for name, text in page.items()}
         self._ever_read = True
@@ -253,8 +253,8 @@ class Budgets:
         record = [name, wanted or self._copy.get(name, b""), "" if default is None else default]
         seconds = _ADDITION_SECONDS if action == "add" else _PAYMENT_SECONDS
         try:
-            text, receipt, was_behind, now_ms = await self._connection.run(
-                _SCRIPT, keys, [*record, action, payment.calls, payment.receipt, seconds]
+            ((text, receipt, was_behind, now_ms),) = await self._connection.run(
+                _SCRIPT, (keys, [*record, action, payment.calls, payment.receipt, seconds])
             )
         except UnavailableError as fault:
             raise UnavailableError(f"cannot reach the budget of run {name!r}: {fault}") from None

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 import structlog
 from redis import exceptions
@@ -27,6 +27,9 @@ _TICKS = 20
 _LOG_SECONDS = 60
 # A read-only Redis refuses this, and a full one, which is still of use, does not.
 _PROBE = b"return redis.call('DEL', KEYS[1])"
+
+Command = tuple[Sequence[str], Sequence[bytes | str | int]]
+"""A script's keys, which have one hash tag, and its arguments."""
 
 _CLUSTER_REPLIES = (exceptions.AskError, exceptions.ClusterCrossSlotError)  # AskError covers MOVED
 # The first that matches names a failure.
@@ -57,7 +60,7 @@ class RedisConnection:
         self._down = asyncio.Event()
         self._outages = 0
         self._last_fault = "not connected yet"
-        self._failed_key = "casi:{budgets}"
+        self._failed_keys: Sequence[str] = ["casi:{budgets}"]
         self._logged_at: dict[str, float] = {}
         self._up_gauge = metrics.redis_up.labels("redis")
         for reason in _REASONS:
@@ -67,14 +70,13 @@ class RedisConnection:
     def is_up(self) -> bool:
         return not self._down.is_set()
 
-    async def run(self, script: bytes, keys: Sequence[str], arguments: Sequence[Any] = ()) -> Any:
-        """The keys have one hash tag."""
-        return await self.call(
-            keys[0], lambda redis: redis.register_script(script)(keys, arguments)
-        )
+    async def run(self, script: bytes, *commands: Command) -> list[Any]:
+        """Runs a script once for each command, in one round trip."""
+        keys = [keys[0] for keys, _ in commands]
+        return cast(list[Any], await self.call(keys, lambda redis: _eval(redis, script, commands)))
 
-    async def call(self, key: str, command: Callable[[Any], Awaitable[Any]]) -> Any:
-        """`command` is given the client, and is safe to send twice."""
+    async def call(self, keys: Sequence[str], command: Callable[[Any], Awaitable[Any]]) -> Any:
+        """`command` is given the client, goes to the nodes of `keys`, and is safe to send twice."""
         async with self._connections:
             if self.is_up:
                 outages = self._outages
@@ -83,7 +85,7 @@ class RedisConnection:
                 except Exception as error:  # redis-py lets socket, TLS and parser errors through
                     # A command sent before the last outage says nothing about Redis now.
                     if self._record(error) not in _ANSWERS and outages == self._outages:
-                        self._failed_key = key
+                        self._failed_keys = keys
                         self._trip()
             raise UnavailableError(f"Redis failed ({self._last_fault})")
 
@@ -113,12 +115,12 @@ class RedisConnection:
                 log.info("redis is back", redis=self.address)
 
     async def _probe(self) -> None:
-        """On new connections, which find a primary that has moved, to the node that failed."""
+        """On new connections, which find a primary that has moved, to the nodes that failed."""
         await _patiently(self.client.aclose(), self._timeout)
+        probes = [([f"{key}:probe"], []) for key in self._failed_keys]
         # A Redis that is only just in time would be up and down by turns.
         for seconds in (_CONNECT_TIMEOUTS * self._timeout, self._timeout / 2):
-            keys = [f"{self._failed_key}:probe"]
-            await self._send(lambda redis, k=keys: redis.register_script(_PROBE)(k), seconds)
+            await self._send(lambda redis: _eval(redis, _PROBE, probes), seconds)
 
     async def _send(self, command: Callable[[Any], Awaitable[Any]], seconds: float) -> Any:
         try:
@@ -148,6 +150,13 @@ class RedisConnection:
         self._down.set()
         self._up_gauge.set(0)
         log.warning("redis is down: caching in process", redis=self.address, error=self._last_fault)
+
+
+async def _eval(redis: Any, script: bytes, commands: Sequence[Command]) -> Any:
+    pipeline = redis.pipeline(transaction=False)
+    for keys, arguments in commands:
+        pipeline.execute_command("EVAL", script, len(keys), *keys, *arguments)
+    return await pipeline.execute()
 
 
 async def _patiently(work: Awaitable[Any], seconds: float) -> Any:

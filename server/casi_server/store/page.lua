@@ -8,6 +8,8 @@
 
 local ids, entries, ttl_ms = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local ID_BYTES, FIELD_BYTES, MOST_HASH_BYTES = 16, 100, tonumber(ARGV[4])
+if entries == '' and redis.call('EXISTS', unpack(KEYS)) == 0 then return '' end
+
 local sub = string.sub
 local count = #ids / ID_BYTES
 local fields, found, widest = {}, {}, 0

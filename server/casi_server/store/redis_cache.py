@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import time
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -18,10 +19,10 @@ from redis.exceptions import LockError
 from casi.credit.subsets import Floats, Indexes
 from casi.errors import UnavailableError
 from casi_server.store.cache import Keys, Page, Rows
-from casi_server.store.connection import RedisConnection
+from casi_server.store.connection import Command, RedisConnection
 from casi_server.store.memory import MemoryCache
 
-LOCK_SECONDS = 1.5
+LOCK_SECONDS = 2.0
 """How long a lock outlives its replica."""
 MAX_HASH_BYTES = 2**29
 JOINING_SECONDS = 10.0  # an older lock takes no more groups, so that other replicas get a turn
@@ -77,7 +78,7 @@ class RedisCache:
                     joined.append(page)
 
         try:
-            homes = np.unique(keys.homes).tolist()
+            homes = set(keys.homes.tolist())
             await _all([claim(h, keys.pages[h]) for h in homes if not keys.pages[h].shared])
             yield is_ours.take(keys.homes)
         finally:
@@ -85,7 +86,7 @@ class RedisCache:
 
     async def renew_locks_forever(self) -> None:
         while True:
-            await asyncio.sleep(LOCK_SECONDS / 4)
+            await asyncio.sleep(LOCK_SECONDS / 3)
             await _all([self._tend(each.lock, Lock.reacquire) for each in self._locks.values()])
 
     async def _join(self, page: Page) -> bool:
@@ -97,7 +98,7 @@ class RedisCache:
                 lock = Lock(redis, name, LOCK_SECONDS, blocking=False, thread_local=False)
                 return lock if await lock.acquire() else None
 
-            if not (lock := await self._redis.call(name, acquire)):
+            if not (lock := await self._redis.call([name], acquire)):
                 return False
             self._locks.setdefault(page, _PageLock(lock)).lock = lock
         elif time.monotonic() - self._locks[page].taken_at > JOINING_SECONDS:
@@ -118,7 +119,7 @@ class RedisCache:
                 await action(lock)
 
         with suppress(UnavailableError):
-            await self._redis.call(str(lock.name), act)
+            await self._redis.call([str(lock.name)], act)
 
     async def _read(self, keys: Keys) -> Rows:
         try:
@@ -129,23 +130,28 @@ class RedisCache:
     async def _visit(self, keys: Keys, entries: Floats) -> Rows:
         """Runs page.lua on each page, and gives the rows that Redis already had."""
         rows = Rows(len(keys))
-
-        async def send(page: Page, places: Indexes) -> None:
-            ttl_ms, name = round(1000 * min(self._ttl, page.ttl)), _name(page)
-            arguments = [keys.ids[places].tobytes(), entries[places].tobytes(), ttl_ms]
-            hashes = [f"{name}:even", f"{name}:odd"]
-            if reply := await self._redis.run(_SCRIPT, hashes, [*arguments, MAX_HASH_BYTES]):
-                had = np.frombuffer(reply, "<f8").reshape(len(places), -1)
-                rows.fill(places[had[:, 0] > 0], had[had[:, 0] > 0, 1:])
-
         most = min(max(_COMMAND_BYTES // max(8 * entries.shape[1], 1), 1), _COMMAND_IDS)
-        await _all(
-            [
-                send(page, places[start : start + most])
-                for page, places in keys.by_page()
-                for start in range(0, len(places), most)
-            ]
-        )
+
+        def command(page: Page, places: Indexes) -> Command:
+            name, ttl_ms = _name(page), round(1000 * min(self._ttl, page.ttl))
+            arguments = (
+                keys.ids[places].tobytes(),
+                entries[places].tobytes(),
+                ttl_ms,
+                MAX_HASH_BYTES,
+            )
+            return [f"{name}:even", f"{name}:odd"], arguments
+
+        async def send(part: Indexes) -> None:
+            pages = [(page, part[places]) for page, places in keys[part].by_page()]
+            replies = await self._redis.run(_SCRIPT, *itertools.starmap(command, pages))
+            for (_, places), reply in zip(pages, replies, strict=True):
+                if reply:
+                    had = np.frombuffer(reply, "<f8").reshape(len(places), -1)
+                    rows.fill(places[had[:, 0] > 0], had[had[:, 0] > 0, 1:])
+
+        places = np.arange(len(keys))
+        await _all([send(places[start : start + most]) for start in range(0, len(keys), most)])
         return rows
 
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from casi_server.evaluators.calls import Repeats
 from casi_server.evaluators.fair_queue import FairQueue
-from casi_server.evaluators.repeats import Repeats
 from casi_server.offload import in_background
 
 
@@ -41,7 +41,10 @@ def test_a_stream_of_small_groups_does_not_starve_a_large_one():
 )
 def test_medians(of_scorer, rows, median):
     repeats = Repeats(len(rows), of_scorer=of_scorer)
-    added = [repeats.add([(np.array([7]), np.array([row], float))]) for row in rows]
+    added = []
+    for row in rows:
+        repeats.add(np.array([7]), np.array([row], float))
+        added.append(repeats.take())
     assert [places.tolist() for places, _ in added] == [[]] * (len(rows) - 1) + [[7]]
     assert added[-1][1].tolist() == [median]
 

@@ -176,7 +176,7 @@ async def test_old_commands_that_arrive_late_change_nothing(relay, relayed):
         bill.made = 2
     await relayed.budgets.set_total(RUN, 20)
     await spend(relayed, RUN, 4)
-    commands = [c for c in relay.sent if RUN.encode() in c and b"EVALSHA" in c]
+    commands = [c for c in relay.sent if RUN.encode() in c and b"EVAL" in c]
     for command in commands + commands[::-1]:
         await relay.deliver(command)
     assert await relayed.budgets.budget(RUN) == Budget(RUN, 20, spent=9)
@@ -276,7 +276,7 @@ async def test_a_deletion_that_arrives_late_leaves_a_newer_budget(one, relay, re
     await relayed.budgets.delete(RUN)
     await one.budgets.set_total(RUN, 20)
     await spend(one, RUN, 4)
-    for command in [each for each in relay.sent if RUN.encode() in each and b"EVALSHA" in each]:
+    for command in [each for each in relay.sent if RUN.encode() in each and b"EVAL" in each]:
         await relay.deliver(command)
     assert await one.budgets.budget(RUN) == Budget(RUN, 20, 4)
 

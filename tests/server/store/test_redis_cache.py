@@ -103,12 +103,6 @@ async def test_a_key_of_another_type_is_replaced(cache, other, redis_server):
     assert await get(other, [A]) == [[2]]
 
 
-async def test_scripts_are_sent_again_when_redis_forgets_them(cache, redis_server):
-    await put(cache, [A], [[1]])
-    redis_server.client.script_flush()
-    assert await get(cache, [A]) == [[1]]
-
-
 async def test_a_full_redis_is_still_read_and_catches_up_later(cache, other, redis_server):
     await put(cache, [A], [[1]])
     redis_server.client.config_set("maxmemory", 1)

@@ -108,7 +108,7 @@ async def test_a_user_kept_to_our_keys_and_to_safe_commands(redis_server):
     url = f"redis://casi:{QUOTED}@127.0.0.1:{redis_server.port}"
     await assert_shared(url)
     redis_server.client.execute_command("ACL SETUSER", "casi", "-@scripting")
-    await assert_refused(url, "refused.*evalsha")
+    await assert_refused(url, "refused.*eval")
 
 
 async def test_a_unix_socket(tmp_path_factory):
