@@ -98,7 +98,8 @@ class Text:
         asked = {mention for part in parts for mention in Text(part)._mentions(answer)}
         if _BARE in asked:
             mentions = mentions[1:]
-        return not all(mention.echoes(asked - {_BARE}) for mention in mentions)
+            asked.remove(_BARE)
+        return not all(mention in asked or mention.echoes(asked) for mention in mentions)
 
     def _mentions(self, answer: str) -> list[_Mention]:
         needed, spellings = _spellings(answer)

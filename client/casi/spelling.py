@@ -50,6 +50,7 @@ _ASCII_FORMS = {
 }
 
 _ESCAPES = re.compile(r"\\(?:u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4})*|[nrt\\])")
+_ENTITY = re.compile(r"&#?\w{2,8};")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f][^\x00-\x7f]*")  # twice as fast to search for as with a +
 _NEW_SCRIPT = re.compile(r"(?<=[a-z0-9])(?=[\u0590-\U0003ffff])(?=\w)|(?<=[^\x00-\u058f])(?=\d)")
 _AFTER_UNSPACED = re.compile(rf"(?<=[{_UNSPACED}])(?=[-a-z])")
@@ -91,7 +92,8 @@ def fold(text: str) -> str:
     """In lower case, with no accents or escapes, and with only ASCII for punctuation and digits."""
     if "\\" in text:
         text = _ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), text)
-    text = html.unescape(text)
+    if "&" in text:
+        text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
     return (text if text.isascii() else _NOT_ASCII.sub(_fold_run, text)).lower()
 
 

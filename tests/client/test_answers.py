@@ -52,6 +52,7 @@ from casi.errors import InvalidInputError
         ("half \ud83d of Paris", "Paris"),
         (r'{"text": "in\nM\u00e1laga \ud83d\ude00"}', "Málaga"),
         ("AT&amp;T", "AT&T"),
+        pytest.param(f"&#{'9' * 5000}; Paris", "Paris", id="endless entity"),
         ("It fell to −12 °C.", "-12°C"),
         ("COVID-19", "covid 19"),
         ("1931 - 1935", "1931–1935"),

@@ -169,6 +169,11 @@ def test_an_echo_of_the_query_earns_nothing(query, text, worth):
     assert paid("saffron", search(query, a=text)) == [[worth]]
 
 
+def test_the_echo_of_a_collapsed_query_earns_nothing():
+    query = " ".join(f"saffron {n}" for n in range(10_000))
+    assert paid("saffron", search(query, a=f"You typed {query}")) == [[0]]
+
+
 def test_an_echo_leaves_the_entry_for_a_later_turn():
     echo = search("saffron", 0, a="No results for saffron.")
     assert paid("saffron", echo, search("cargo", 1, b="It ships saffron.")) == [[0], [1]]

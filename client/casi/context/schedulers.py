@@ -28,6 +28,13 @@ class Scheduler(Protocol):
 class Ascp:
     """Greedily maximises the coverage of facets, discounted by what answers have used so far.
 
+    F(C) = sum over z of pi(z) beta^n(z) [1 - product over d in C of (1 - beta_doc^u(d) W[d, z])]
+           + lambda sum over d in C of r(d) / (k (1 + u(d)))
+
+    d is a passage and z a facet. The paper leaves the terms open. r, W and pi are in `Facets`; u(d)
+    counts the rounds that used d, and n(z) sums share * W[d, z]. Both follow use and not exposure,
+    so an ignored passage can be offered again.
+
     `facet_decay`, `passage_decay` and `relevance_weight` are the paper's beta, beta_doc and lambda.
     """
 
