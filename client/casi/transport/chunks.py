@@ -119,7 +119,6 @@ class Chunk:
             return
         sizes = list(itertools.accumulate(len(parcel.encoded) for parcel in parcels))
         del parcels[max(sum(size <= self._channels.call_bytes for size in sizes), 1) :]
-        self.setback, failed = None, UnavailableError("the server ended the call without an answer")
         method: Any = channel.unary_stream(METHODS + "AssignStream")
         rpc = self._rpc = method(
             encode_stream_request(parcel.encoded for parcel in parcels),
@@ -139,7 +138,7 @@ class Chunk:
         finally:
             self._rpc = None
         if any(parcel.outcome is None for parcel in parcels):
-            raise self.setback or failed
+            raise self.setback or UnavailableError("the server ended the call without an answer")
 
     def _deliver(self, reply: pb.AssignStreamResponse) -> None:
         answered = False
