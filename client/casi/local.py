@@ -103,8 +103,8 @@ class _Supervisor:
             except (OSError, TypeError, ValueError) as error:
                 port, words = None, f"could not be run: {error}"
             if port is None:
-                self.starts.put(error := CasiError(f"the private server did not start: it {words}"))
-                self.ending.set_result(str(error))
+                self.ending.set_result(why := f"the private server did not start: it {words}")
+                self.starts.put(CasiError(why))
             elif not self._is_stopping:
                 _log.warning("casi is starting its private server again, which %s", words)
 
