@@ -2,27 +2,29 @@
 
     python -m benchmarks.sizing [--groups 300]
 
-Groups are 8 rollouts x 5 actions x 100 candidates. Processor time covers the evaluator's worker.
-Linux only.
+Groups are 8 rollouts x 5 actions x 100 candidates, each with a query of its own. Processor time
+covers the evaluator's worker. Linux only.
 """
 
 import argparse
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 import casi
+from benchmarks import timed_plugins
 from benchmarks.peer import workload
 from benchmarks.workloads import as_group
-from harness.programs import DEPLOY, ROOT
+from harness.programs import DEPLOY
 from harness.servers import CasiServer, RedisServer
 
 EVALUATORS = {
     "built-in": [],
-    "a plug-in that returns at once": ["--evaluator", f"{ROOT}/tests/deploy/auction.py:Auction"],
+    "a plug-in that returns at once": ["--evaluator", f"{timed_plugins.__file__}:Gains"],
 }
 
 
@@ -71,11 +73,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", type=int, default=300)
     workloads = [workload((8, 5, 100), seed) for seed in range(parser.parse_args().groups + 1)]
-    print("| Evaluator | Backend | Processor, a group | Replica memory | Redis, a group |")
+    print("| Evaluator | Backend | Processor per group | Replica memory | Redis per group |")
     print("|---|---|---|---|---|")
     for name, flags in EVALUATORS.items():
         for backend in ("pr_filter", "pr_rerun"):
-            groups = [as_group(each, backend=backend) for each in workloads]
+            groups = [
+                replace(as_group(each, backend=backend), query=str(i))
+                for i, each in enumerate(workloads)
+            ]
             print(f"| {name} | `{backend}` | {measure(flags, groups)} |", flush=True)
     print(f"Eight 60 MiB groups at once: at most {peak_under_the_largest_groups() / 1e9:.1f} GB")
 

@@ -1,6 +1,6 @@
 """Evaluators that do next to nothing, so that the benchmarks time casi alone."""
 
-import time
+from hashlib import sha256
 
 import numpy as np
 
@@ -30,21 +30,18 @@ class GainsAtDepth(Gains):
     depth = 10
 
 
-class Sleepy(Totals):
-    """Only its 20 ms of sleep count as busy."""
+class Logged(Gains):
+    """Writes a digest of all that it sees of each pool."""
 
-    def __init__(self, log):
-        self.log = open(log, "w", buffering=1)  # noqa: SIM115
+    def __init__(self, log, depth):
+        self.log, self.depth = open(log, "ab", buffering=0), depth  # noqa: SIM115
 
     def evaluate(self, pools):
-        start = time.perf_counter()
-        time.sleep(0.02)
-        print(start, time.perf_counter(), file=self.log)
+        seen = [repr((p.query, p.keys, p.rank_scores.tobytes(), p.values.tobytes())) for p in pools]
+        self.log.write(
+            b"".join(b"%s\n" % sha256(each.encode()).hexdigest().encode() for each in seen)
+        )
         return super().evaluate(pools)
-
-
-class SleepyGains(Sleepy, Gains):
-    pass
 
 
 class Hashes:
@@ -53,23 +50,3 @@ class Hashes:
 
     def score(self, candidates):
         return [hash((each.query, each.key)) % 1000 / 1000 for each in candidates]
-
-
-class Scorer:
-    """Logs when it started and ended each batch, and a hash of each call."""
-
-    version = "1"
-    provides = ("rank_score", "value")
-
-    def __init__(self, log, seconds):
-        self.log = open(log, "ab", buffering=0)  # noqa: SIM115
-        self.seconds = seconds
-
-    def score(self, candidates):
-        start = time.perf_counter()
-        if self.seconds:
-            time.sleep(self.seconds)
-        end = time.perf_counter()
-        hashes = np.array([hash((each.query, each.key)) for each in candidates])
-        self.log.write(np.array([start, end, len(hashes)]).tobytes() + hashes.tobytes())
-        return hashes % 1000 / 1000

@@ -89,7 +89,7 @@ def show(run: str, as_json: bool, **flags: Any) -> None:
 @address_options(_DEFAULT_SERVER)
 @_budget_token_option
 def list_budgets(as_json: bool, **flags: Any) -> None:
-    """Show every run that has its own total, or has spent from the server's default."""
+    """Show each team's cap, and each run that has its own total or has spent from the default."""
     with _client(**flags) as client:
         budgets = client.list_budgets()
     if not budgets:
@@ -99,11 +99,10 @@ def list_budgets(as_json: bool, **flags: Any) -> None:
 
 
 @contextmanager
-def _client(
-    *, server: Sequence[str], token: str | None, budget_token: str | None, **flags: Any
-) -> Iterator[Client]:
-    servers = server or [_DEFAULT_SERVER]
-    with plain_errors(), connect(server=servers, token=budget_token or token, **flags) as client:
+def _client(*, server: Sequence[str], budget_token: str | None, **flags: Any) -> Iterator[Client]:
+    if budget_token:
+        flags |= {"token": budget_token, "token_file": None}
+    with plain_errors(), connect(server=server or [_DEFAULT_SERVER], **flags) as client:
         yield client
 
 

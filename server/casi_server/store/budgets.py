@@ -12,7 +12,7 @@ import math
 import re
 import time
 import uuid
-from collections import Counter
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -102,13 +102,12 @@ class Budgets:
             await self.pay(bill, calls)
             yield bill
         finally:
-            covered = Counter[str]()
+            unpaid = defaultdict[str, int](lambda: bill.made)
             for payment in bill.payments:
-                used = min(
-                    payment.calls if payment.receipt else 0, bill.made - covered[payment.name]
-                )
-                covered[payment.name] += used
-                payment.calls -= used
+                if payment.receipt:
+                    used = min(payment.calls, unpaid[payment.name])
+                    unpaid[payment.name] -= used
+                    payment.calls -= used
                 payment.refund_by = time.monotonic() + _PAYMENT_SECONDS
             self._refunds.update(owed := [each for each in bill.payments if each.calls])
             await self._refund(owed)
@@ -206,24 +205,23 @@ class Budgets:
         return self._redis
 
     async def _pay(self, bill: Bill, payment: _Payment) -> None:
-        name = payment.name
-        if self._connection.is_up:  # Redis may take a payment that it never answers
-            bill.payments.append(payment)
+        name, calls, was_up = payment.name, payment.calls, self._connection.is_up
+        bill.payments.append(payment)
         try:
             budget, payment.receipt, _ = await self._step(name, "pay", payment)
         except UnavailableError:
+            payment.calls = calls if was_up else 0  # if it was sent, Redis may have taken it
             known = self._budget(name, self._copy.get(name, _NO_RECORD))
             if known is None or known.total is not None or (bill.costly and not self._ever_read):
                 raise
             return
-        bill.payments[:] = [each for each in bill.payments if each is not payment]
         if payment.receipt > 0:
-            bill.payments.append(payment)
-        elif budget.remaining is not None:
+            return
+        payment.calls = 0
+        if (left := budget.remaining) is not None:
             who, remedy = f"run {name!r}", "raise its total with `casi budget add`"
             if self._cap(name) is not None:
                 who, remedy = f"team {name[:-1]!r}", "its cap is in the server's teams file"
-            calls, left = payment.calls, budget.remaining
             message = f"{who} needs {calls} evaluator calls and has {left} left: {remedy}"
             raise BudgetError(message, calls, left)
 

@@ -20,7 +20,10 @@ def processes(tmp_path_factory):
     bench = Bench(tmp_path_factory.mktemp("calls"))
     own = {
         "plain": {"evaluator_settings": bench.settings},
-        "thrice": {"evaluator_settings": bench.settings | {"max_batch_size": 4}, "repeats": 3},
+        "thrice": {
+            "evaluator_settings": bench.settings | {"max_batch_size": 4, "cache_ttl": 600},
+            "repeats": 3,
+        },
     }
     specs = [f"--evaluator={name}={PLUGINS}:Scripted" for name in own]
     flags = ["--per-evaluator", json.dumps(own), "--budget", 10**6]
@@ -37,7 +40,7 @@ def processes(tmp_path_factory):
             "plain",
         ) as server,
     ):
-        yield bench, server
+        yield bench, server, redis
 
 
 class Job:
@@ -100,7 +103,7 @@ class Job:
 
 @pytest.fixture
 async def job(processes, request):
-    bench, server = processes
+    bench, server, _ = processes
     for name in ("asked", "gate"):
         (bench.folder / name).unlink(missing_ok=True)
     async with AsyncExitStack() as clients:
@@ -246,3 +249,12 @@ async def test_repeats_take_the_median_and_an_evaluator_can_lower_the_batch_size
     assert await job.client.plan(job.group("noisy", 3, "thrice")) == 9
     assert await job.ask("noisy", 3, "thrice") == ([3, 3, 3], 9)
     assert job.batch_sizes == [4, 4, 1]
+
+
+async def test_an_evaluator_can_have_its_answers_kept_for_less_time(job, processes):
+    redis = processes[2].client
+    for evaluator, most in [("thrice", 600), ("plain", 86_400)]:
+        before = set(redis.keys("*:pool:*"))
+        await job.ask(job.run, 1, evaluator)
+        (name,) = set(redis.keys("*:pool:*")) - before
+        assert most / 2 - 10 < redis.ttl(name) <= most

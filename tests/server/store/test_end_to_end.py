@@ -184,3 +184,36 @@ def test_the_default_budget_meters_the_built_in_evaluator_across_a_restart(redis
         with casi.Client(server.address) as client, casi.Client(server.address, run="b") as other:
             assert client.budget() == casi.Budget("default", 2 * CALLS, 2 * CALLS)
             assert_right(other.assign(group("d")))
+
+
+def test_a_team_has_only_its_own_budgets_and_a_cap_over_them(redis_server, tmp_path):
+    teams = {"search": {"tokens": ["s-token"], "cap": 2 * CALLS}, "ads": {"tokens": ["a-token"]}}
+    (tmp_path / "teams.json").write_text(json.dumps(teams))
+    flags = ["--redis-url", redis_server.url, "--backend", "pr_rerun"]
+    with (
+        CasiServer(*flags, "--teams", tmp_path / "teams.json") as server,
+        casi.Client(server.address, token="s-token", run="exp") as search,
+        casi.Client(server.address, token="s-token", run="renamed") as renamed,
+        casi.Client(server.address, token="a-token", run="search/exp") as ads,
+    ):
+        search.set_budget(CALLS)
+        ads.assign(group("a"))
+        ads.delete_budget("search/")
+        search.assign(group("b"))
+        renamed.assign(group("c"))
+        search.delete_budget()
+        with pytest.raises(casi.BudgetError, match="team 'search' needs 7"):
+            search.assign(group("d"))
+        search.set_budget(100)
+        assert search.list_budgets() == [
+            casi.Budget("search/", 2 * CALLS, 2 * CALLS),
+            casi.Budget("exp", 100),
+        ]
+        assert (ads.list_budgets(), ads.budget().total) == ([], None)
+        lines = [json.loads(line) for line in server.log.splitlines() if "budget changed" in line]
+    assert [(line["caller"], line["change"], line["run"]) for line in lines] == [
+        ("team search", "set", "search/exp"),
+        ("team ads", "delete", "ads/search/"),
+        ("team search", "delete", "search/exp"),
+        ("team search", "set", "search/exp"),
+    ]
