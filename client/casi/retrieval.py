@@ -187,7 +187,7 @@ def _listed(column: Any, name: str) -> list[Any]:
     ):
         raise ValueError(f"{name} must be a list or an array of one dimension")
     entries = list(entries)
-    if entries and (isinstance(entries[0], list | tuple) or getattr(entries[0], "ndim", 0)):
+    if entries and (isinstance(entries[0], list | tuple) or getattr(entries[0], "ndim", 0) > 0):
         raise ValueError(f"{name} must have one dimension, not shape {np.shape(entries)}")
     return entries
 

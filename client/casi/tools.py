@@ -149,7 +149,7 @@ def _finish(call: ToolCall, result: Any) -> Any:
     except (TypeError, ValueError) as error:
         call.fault = (
             f"the search tool {call.name} must return a casi.Action, or its output and a "
-            f"casi.Action: {error}"
+            f"casi.Action: {error}. A tool that returns only text needs no mark"
         )
         raise InvalidInputError(call.fault) from None
     call.failed = False

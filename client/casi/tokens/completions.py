@@ -24,7 +24,7 @@ from casi.tokens.decoding import Decoded, Decoder, Ids
 from casi.tokens.finders import Finder, Span, checked_spans, merged
 from casi.tokens.outputs import Splitter, call_in, found_in, outputs_in
 from casi.tokens.shown import as_shown
-from casi.tokens.turns import PolicyTurn, TokenRow, turns_in
+from casi.tokens.turns import PolicyTurn, TokenRow, turns_in, unpadded
 from casi.tools import ToolCall
 
 _SAMPLE_TOKENS = 256
@@ -142,7 +142,7 @@ class CompletionReader:
 
     def question_in(self, row: TokenRow) -> str:
         """The last message of the row's prompt, if the row has one."""
-        return "".join(outputs_in(self._decoder.text(row.prompt))[-1:])
+        return "".join(outputs_in(self._decoder.text(unpadded(row.prompt)))[-1:])
 
     def _completion(
         self,

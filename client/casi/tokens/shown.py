@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ def _as_shown(call: ToolCall, screen: _Screen) -> ToolCall:
     rewritten = arrived and not any(map(any, parts))
     found = []
     for action, seen in zip(call.found, parts, strict=True):
-        kept = {}
+        kept: dict[int, str | None] = {}
         for index, (key, text) in enumerate(zip(action.keys, _texts(action), strict=True)):
             if text and (seen[index] or rewritten):
                 kept[index] = seen[index] or "\n".join(call.wording)
@@ -70,28 +71,29 @@ class _Screen:
     """The text that followed a turn, in which passages are known by their words alone."""
 
     def __init__(self, shown: str, passages: Sequence[str]) -> None:
-        self._shown, self._plain = shown, "\n".join(map(unescaped, outputs_in(shown)))
+        self._shown, self._plain = shown, _normal("\n".join(map(unescaped, outputs_in(shown))))
         self._whole = {text for text in passages if all(map(self._holds, text.splitlines()))}
 
     def has(self, text: str) -> bool:
         """Whether all of its words are there in a row, however they are escaped or punctuated."""
         if len(text.split(maxsplit=_PHRASE)) > _PHRASE and self._holds(text):
             return True
-        return " ".join(["", *_words(unescaped(text)), ""]) in self._all_words
+        return " ".join(["", *_words(_normal(unescaped(text))), ""]) in self._all_words
 
     def part_of(self, passage: str) -> str | None:
         """The passage, the parts of it that are there, or None if it cannot be recognised."""
         if passage in self._whole:
             return passage
-        words = _words(passage)
+        text = _normal(passage)
+        words = _words(text)
         runs = self._runs(words)
         if runs == [(0, len(words))]:
             return passage
         longest = max((end - start for start, end in runs), default=0)
         if not runs or (longest < min(_SURE, len(words) / 2) and runs[0][0]):
             return None
-        spans = [word.span() for word in _WORD.finditer(passage)]
-        return " … ".join(passage[spans[start][0] : spans[end - 1][1]] for start, end in runs)
+        spans = [word.span() for word in _WORD.finditer(text)]
+        return " … ".join(text[spans[start][0] : spans[end - 1][1]] for start, end in runs)
 
     def _holds(self, text: str) -> bool:
         return text.strip() in self._plain or text.strip() in self._shown
@@ -120,6 +122,11 @@ class _Screen:
             rest = rest.replace(passage.strip(), " ")
         words = _words(rest)
         return {*_phrases(words), *zip(words)}
+
+
+def _normal(text: str) -> str:
+    """Many tokenizers compose accents, or replace characters by their plain forms."""
+    return unicodedata.normalize("NFKC", text)
 
 
 def _words(text: str) -> list[str]:

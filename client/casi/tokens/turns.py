@@ -15,6 +15,7 @@ from casi.tokens.decoding import Decoder, Ids
 from casi.tokens.outputs import outputs_in
 from casi.tokens.reasoning import without_reasoning
 
+_LONGEST_REPEAT = 4
 _TURN_ENDING = 64  # the characters by which a turn is known when a later prompt repeats it
 
 
@@ -39,8 +40,8 @@ class TokenRow:
 
     @property
     def prompt(self) -> Ids:
-        """What comes before the first turn, less any padding."""
-        return _unpadded(self.ids[: self.runs[0][0] if self.runs else 0])
+        """What comes before the first turn, with any padding."""
+        return self.ids[: self.runs[0][0] if self.runs else 0]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -71,7 +72,7 @@ def turns_in(rows: Sequence[TokenRow], decoder: Decoder) -> list[PolicyTurn]:
             shown = decoder.text(row.ids[end:following])
             turns.append(PolicyTurn(at + start, at + end, shown, answered=True))
         start, end = row.runs[-1]
-        shown = decoder.text(_unpadded(row.ids[end:][::-1])[::-1])
+        shown = decoder.text(unpadded(row.ids[end:][::-1])[::-1])
         has_output = bool(outputs_in(shown))
         if later and not has_output:
             shown = _added_by_prompt(row, later[1], decoder)
@@ -81,17 +82,24 @@ def turns_in(rows: Sequence[TokenRow], decoder: Decoder) -> list[PolicyTurn]:
 
 def in_order_written(rows: Sequence[TokenRow]) -> list[int]:
     """The order of an episode's rows: that of their prompts, if each holds the one before."""
-    prompts = [row.prompt[1:].tobytes() for row in rows]  # the first token may be padding
+    prompts = [_after_first_run(row.prompt) for row in rows]  # short of a token, if not padded
     order = sorted(range(len(rows)), key=lambda index: len(prompts[index]))
-    chain = itertools.pairwise(prompts[index] for index in order)
-    extends = all(earlier and earlier != later and earlier in later for earlier, later in chain)
+    extends = all(
+        0 < len(prompts[earlier]) < len(prompts[later]) - 1
+        and prompts[earlier].tobytes() in rows[later].prompt.tobytes()
+        for earlier, later in itertools.pairwise(order)
+    )
     return order if extends else list(range(len(rows)))
 
 
-def _unpadded(ids: Ids) -> Ids:
-    """Without a first token that is repeated, or is all that there is."""
-    if len(ids) > 1 and ids[0] != ids[1]:
-        return ids
+def unpadded(ids: Ids) -> Ids:
+    """Without the run of one token that it starts with, unless that could be text, as "..." is."""
+    rest = _after_first_run(ids)
+    return ids if len(rest) and ids[0] > 0 and len(ids) - len(rest) <= _LONGEST_REPEAT else rest
+
+
+def _after_first_run(ids: Ids) -> Ids:
+    """What is surely no padding."""
     others = (ids != ids[:1]).nonzero()[0]
     return ids[others[0] :] if len(others) else ids[:0]
 
@@ -103,7 +111,10 @@ def _added_by_prompt(row: TokenRow, later: TokenRow, decoder: Decoder) -> str:
     replace it with a summary.
     """
     start, end = row.runs[-1]
-    prompt, history = decoder.text(later.prompt), decoder.text(_unpadded(row.ids[:end])[1:])
+    prompt, history = (
+        decoder.text(unpadded(later.prompt)),
+        decoder.text(_after_first_run(row.ids[:end])),
+    )
     if history and history in prompt:
         return prompt.partition(history)[2]
     ending = without_reasoning(decoder.text(row.ids[start : end - 1])).strip()[-_TURN_ENDING:]

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import unicodedata
 
 import pytest
 from hypothesis import given
@@ -126,3 +127,9 @@ def test_a_result_that_came_after_the_time_out_was_not_found():
             return "Too slow."
 
     assert worth(read(lambda: asyncio.run(run())), "Canberra") == 0
+
+
+def test_a_passage_whose_accents_the_tokenizer_composed_was_shown_whole():
+    texts = [unicodedata.normalize("NFD", "The ferry goes on from Málaga to Tromsø.")]
+    completion = searched(lambda text: unicodedata.normalize("NFC", text), texts=texts, keys=["a"])
+    assert (list(completion.snapshot[0].texts), completion.truncated_calls) == (texts, 0)

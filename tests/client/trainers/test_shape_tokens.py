@@ -261,3 +261,18 @@ def test_an_evaluator_is_asked_once_for_each_distinct_pool_of_a_long_episode():
             shape(shaper, ids, mask, scores=[[1], [0]])
     assert credits(shaped) == np.eye(300)[[299, 70]].tolist()
     assert asked == [(PROMPT, "saffron")] * (300 + 230)
+
+
+@pytest.mark.parametrize("padding", [[], [0], [PAD], [PAD] * 3, [7] * 9])
+def test_output_that_ends_a_row_in_a_repeated_token_is_told_from_padding(shaper, padding):
+    [ids], [mask] = rows(["<search>when</search>", "In 1999"])
+    row = [ids + padding], [mask + [0] * len(padding)]
+    assert credits(shape(shaper, *row, [0], labels=[casi.HoldsAnswer(1999)])) == [[1]]
+
+
+@pytest.mark.parametrize("pad", [PAD, 7])
+def test_an_episodes_rows_may_be_padded_by_any_amount_on_the_left(shaper, pad):
+    steps = as_steps(LATE, HISTORIES["whole"])
+    ids = [[pad] * count + ids for (ids, _), count in zip(steps, [9, 2, 0], strict=True)]
+    mask = [[0] * count + mask for (_, mask), count in zip(steps, [9, 2, 0], strict=True)]
+    assert credits(shape(shaper, ids[::-1], mask[::-1], [0] * 3, rollouts=[0] * 3))[0] == [0, 1]
