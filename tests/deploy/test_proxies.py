@@ -44,7 +44,8 @@ def test_the_nginx_sample_serves_without_a_warning(program, tmp_path):
         casi.Client(proxy.address, tls_ca=tmp_path / "ca.pem", timeout=60) as client,
     ):
         assert client.assign(workload.group(0)).rollouts
-        checked = attempt(program, "-t", "-e", "stderr", "-c", proxy.config)
+        pid = f"pid {tmp_path}/pid;"
+        checked = attempt(program, "-t", "-e", "stderr", "-c", proxy.config, "-g", pid)
     assert (checked.returncode, "[warn]" in checked.stderr) == (0, False), checked.stderr
 
 
