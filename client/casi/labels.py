@@ -112,7 +112,7 @@ def _pay(
             for rank, passage in zip(_ranks(action), passages, strict=False)
         ]
         for aliases in unpaid:
-            best, holders = -math.inf, []
+            best, holders = -math.inf, list[_Passage]()
             for rank, passage, text, query in found:
                 if rank >= best and any(text.holds(alias, query) for alias in aliases):
                     best, holders = rank, [*holders, passage] if rank == best else [passage]
@@ -125,7 +125,8 @@ def _pay(
 
 
 def _passages(action: Action) -> list[_Passage]:
-    keys, texts = key_strings(action.keys), () if action.texts is None else action.texts
+    keys = key_strings(action.keys)
+    texts: Any = () if action.texts is None else action.texts
     if len(texts) != len(keys):
         raise InvalidInputError(
             f"action {action.key!r:.80} has {len(texts) or 'no'} texts for {len(keys)} keys, and "

@@ -101,6 +101,15 @@ def test_a_critics_advantages_are_refused(client, trainer):
         shift_advantages(trainer, with_advantages(trainer), episodes.shaper(client), labels=labels)
 
 
+def test_later_releases_mark_tool_output_in_the_response_mask(client, trainer):
+    batch = with_advantages(trainer)
+    mask = batch.batch.pop("loss_mask")
+    batch.batch["response_mask"] = mask[:, -batch.batch["responses"].shape[1] :]
+    shift_advantages(trainer, batch, episodes.shaper(client), labels=labels)
+    batch.batch["loss_mask"] = mask
+    assert trained(batch) == [episodes.expected(*each[1:], True) for each in SHUFFLED]
+
+
 def test_a_forks_own_mask_may_be_named(client, trainer):
     batch, shaper = with_advantages(trainer), episodes.shaper(client)
     batch.batch["policy_mask"] = batch.batch["loss_mask"]
