@@ -42,14 +42,14 @@ def groups_from_table(
             `reward`, `query`, and `context`, which is a list of columns and has no default.
     """
     require_arrow()
-    from casi.files.table import CandidateTable, arrow_table
+    from casi.files.table import SortedTable, arrow_table
     from casi.files.table_groups import table_groups
 
     names = _column_names(frame)
     chosen = choose_columns(columns, list(map(str, names)))
     used = {str(name): frame[name] for name in names if str(name) in used_columns(chosen)}
     outcomes: list[Group | InvalidInputError] = []
-    for (place, id, content, _), _ in table_groups(CandidateTable(arrow_table(used), chosen)):
+    for (place, id, content, _), _ in table_groups(SortedTable(arrow_table(used), chosen)):
         if isinstance(content, Group):
             content.options = options or Options()
         else:

@@ -22,7 +22,7 @@ _TEXT = pa.large_string()
 _NO_NUMBER = ["", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n"]
 
 
-class CandidateRow(msgspec.Struct, gc=False):
+class TableRow(msgspec.Struct, gc=False):
     """An empty cell is None. `number` is what the user calls the row."""
 
     number: int
@@ -44,7 +44,7 @@ class CandidateRow(msgspec.Struct, gc=False):
     """What is wrong with a cell that should hold a number."""
 
 
-class CandidateTable:
+class SortedTable:
     """Raises for a fault that cannot be kept to one group."""
 
     def __init__(self, cells: pa.Table, columns: Mapping[str, list[str]], first_row: int = 0):
@@ -71,7 +71,7 @@ class CandidateTable:
     def __len__(self) -> int:
         return self._length
 
-    def rows(self) -> Iterator[CandidateRow]:
+    def rows(self) -> Iterator[TableRow]:
         """By group, rollout, turn and action, best candidate first."""
         order = self._order()
         if "rank" in self._fields:
@@ -80,10 +80,10 @@ class CandidateTable:
             batch = order[start : start + _BATCH_ROWS]
             context = [_plain(each, batch) for each in self._context]
             yield from map(
-                CandidateRow,
+                TableRow,
                 (batch.to_numpy() + self._first_row).tolist(),
                 zip(*context, strict=True) if context else itertools.repeat(()),
-                *(_plain(self._fields.get(f), batch) for f in CandidateRow.__struct_fields__[2:]),
+                *(_plain(self._fields.get(f), batch) for f in TableRow.__struct_fields__[2:]),
             )
 
     def _order(self) -> pa.Array:

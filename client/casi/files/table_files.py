@@ -17,7 +17,7 @@ from casi.errors import InvalidInputError
 from casi.files.columns import NUMBERS, Columns, choose_columns, count_known, used_columns
 from casi.files.opening import LOOKS_LIKE_A_RUN, NOT_UTF8, PARQUET, binary_kind, require_utf8
 from casi.files.runs import looks_like_a_run
-from casi.files.table import CandidateTable
+from casi.files.table import SortedTable
 
 MAX_ROW_BYTES = 2**22
 MAX_TITLE_LINES = 20
@@ -25,14 +25,14 @@ _QUOTED_CELL = re.compile(rb'"(?<![^\t\n]")([^"]*(?:""[^"]*)*)"(?![^\t\r\n])')
 _TWO_READINGS = r"^\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*$"
 
 
-def read_file(file: io.BufferedReader, given: Columns) -> CandidateTable:
+def read_file(file: io.BufferedReader, given: Columns) -> SortedTable:
     kind = binary_kind(file)
     if kind not in (None, PARQUET):
         raise InvalidInputError(f"this is {kind}; save it as CSV, Parquet or JSON")
     return _read_parquet(file, given) if kind else _read_csv(file, given)
 
 
-def read_folder(folder: str, given: Columns) -> CandidateTable:
+def read_folder(folder: str, given: Columns) -> SortedTable:
     """The parts that Spark and its like write, with a column for each NAME=VALUE in their paths."""
     try:
         parts = pyarrow.dataset.dataset(folder, partitioning="hive")
@@ -41,23 +41,23 @@ def read_folder(folder: str, given: Columns) -> CandidateTable:
         schema = pa.unify_schemas(schemas, promote_options="permissive")
         columns = choose_columns(given, schema.names)
         parts = pyarrow.dataset.dataset(folder, schema, partitioning="hive")
-        return CandidateTable(parts.to_table(used_columns(columns)), columns)
+        return SortedTable(parts.to_table(used_columns(columns)), columns)
     except (pa.ArrowException, OSError) as error:
         raise InvalidInputError(f"a folder must hold one table's Parquet files: {error}") from None
 
 
-def _read_parquet(file: io.BufferedReader, given: Columns) -> CandidateTable:
+def _read_parquet(file: io.BufferedReader, given: Columns) -> SortedTable:
     try:
         # Its index is at the end, which neither a pipe nor gzip can seek.
         is_plain = isinstance(file.raw, io.FileIO) and file.seekable()
         parquet = pyarrow.parquet.ParquetFile(file if is_plain else pa.BufferReader(file.read()))
         columns = choose_columns(given, parquet.schema_arrow.names)
-        return CandidateTable(parquet.read(used_columns(columns), use_threads=False), columns)
+        return SortedTable(parquet.read(used_columns(columns), use_threads=False), columns)
     except pa.ArrowException as error:
         raise InvalidInputError(f"not a whole Parquet file: {error}") from None
 
 
-def _read_csv(file: io.BufferedIOBase, given: Columns) -> CandidateTable:
+def _read_csv(file: io.BufferedIOBase, given: Columns) -> SortedTable:
     """Rows are numbered as a spreadsheet shows them."""
     header_row, line, delimiter, header = _read_header(file, given)
     columns = choose_columns(given, header)
@@ -72,7 +72,7 @@ def _read_csv(file: io.BufferedIOBase, given: Columns) -> CandidateTable:
     numeric = [columns[field][0] for field in NUMBERS if field in columns]
     if delimiter == ";" or (delimiter != "," and _has(",", [cells[name] for name in numeric])):
         cells = _with_decimal_points(cells, numeric, header_row + 1)
-    return CandidateTable(cells, columns, header_row + 1)
+    return SortedTable(cells, columns, header_row + 1)
 
 
 def _read_header(file: io.BufferedIOBase, given: Columns) -> tuple[int, str, str, list[str]]:

@@ -12,19 +12,19 @@ import numpy as np
 
 from casi.errors import InvalidInputError
 from casi.files.schema import Found
-from casi.files.table import CandidateRow, CandidateTable
+from casi.files.table import SortedTable, TableRow
 from casi.groups import Action, Group, Rollout
 
-Rows = list[CandidateRow]
+Rows = list[TableRow]
 
 
 class _BadRow(Exception):
-    def __init__(self, row: CandidateRow, cause: str) -> None:
+    def __init__(self, row: TableRow, cause: str) -> None:
         super().__init__(cause)
         self.number = row.number
 
 
-def table_groups(table: CandidateTable) -> Iterator[tuple[Found, float]]:
+def table_groups(table: SortedTable) -> Iterator[tuple[Found, float]]:
     """Each group, in order of id, and the share of the table that has been read."""
     count = 0
     for rows in _split(table.rows(), "group"):
@@ -43,7 +43,7 @@ def table_groups(table: CandidateTable) -> Iterator[tuple[Found, float]]:
         yield Found(f"row {number}", id, content, labels), count / len(table)
 
 
-def _rollout(rows: Rows, table: CandidateTable) -> Rollout:
+def _rollout(rows: Rows, table: SortedTable) -> Rollout:
     """A row with neither an action nor a key stands for a rollout with no actions."""
     _require(rows[:1], "rollout", table)
     of_actions = [row for row in rows if row.action or row.key]
@@ -65,7 +65,7 @@ def _rollout(rows: Rows, table: CandidateTable) -> Rollout:
     )
 
 
-def _action(rows: Rows, table: CandidateTable) -> Action:
+def _action(rows: Rows, table: SortedTable) -> Action:
     """A row with no key stands for an action that found nothing."""
     [label] = _require(rows[:1], "action", table)
     turn = rows[0].turn
@@ -99,7 +99,7 @@ def _refuse_twins(rows: Rows) -> None:
         )
 
 
-def _require(rows: Rows, field: str, table: CandidateTable, advice: str = "") -> list[Any]:
+def _require(rows: Rows, field: str, table: SortedTable, advice: str = "") -> list[Any]:
     """The field's cells, of which none may be empty if the table has its column."""
     cells = _column(rows, field)
     if None in cells and field in table.columns:
@@ -123,5 +123,5 @@ def _column(rows: Rows, field: str) -> list[Any]:
     return list(map(attrgetter(field), rows))
 
 
-def _split(rows: Iterable[CandidateRow], *fields: str) -> Iterator[Rows]:
+def _split(rows: Iterable[TableRow], *fields: str) -> Iterator[Rows]:
     return (list(run) for _, run in itertools.groupby(rows, attrgetter(*fields)))
