@@ -14,4 +14,4 @@ resources:
 images:
   - name: casi
     newName: casi # your registry's name for the image
-    newTag: 0.2.0
+    newTag: 0.3.0
