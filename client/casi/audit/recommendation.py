@@ -26,6 +26,8 @@ LEAST_REACH = 0.5
 """`loo` must move this share of the groups that Shapley moves."""
 LEAST_COSINE = 0.25
 """A method's mean cosine with the same method on the reference values must reach this."""
+OPPOSED = -0.05
+"""Agreement below this contradicts a turn's credit, however few groups show it."""
 LEAST_SHARE = 0.1
 """Of the shifts: the rewards must support this much, and may not contradict a turn that has it."""
 
@@ -152,7 +154,8 @@ def _objection_of_rewards(found: Findings) -> str | None:
         "earns credit without helping, such as a page that lists every answer."
     )
     for each in turns:
-        if each.agreement.estimate < 0 and each.share_of_shifts >= LEAST_SHARE:
+        is_opposed = each.agreement.estimate < OPPOSED or each.agreement.high < 0
+        if is_opposed and each.share_of_shifts >= LEAST_SHARE:
             return (
                 f"{f'In turn {each.turn}, r' if found.has_turns else 'R'}ollouts whose actions "
                 f"added more value got lower rewards: agreement is {each.agreement.estimate:.2f} "
@@ -172,8 +175,8 @@ def _evidence(method: str, found: Findings) -> Iterator[str]:
     moved = f"This shifts advantages in {own.groups_moved.estimate:.0%} of your groups"
     if _lacks_peers(found):
         yield (
-            "casi compares a search with those of the question's other rollouts, and this log has "
-            "one per question. Train with several, and audit those to check credit against reward."
+            "casi compares a search with those of the question's other rollouts, and most here "
+            "have none. Train with several, and audit those to check credit against reward."
         )
     elif costs["shapley"] == costs[method]:
         yield f"{moved}."
@@ -200,7 +203,7 @@ def calls(count: float) -> str:
 
 
 def _lacks_peers(found: Findings) -> bool:
-    return found.has_turns and found.group_size == 1
+    return found.has_turns and found.group_size < 2
 
 
 def _applied(found: Findings) -> float:

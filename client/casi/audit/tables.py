@@ -110,8 +110,13 @@ def findings(report: AuditReport) -> Iterator[str]:
         )
     else:
         yield f"{report.wasted_share:.0%} of actions added nothing to the others."
+    if 2 * report.groups_without_reward > report.groups:
+        yield (
+            "In most groups nothing of value was found. Check that the labels fit, and that "
+            "answers are short enough to appear in a result."
+        )
     if rewards is None:
-        if report.rollouts > report.groups:
+        if report.rollouts >= 2 * report.groups:
             yield "No rewards were found. If they have another name, give --column reward=NAME."
         return
     figures = [

@@ -113,8 +113,13 @@ class _LogLine:
         self._value, self._columns = value, columns
         self.group = _label(self._field("group"))
         question = self._field("question", required=not self.group)
-        # A prompt may be a list of messages, of which the last asks.
-        self.question = _label(question[-1:] if isinstance(question, list) else question)
+        if isinstance(question, list):
+            # The user's last message in a prompt, or the first in a whole transcript.
+            users = [
+                each for each in question if isinstance(each, dict) and each.get("role") == "user"
+            ]
+            question = users[:1] if question is self._field("messages") else users[-1:] or question
+        self.question = _label(question)
 
     def rollout(self) -> Rollout:
         turns = self._turns()

@@ -285,6 +285,12 @@ def test_one_rollout_per_question_still_shows_the_waste(audit, write):
     assert report["recommendation"]["code"] == "Shaper(client)"
 
 
+def test_answers_that_are_seldom_found_are_remarked_on(run, write):
+    fruitless = agent((0, "a"), (0, "b"))
+    assert "nothing of value" in run(write([HONEST, fruitless, fruitless])).stdout
+    assert "nothing of value" not in run(write([HONEST, fruitless])).stdout
+
+
 def test_an_agents_pool_is_not_cut_at_ten(audit, write):
     long = agent((1, *map(str, range(299)), "gold"), (0, *map(str, range(300))))
     report = audit(write([long]))

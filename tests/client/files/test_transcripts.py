@@ -191,6 +191,11 @@ def test_lines_with_one_question_are_a_group_wherever_they_stand(write):
     ]
 
 
+def test_the_question_can_be_taken_from_the_messages(write):
+    path = write(line(FORMS["output in user messages"], question=None))
+    assert [each.query for each in read_groups(path, question="messages")] == [QUESTION]
+
+
 def test_columns_name_the_fields_of_a_trainers_dump(write, assign):
     def dumped(step, score):
         gts = {"target": "['Romsa' \"Tromsø\"]"}
