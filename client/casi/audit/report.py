@@ -289,5 +289,6 @@ def _stated(options: Options) -> dict[str, Any]:
 
 def _nothing_to_audit(errors: list[str]) -> InvalidInputError:
     if not errors:
-        return InvalidInputError("nothing to audit: the input has no rollout with an action")
+        cause = "no rollout has an action. In a log, that is a turn with tool output after it"
+        return InvalidInputError(f"nothing to audit: {cause}")
     return InvalidInputError(f"nothing to audit: {len(errors):,} refused. The first: {errors[0]}")

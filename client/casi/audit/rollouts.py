@@ -124,7 +124,7 @@ class Rollouts:
         """By row, whether the rule shifts it. The server shifts nothing by a weak estimate."""
         results = [row.case.results.get(rule) for row in self.rows]
         is_noise = np.array([each is not None and each.group_std == 0 for each in results])
-        return (self.sums(self.direction(self.credits[rule]) ** 2) > 0) & ~is_noise
+        return np.where(is_noise, False, self.sums(self.direction(self.credits[rule]) ** 2) > 0)
 
     def offsets(self, rule: str, kappa: float) -> Floats:
         """z, as the server would give it with this bound."""

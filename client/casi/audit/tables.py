@@ -292,7 +292,7 @@ def _waste(report: AuditReport) -> ReportTable:
         ["Question", "Rollout", "Wasted", "The actions that added nothing"],
         [
             [
-                _brief(each.query or each.group),
+                _question(each.query or each.group),
                 each.rollout,
                 Figure(f"{sum(each.wasted)} of {len(each.wasted)}"),
                 _brief("; ".join(itertools.compress(each.actions, each.wasted)), 240),
@@ -305,6 +305,7 @@ def _waste(report: AuditReport) -> ReportTable:
 
 def _rewards(report: AuditReport) -> ReportTable:
     turns = report.rewards.by_turn if report.rewards else []
+    known = [each for each in turns if each.agreement.groups]
     return ReportTable(
         "Whether credit agrees with your reward",
         "Agreement is 1 if the rollouts whose turn added more got higher rewards in proportion, 0 "
@@ -316,11 +317,11 @@ def _rewards(report: AuditReport) -> ReportTable:
                 str(each.turn),
                 number(each.agreement, ".2f"),
                 Figure(f"{each.agreement.groups:,}"),
-                *(Figure(f"{part:.0%}") for part in (each.share_of_shifts, each.trust)),
+                Figure(f"{each.share_of_shifts:.0%}"),
+                Figure(f"{each.trust:.0%}"),
             ]
-            for each in turns
-            if each.agreement.groups
-        ][:_ROWS_SHOWN],
+            for each in known[:_ROWS_SHOWN]
+        ],
     )
 
 
@@ -329,7 +330,7 @@ def _walk(report: AuditReport) -> ReportTable:
         return ReportTable("", "", [], [])
     credits = example.credits.get("loo", example.credits["shapley"])
     return ReportTable(
-        f"One rollout: {_brief(example.query or example.group)}",
+        f"One rollout: {_question(example.query or example.group)}",
         f"Under GRPO each of its searches has the advantage {example.advantage:+.2f}. casi "
         "compares a search's credit with that of the same turn in the question's other rollouts, "
         "and with full trust gives it the advantage below.",
@@ -348,6 +349,11 @@ def _walk(report: AuditReport) -> ReportTable:
             )
         ],
     )
+
+
+def _question(text: str) -> str:
+    """A long prompt ends with its question."""
+    return _brief(text[::-1])[::-1]
 
 
 def _brief(text: str, length: int = 100) -> str:

@@ -33,7 +33,7 @@ HOW_TO_NAME = "For a log, name the transcript with --column messages=NAME or --c
 
 _CALL_THEN_OUTPUT = re.compile(
     r"</(?P<call>search|tool_call)>(?P<gap>(?:(?!</(?P=call)>).){0,100}?)"
-    r"<(?P<output>information|tool_response|result)>",
+    r"<(?P<output>information|tool_response|observation|result)>",
     re.DOTALL,
 )
 _POLICY_RESUMES = re.compile(r"<(?:think|answer|search|tool_call)>|\Z")
@@ -91,11 +91,8 @@ def transcript_groups(values: Iterable[tuple[str, Any]], columns: Columns) -> It
 
 def standardised(rollouts: Sequence[Rollout]) -> list[Rollout]:
     """With GRPO's advantages, from their rewards. A rollout with no reward gets 0."""
-    rewards, advantages = (
-        np.array([each.reward for each in rollouts], float),
-        np.zeros(len(rollouts)),
-    )
-    known = np.isfinite(rewards)
+    rewards = np.array([each.reward for each in rollouts], float)
+    known, advantages = np.isfinite(rewards), np.zeros(len(rewards))
     if rewards[known].any():
         scaled = rewards[known] / np.abs(rewards[known]).max()
         if np.ptp(scaled) > 1e-6:  # less is the rounding of a float32
@@ -115,18 +112,14 @@ class _LogLine:
         question = self._field("question", required=not self.group)
         if isinstance(question, list):
             # The user's last message in a prompt, or the first in a whole transcript.
-            users = [
-                each for each in question if isinstance(each, dict) and each.get("role") == "user"
-            ]
+            users = [m for m in question if isinstance(m, dict) and m.get("role") == "user"]
             question = users[:1] if question is self._field("messages") else users[-1:] or question
         self.question = _label(question)
 
     def rollout(self) -> Rollout:
         turns = self._turns()
         if len(turns) > limits.MAX_ACTIONS:
-            raise InvalidInputError(
-                f"it has {len(turns):,} turns; the limit is {limits.MAX_ACTIONS}"
-            )
+            raise InvalidInputError(f"{len(turns):,} turns are more than {limits.MAX_ACTIONS}")
         actions = turn_actions(turns)
         if self._columns.get("answers", True):  # an evaluator or a scorer can do without
             actions = labelled(actions, HoldsAnswer(_listed(self._field("answers", required=True))))

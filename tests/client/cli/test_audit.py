@@ -23,6 +23,7 @@ from casi.trainers.trust import TRAINER_DEFAULTS, with_trainer_defaults
 from harness.servers import CasiServer
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "groups.jsonl"
+LOG = EXAMPLE.with_name("transcripts.jsonl")
 EVALUATORS = """
 import numpy as np
 
@@ -53,6 +54,10 @@ class Scorer:
         with open(__file__ + ".calls", "a") as calls:
             calls.write("." * len(candidates))
         return [{"value": ord(each.key[-1]) - 100} for each in candidates]
+
+class Reader(Gains):
+    def value(self, pool):
+        return float(any("chief export is" in text for text in pool.texts))
 
 class Totals(Gains):
     def value(self, pool):
@@ -639,6 +644,16 @@ def test_with_turns_an_evaluator_is_asked_only_about_each_turns_subsets(audit, w
     assert report["evaluator_calls"] == most <= 4 * 7 + 4  # a few go to the check for noise
     assert report["calls_per_rollout"].items() >= {("shapley", 4 * 7), ("loo", 4 * 4)}
     assert (report["notes"], len(report["signal"])) == ([], 6)
+
+
+def test_a_log_without_answers_is_audited_with_an_evaluator(audit, tmp_path):
+    (tmp_path / "mine.py").write_text(EVALUATORS)
+    with CasiServer("--evaluator", f"{tmp_path / 'mine.py'}:Reader") as server:
+        judged = audit(LOG, "--column", "answers=", server=server)
+    labelled = audit(LOG)
+    assert judged["wasted_share"] == labelled["wasted_share"] == 93 / 126
+    assert judged["agreement"] == pytest.approx(labelled["agreement"])
+    assert judged["recommendation"]["code"] == "Shaper(client)"
 
 
 def test_a_random_evaluator_is_remarked_on(audit, write, tmp_path):
