@@ -8,7 +8,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -87,9 +87,7 @@ class Endpoint:
             value = self._key if api_key_header else f"Bearer {self._key}"
             self._session.headers[api_key_header or "Authorization"] = value
         self._threads = ThreadPoolExecutor(concurrency, "casi-http")
-        self._gap = 1 / requests_per_second if requests_per_second else 0.0
-        self._pacing = threading.Lock()
-        self._next_start = self._closed_until = -math.inf
+        self._gate = _Gate(concurrency, 1 / requests_per_second if requests_per_second else 0.0)
         self._away_since = math.inf
         self._largest_served = 0
         """In bytes, and 0 until the endpoint has worked."""
@@ -102,8 +100,8 @@ class Endpoint:
 
         def post(body: Mapping[str, Any]) -> Any:
             try:
-                self._take_turn(begun)
-                return msgspec.json.decode(self._post(body), type=reply)
+                with self._gate.turn(begun):
+                    return msgspec.json.decode(self._post(body), type=reply)
             except (msgspec.DecodeError, UnicodeError) as error:
                 kind = CasiError if isinstance(error, msgspec.ValidationError) else TryAgain
                 return kind(f"the endpoint's reply cannot be read: {self.quote(str(error))}")
@@ -115,18 +113,6 @@ class Endpoint:
     def quote(self, text: str) -> str:
         """The start of some text from the endpoint, which may have echoed the key."""
         return " ".join(redact(text, [self._key or ""])[:2000].split())[:300]
-
-    def _take_turn(self, begun: float) -> None:
-        """Spaces the requests evenly. `begun` is when this one's batch began."""
-        with self._pacing:
-            wait = max(self._next_start - time.monotonic(), 0)
-            if wait and self._next_start > begun + _LONGEST_PACING_SECONDS:
-                raise TryLater(wait, "`requests_per_second` holds them back")
-            if begun > self._closed_until:
-                time.sleep(wait)
-            if begun <= self._closed_until:
-                raise TryLater(self._closed_until - time.monotonic())
-            self._next_start = time.monotonic() + self._gap
 
     def _post(self, body: Mapping[str, Any]) -> bytes:
         body = {name: each for name, each in {**body, **self._fields}.items() if each is not None}
@@ -191,7 +177,7 @@ class Endpoint:
             return CasiError(f"{words}. It has served no request as large")
         elif len(request) > 2 * self._largest_served > 0:
             return TryLater(wait or None, words, alone=True)
-        self._closed_until = max(self._closed_until, now + (wait or 0))
+        self._gate.close(wait or 0)
         return TryLater(wait, words)
 
     def _while_away(self, words: str) -> Exception:
@@ -209,6 +195,46 @@ class Endpoint:
             changes["truncate_prompt_tokens"] = int(too_long[1])  # as other vendors do unasked
         self._fields = changes | self._fields
         return any(refused.get(name) != self._fields[name] for name in changes)
+
+
+class _Gate:
+    """Keeps requests `gap` seconds apart. A refusal halves how many go at once, and answers add."""
+
+    def __init__(self, most: int, gap: float) -> None:
+        self._most = self._allowed = most
+        self._gap = gap
+        self._open = 0
+        self._next_start = self._closed_until = -math.inf
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def turn(self, begun: float) -> Iterator[None]:
+        """For a request of a batch that began then. It is turned away if the gate has closed."""
+        with self._changed:
+            while True:
+                now = time.monotonic()
+                if begun <= self._closed_until:
+                    raise TryLater(self._closed_until - now)
+                if self._next_start > max(now, begun + _LONGEST_PACING_SECONDS):
+                    raise TryLater(self._next_start - now, "`requests_per_second` holds them back")
+                if now >= self._next_start and self._open < self._allowed:
+                    break
+                self._changed.wait(self._next_start - now if now < self._next_start else None)
+            self._next_start, self._open = now + self._gap, self._open + 1
+        try:
+            yield
+            self._allowed = min(self._allowed + 1, self._most)
+        finally:
+            with self._changed:
+                self._open -= 1
+                self._changed.notify_all()
+
+    def close(self, seconds: float) -> None:
+        """Turns away the batches that are under way, and those that begin in this time."""
+        with self._changed:
+            if time.monotonic() > self._closed_until:  # or it was sent with the one that closed it
+                self._allowed = max(self._allowed // 2, 1)
+            self._closed_until = max(self._closed_until, time.monotonic() + seconds)
 
 
 def _complete(url: str, route: str) -> str:

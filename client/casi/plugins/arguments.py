@@ -45,7 +45,7 @@ class _Columns:
     texts = _lazy(lambda self: self._gathered(self.table.texts))
     payloads = _lazy(lambda self: self._gathered(self.table.payloads))
     values = _lazy(lambda self: self._gathered(self.table.values))
-    rank_scores = _lazy(lambda self: np.require(self.calls.row_scores(), requirements="OW"))
+    rank_scores = _lazy(lambda self: np.require(self.calls.row_scores(), requirements="W"))
 
 
 class _Span:

@@ -45,8 +45,8 @@ class Gateway:
         self._slots = asyncio.Semaphore(concurrency + 1)
 
     def handler(self) -> grpc.GenericRpcHandler:
-        methods = {"Identify": self._identify, "RunPacked": self._run_packed}
-        handlers = {name: grpc.unary_unary_rpc_method_handler(m) for name, m in methods.items()}
+        unary: Any = grpc.unary_unary_rpc_method_handler
+        handlers = {"Identify": unary(self._identify), "RunPacked": unary(self._run_packed)}
         return grpc.method_handlers_generic_handler("casi.v1.EvaluatorService", handlers)
 
     async def _identify(self, _: bytes, context: Any) -> bytes:
