@@ -79,7 +79,7 @@ class Answers:
     retriable: frozenset[int] = frozenset()
     """The rows of `errors` that may succeed if they are made again."""
     seconds: float = 0.0
-    """How long the batch was worked on, without its wait for a turn. A runner sets it."""
+    """How long the batch was worked on, without its wait for a turn."""
 
 
 def turned_away(count: int, refusal: TryLater) -> Answers:
@@ -102,7 +102,7 @@ def join_answers(parts: Sequence[Answers]) -> Answers:
         deferred |= {start + row: refusal for row, refusal in part.deferred.items()}
         retriable |= {start + row for row in part.retriable}
         start += count
-    return Answers(numbers, errors, deferred, retriable)
+    return Answers(numbers, errors, deferred, retriable, sum(part.seconds for part in parts))
 
 
 def pool_rows(outcomes: Sequence[float | list[float]] | NDArray[np.float64]) -> NDArray[np.float64]:

@@ -65,7 +65,7 @@ class Gateway:
 
     async def _ask(self, kind: Frame, body: bytes, context: Any) -> bytes:
         try:
-            reply, _ = await self._link.request(kind, body)
+            reply = await self._link.request(kind, body)
         except BatchFailure as failure:
             await context.abort(grpc.StatusCode.UNKNOWN, str(failure).removeprefix("failed: "))
         return reply

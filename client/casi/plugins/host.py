@@ -18,6 +18,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 
 from casi.errors import CasiError
 from casi.plugins import packed
@@ -95,8 +96,10 @@ class Host:
 
     def _answer(self, body: bytes) -> pb.RunPackedResponse:
         request = pb.RunPackedRequest.FromString(body)
-        batch = packed.read_calls(request)
-        return packed.write_answers(*answer(self._plugin, batch, request.version))
+        begun, batch = time.monotonic(), packed.read_calls(request)
+        response = packed.write_answers(*answer(self._plugin, batch, request.version))
+        response.seconds = time.monotonic() - begun
+        return response
 
     def _send(self, kind: Frame, number: int, body: bytes) -> None:
         with self._sending:

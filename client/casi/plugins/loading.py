@@ -95,9 +95,8 @@ def load(target: object, settings: Mapping[str, Any], kind: Kind | None = None) 
             raise CasiError(f"`version` must be {_VERSION}, not None")
     except (Exception, SystemExit) as error:
         names = getattr(factory if instance is None else instance, "secret_settings", ())
-        cause = explain(
-            error, list(secrets_in(settings, names if isinstance(names, Collection) else ()))
-        )
+        secrets = secrets_in(settings, names if isinstance(names, Collection) else ())
+        cause = explain(error, list(secrets))
         title = target if isinstance(target, str) else name
         raise CasiError(f"cannot load {_SECRET_PARTS_OF_A_URL.sub('', title)}: {cause}") from error
     return plugin

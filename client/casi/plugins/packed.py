@@ -88,7 +88,8 @@ def read_answers(response: pb.RunPackedResponse, count: int) -> Answers:
     if width < 2 or len(numbers) != 8 * count * width or max([-1, *errors, *deferred]) >= count:
         raise ValueError(f"returned answers that do not fit a batch of {count}")
     rows = np.frombuffer(numbers, "<f8").reshape(count, width).copy()
-    return Answers(rows, errors, deferred, frozenset(response.retriable).intersection(errors))
+    retriable = frozenset(response.retriable).intersection(errors)
+    return Answers(rows, errors, deferred, retriable, response.seconds)
 
 
 def _raw(array: NDArray[Any] | None, dtype: str) -> bytes:

@@ -561,11 +561,14 @@ class RunPackedResponse(google.protobuf.message.Message):
     ERRORS_FIELD_NUMBER: builtins.int
     TRY_LATER_FIELD_NUMBER: builtins.int
     RETRIABLE_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
     numbers: builtins.bytes
     """float64, a row of `width` for each call. A scorer's row is [rank_score, value]. A pool's is
     [total, 0], or [sum of gains, 1, gains in pool order], and is padded with zeros.
     """
     width: builtins.int
+    seconds: builtins.float
+    """Optional: how long it worked on the request, without the wait for a turn."""
     @property
     def declaration(self) -> global___Declaration:
         """As in EvaluateResponse."""
@@ -589,8 +592,9 @@ class RunPackedResponse(google.protobuf.message.Message):
         errors: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
         try_later: collections.abc.Mapping[builtins.int, global___TryLater] | None = ...,
         retriable: collections.abc.Iterable[builtins.int] | None = ...,
+        seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["declaration", b"declaration"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["declaration", b"declaration", "errors", b"errors", "numbers", b"numbers", "retriable", b"retriable", "try_later", b"try_later", "width", b"width"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["declaration", b"declaration", "errors", b"errors", "numbers", b"numbers", "retriable", b"retriable", "seconds", b"seconds", "try_later", b"try_later", "width", b"width"]) -> None: ...
 
 global___RunPackedResponse = RunPackedResponse

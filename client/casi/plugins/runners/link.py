@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import itertools
 import socket
-import time
 from collections.abc import Callable, Sequence
 
 from casi.errors import CasiError, EvaluatorError, InvalidInputError, UnavailableError
@@ -27,8 +26,7 @@ class NeverStarted(BatchFailure):
 class _Sent:
     reply: asyncio.Future[bytes]
     timeout: float | None
-    started: float | None = None
-    seconds: float = 0.0
+    is_started: bool = False
     alarm: asyncio.TimerHandle | None = None
     is_overdue: bool = False
 
@@ -66,10 +64,8 @@ class Link:
         """How many batches have timed out and are still being worked on."""
         return sum(sent.is_overdue for sent in self._unanswered.values())
 
-    async def request(
-        self, kind: Frame, body: bytes = b"", timeout: float | None = None
-    ) -> tuple[bytes, float]:
-        """The reply, and the seconds that the plug-in spent on it. Raises a `BatchFailure`."""
+    async def request(self, kind: Frame, body: bytes = b"", timeout: float | None = None) -> bytes:
+        """The reply. Raises a `BatchFailure`."""
         _, writer = await asyncio.shield(self._streams)
         if self._ending is not None:
             raise NeverStarted(f"crashed: it {self._ending}", "crash")
@@ -77,7 +73,7 @@ class Link:
         sent = self._unanswered[number] = _Sent(asyncio.Future(), timeout)
         if not writer.is_closing():
             writer.write(frame(kind, number, body))
-        return await sent.reply, sent.seconds
+        return await sent.reply
 
     def hang_up(self) -> None:
         """Tells the host to finish. What it still sends is read."""
@@ -89,7 +85,7 @@ class Link:
         self._ending = ending
         self.reading.cancel()
         for sent in self._unanswered.values():
-            kind = NeverStarted if sent.started is None else BatchFailure
+            kind = BatchFailure if sent.is_started else NeverStarted
             sent.settle(kind(f"crashed: it {ending}", "crash"))
 
     async def _read(self) -> None:
@@ -100,19 +96,18 @@ class Link:
                 self._on_frame(kind, number, await reader.readexactly(size))
 
     def _on_frame(self, kind: int, number: int, body: bytes) -> None:
-        now, sent = time.monotonic(), self._unanswered[number]
+        sent = self._unanswered[number]
         if kind == Frame.STARTED:
-            self.has_run, sent.started = True, now
+            self.has_run = sent.is_started = True
             if timeout := sent.timeout:
                 loop = asyncio.get_running_loop()
                 sent.alarm = loop.call_later(timeout, self._expire, sent, timeout)
             return
         del self._unanswered[number]
-        sent.seconds = now - (sent.started or now)
         sent.settle(BatchFailure(f"failed: {body.decode()}") if kind == Frame.FAILED else body)
 
     def _expire(self, sent: _Sent, timeout: float) -> None:
-        running = sum(each.started is not None for each in self._unanswered.values())
+        running = sum(each.is_started for each in self._unanswered.values())
         sent.is_overdue = True
         sent.settle(timed_out(timeout, crowded=running > 1))
         self._on_overdue()
@@ -127,15 +122,13 @@ class LinkRunner(Runner):
 
     async def _send(self, batch: Sequence[Calls], timeout: float) -> Answers:
         request = packed.write_calls(batch, self.declaration.version)
-        reply, seconds = await self._link.request(Frame.RUN, request, timeout)
+        reply = await self._link.request(Frame.RUN, request, timeout)
         response = pb.RunPackedResponse.FromString(reply)
         self._adopt(response.declaration)
-        answers = packed.read_answers(response, sum(map(len, batch)))
-        return dataclasses.replace(answers, seconds=seconds)
+        return packed.read_answers(response, sum(map(len, batch)))
 
     async def _read_declaration(self) -> None:
-        reply, _ = await self._link.request(Frame.IDENTIFY)
-        self._adopt(pb.Declaration.FromString(reply))
+        self._adopt(pb.Declaration.FromString(await self._link.request(Frame.IDENTIFY)))
 
     async def _ask_identity(self) -> CasiError | None:
         try:

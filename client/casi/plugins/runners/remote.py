@@ -128,7 +128,10 @@ class RemoteRunner(Runner):
                     break
         finally:
             self._batches -= 1
-        return dataclasses.replace(join_answers(parts), seconds=time.monotonic() - begun)
+        answers, taken = join_answers(parts), time.monotonic() - begun
+        return (
+            answers if 0 < answers.seconds <= taken else dataclasses.replace(answers, seconds=taken)
+        )
 
     async def _send_request(
         self, method: str, batch: Sequence[Calls], request: bytes, timeout: float

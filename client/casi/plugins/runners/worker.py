@@ -99,8 +99,7 @@ class WorkerRunner(LinkRunner):
         # Until the plug-in has said which of its settings are secret, any of them may be.
         self._process = process = _Process(list(secrets_in(self._settings, secret=True)))
         try:
-            secrets, _ = await process.link.request(Frame.LOAD, self._orders)
-            process.secrets = json.loads(secrets)
+            process.secrets = json.loads(await process.link.request(Frame.LOAD, self._orders))
             self._link = process.link
             await self._read_declaration()
         except NeverStarted:
