@@ -17,6 +17,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.resources import files
+from operator import methodcaller
 from typing import TYPE_CHECKING, NamedTuple
 
 import structlog
@@ -163,11 +164,11 @@ class Budgets:
 
     async def refresh(self) -> None:
         """Copies every record, and restores those of which Redis knows less than we do."""
-        stored, cursor = {}, None
+        stored: dict[str, bytes] = {}
+        cursor = None
         while cursor != 0:
-            cursor, page = await self._connection.call(
-                [RECORDS], lambda redis, start=cursor or 0: redis.hscan(RECORDS, start, count=_PAGE)
-            )
+            scan = methodcaller("hscan", RECORDS, cursor or 0, count=_PAGE)
+            cursor, page = await self._connection.call([RECORDS], scan)
             stored |= {name.decode(errors="replace"): text for name, text in page.items()}
         self._ever_read = True
         names = {**self._copy, **stored}

@@ -117,7 +117,7 @@ class RedisConnection:
     async def _probe(self) -> None:
         """On new connections, which find a primary that has moved, to the nodes that failed."""
         await _patiently(self.client.aclose(), self._timeout)
-        probes = [([f"{key}:probe"], []) for key in self._failed_keys]
+        probes: list[Command] = [([f"{key}:probe"], []) for key in self._failed_keys]
         # A Redis that is only just in time would be up and down by turns.
         for seconds in (_CONNECT_TIMEOUTS * self._timeout, self._timeout / 2):
             await self._send(lambda redis: _eval(redis, _PROBE, probes), seconds)
