@@ -21,10 +21,10 @@ import numpy as np
 import psutil
 
 import casi
-from benchmarks import tables, timed_plugins, trainer_step
+from benchmarks import audit_scale, tables, timed_plugins, trainer_step
 from casi.files import group_to_json, read_groups
 from casi.labels import labelled
-from casi.tokens import CompletionReader
+from casi.trainers import Shaper
 from casi.v1 import credit_pb2 as pb
 from casi.v1.credit_pb2_grpc import CreditServiceStub
 from casi.wire.requests import encode_request, encode_stream_request
@@ -117,15 +117,13 @@ class Bench:
 
         return send
 
-    def assigning(self, size, **kind):
-        """A feature that Python, `casi assign` and gRPC all reach through a group's options."""
-        groups = functools.partial(self.groups, **kind)
-        interfaces = {
+    def interfaces(self, groups):
+        """For a feature that Python, `casi assign` and gRPC all reach through its groups."""
+        return {
             "Python": lambda n: self.python(groups(n)),
             "command": lambda n: self.command("assign", self.group_file(groups(n))),
-            "gRPC": lambda n: raw_stream(self.server, groups(n), ["default"] * n),
+            "gRPC": lambda n: raw_stream(self.server, groups(n)),
         }
-        return Feature(size, "groups", interfaces)
 
     def through_live_function(self, count):
         groups = self.groups(count, evaluator=None)
@@ -143,20 +141,46 @@ class Bench:
         rollouts = [each for group in self.groups(count, texts=True) for each in group.rollouts]
         return lambda: [labelled(rollout.actions, answers) for rollout in rollouts]
 
-    def read_completions(self, count):
+    def long_episodes(self, turns):
+        """Eight groups of agents that search once per turn."""
+
+        def rollout():
+            found = self.rng.integers(10 * turns, size=(turns, 3))
+            actions = [
+                casi.Action("", keys, -keys, keys % 7 == 0, turn=turn)
+                for turn, keys in enumerate(found)
+            ]
+            return casi.Rollout(actions, self.rng.normal())
+
+        options = casi.Options(backend="pr_rerun", method="loo", top_k=2**30, evaluator="builtin")
+        return [casi.Group([rollout() for _ in range(ROLLOUTS)], options=options) for _ in range(8)]
+
+    def log(self, count):
+        path = self.folder / "log.jsonl"
+        audit_scale.write_transcripts(path, count, ROLLOUTS)
+        return [path]
+
+    def json_list(self, count):
+        path = self.folder / "groups.json"
+        path.write_bytes(b"[%s]" % b",".join(map(group_to_json, self.groups(count))))
+        return [path]
+
+    def shape_tokens(self, count, *, scores=False):
         tokenizer = byte_level([trainer_step.prose(self.rng, 5000)], size=600)
-        text = "<think>{}</think>" + "<search>{}</search>" * ACTIONS
-        words = [200] + [6] * ACTIONS
-        texts = [
-            text.format(*(trainer_step.prose(self.rng, n) for n in words)) for _ in range(count)
-        ]
-        ids = [each.ids for each in tokenizer.encode_batch(texts)]
-        reader = CompletionReader(tokenizer, trainer_step.Rewriter.find)
+        step = trainer_step.Agent(tokenizer, count, ACTIONS, self.rng)
+        rows = np.arange(len(step.ids))
+        given = {"tokenizer": tokenizer, "labels": step.labels}
+        if scores:
+            given = {"scores": self.rng.random((len(rows), ACTIONS))}
+        columns = trainer_step.padded(step.ids), trainer_step.padded(step.masks), rows % 2
 
-        def read():
-            assert all(len(reader.read(each).actions) == ACTIONS for each in ids)
+        def shape():
+            with casi.Client(self.server.address) as client:
+                shaper = Shaper(client, options=casi.Options(evaluator="builtin"), trust=1.0)
+                shaped = shaper.shape_tokens(*columns, groups=rows // ROLLOUTS, **given)
+            assert shaped.metrics["casi/actions"] == len(rows) * ACTIONS
 
-        return read
+        return shape
 
 
 class Budgets:
@@ -196,7 +220,8 @@ class Budgets:
         return Feature(100, "runs", {name: self.listing(way) for name, way in ways.items()})
 
 
-def raw_stream(server, groups, runs):
+def raw_stream(server, groups, runs=None):
+    runs = runs or ["default"] * len(groups)
     requests = [
         encode_request(group, token=str(number), run=run)
         for number, (group, run) in enumerate(zip(groups, runs, strict=True))
@@ -223,23 +248,31 @@ def features(bench, budgets):
         return [bench.group_file(bench.groups(count))]
 
     table = command("assign", lambda n: [bench.table_file(n), "--fusion=max"])
+    scores = functools.partial(bench.shape_tokens, scores=True)
+
+    def assigning(size, **kind):
+        return Feature(size, "groups", bench.interfaces(functools.partial(bench.groups, **kind)))
+
     return {
         "start-up": Feature(1, "groups", command("assign", group_file)),
-        "turns": bench.assigning(128, turns=True),
-        "baseline=group": bench.assigning(128, baseline="group"),
-        "banzhaf": bench.assigning(128, method="banzhaf"),
-        "evaluate_table": bench.assigning(128, evaluator="table"),
+        "agreement": assigning(128, turns=True, method="loo"),
+        "long-episodes": Feature(30, "turns", bench.interfaces(bench.long_episodes)),
+        "shape_tokens": Feature(32, "groups", {"Python": bench.shape_tokens}),
+        "scores": Feature(32, "groups", {"Python": scores}),
+        "answer-labels": Feature(32, "groups", {"Python": bench.label}),
+        "assign-log": Feature(1000, "transcripts", command("assign", bench.log)),
+        "audit-log": Feature(1000, "transcripts", command("audit", bench.log)),
+        "audit": Feature(128, "groups", command("audit", group_file)),
+        "evaluate_table": assigning(128, evaluator="table"),
         "live": Feature(128, "groups", {"Python": bench.through_live_function}),
-        "scorer": bench.assigning(128, evaluator="hashes"),
-        "rerank": bench.assigning(16, evaluator="rerank", texts=True),
-        "judge": bench.assigning(4, evaluator="judge", method="loo", texts=True),
+        "scorer": assigning(128, evaluator="hashes"),
+        "rerank": assigning(16, evaluator="rerank", texts=True),
+        "judge": assigning(4, evaluator="judge", method="loo", texts=True),
         "check": Feature(24, "pools", {"command": bench.check}),
         "table": Feature(102_400, "rows", {"Python": bench.read_table, **table}),
+        "json-list": Feature(128, "groups", command("assign", bench.json_list)),
         "runs": Feature(200, "topics", command("assign", bench.run_files)),
-        "audit": Feature(128, "groups", command("audit", group_file)),
         "budget-list": budgets.feature(),
-        "answer-labels": Feature(32, "groups", {"Python": bench.label}),
-        "completions": Feature(1024, "completions", {"Python": bench.read_completions}),
     }
 
 
@@ -250,6 +283,7 @@ def started(seed):
         reranker = enter(endpoints.MockEndpoint(endpoints.reranker))
         judge = enter(endpoints.MockEndpoint(endpoints.judge))
         flags = [
+            "--default-evaluator=table",
             *("--evaluator", f"table={TABLE}", "--evaluator", f"judge=judge:{judge.url}"),
             *("--scorer", f"hashes={SCORER}", "--scorer", f"rerank=rerank:{reranker.url}"),
         ]

@@ -25,7 +25,7 @@ import numpy as np
 import psutil
 
 import casi
-from benchmarks import echo, peer, rrf_peer
+from benchmarks import peer, rrf_peer
 from benchmarks.workloads import as_arrays, as_group, ragged, read_workloads, with_integer_keys
 from casi.files import group_to_json
 from harness.servers import CasiServer, RedisServer, free_port
@@ -188,11 +188,6 @@ def report_streams():
         print(f"{count} streams at once: {seconds:.2f} s, server {megabytes:.0f} MB")
 
 
-def report_echo():
-    seconds = echo.seconds_a_group(as_group(peer.workload(STANDARD, 0)))
-    print(f"a bare gRPC stream of the standard group's bytes: {1e3 * seconds:.3f} ms a group")
-
-
 def report_import():
     code = "import time; t = time.perf_counter(); import casi; print(time.perf_counter() - t)"
     seconds = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)]
@@ -217,7 +212,6 @@ REPORTS = {
     "command": report_command,
     "latency": report_latency,
     "streams": report_streams,
-    "echo": report_echo,
     "import": report_import,
 }
 
