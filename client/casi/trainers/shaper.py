@@ -256,8 +256,8 @@ class Shaper:
         units = [1.0] * len(groups) if standardised else self._units.of(advantages)
         every = np.concatenate([[], *itertools.chain.from_iterable(trusts)])
         return [
-            result and scaled(result, *factors)
-            for result, *factors in zip(results, trusts, units, strict=True)
+            result and scaled(result, self._trust.sparing_leads(group, result, own), unit)
+            for group, result, own, unit in zip(groups, results, trusts, units, strict=True)
         ], float(every.mean() if len(every) else by_turn[0])
 
     def _in_force(self, given: Options) -> Options:

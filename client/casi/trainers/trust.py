@@ -7,23 +7,31 @@ turn's shifts count only as far as what that turn added has lately predicted the
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from casi.errors import InvalidInputError
+from casi.groups import Action, Group
 from casi.limits import MAX_ACTIONS
 from casi.options import Options
 from casi.results import Result
 
 _logger = logging.getLogger(__name__)
 
-TRAINER_DEFAULTS = Options(backend="pr_rerun", method="loo", beta=2.0, kappa=3.0)
+TRAINER_DEFAULTS = Options(backend="pr_rerun", method="loo", beta=1.5, kappa=2.0)
 
-_HALF_LIFE = 60  # in groups that give evidence
-_PRIOR, _PRIOR_GROUPS = 0.25, 4
-_LOW, _HIGH = 0.15, 0.30  # the mean agreement at which trust is 0, and 1
+# Evidence is weighed in rollouts, less two for each group: that is the inverse of the variance of
+# a partial correlation between numbers that have nothing to do with each other.
+_HALF_LIFE = 150  # in groups whose rewards differ
+_PRIOR, _PRIOR_WEIGHT = 0.45, 12.0  # the evidence that a job starts with
+_POOL_WEIGHT = 30.0  # how much all turns together count towards each one
+_LOW, _HIGH = 0.05, 0.15  # the bounds on agreement at which trust is 0, and 1
+
+_LOOK_BACK = 10  # actions, for the one that led to a page
+_ARGUMENT = re.compile(r"""=(?:'([^']*)'|"([^"]*)")""")
 
 
 def with_trainer_defaults(options: Options, flags: Options) -> Options:
@@ -36,7 +44,13 @@ def with_trainer_defaults(options: Options, flags: Options) -> Options:
 
 
 class Trust:
-    """For each turn, the share of its shifts to apply, from a running mean of its agreement."""
+    """For each turn, the share of its shifts to apply, from a running mean of its agreement.
+
+    Trust follows the mean less its standard error, so that a run of luck does not earn it. A turn
+    with little evidence of its own, as late in a long episode, leans on the bound of all turns
+    together. Evidence fades with each group whose rewards differ, even one that brings none, so
+    credit that can never be checked is not trusted for long.
+    """
 
     def __init__(self, fixed: float | None = None, patience: int = 10) -> None:
         if fixed is not None and not 0 <= fixed <= 1:
@@ -44,26 +58,53 @@ class Trust:
         self._fixed = fixed
         self._patience = patience
         self._steps_without = 0
-        self._sums, self._groups = np.zeros((2, MAX_ACTIONS))
+        self._sums, self._weights = np.zeros((2, MAX_ACTIONS))
+        self._prior_weight = _PRIOR_WEIGHT
         self._rewards_are_values = True
 
     def update(self, results: Sequence[Result]) -> None:
         """Takes in a training step's groups."""
         self._rewards_are_values = self._rewards_are_values and all(map(_follows_values, results))
-        sums, groups = np.zeros((2, MAX_ACTIONS))
+        differ = sum(len({r.base_advantage for r in each.rollouts}) > 1 for each in results)
+        kept = 0.5 ** (differ / _HALF_LIFE)
+        self._sums *= kept
+        self._weights *= kept
+        self._prior_weight = max(self._prior_weight * kept, 1e-3)
         for result in results:
-            turns = np.flatnonzero(~np.isnan(result.agreement))
-            sums[turns] += result.agreement[turns]
-            groups[turns] += 1
-        kept = 0.5 ** (groups / _HALF_LIFE)
-        self._sums, self._groups = self._sums * kept + sums, self._groups * kept + groups
+            turns = np.flatnonzero(~np.isnan(result.agreement[:MAX_ACTIONS]))
+            # A result does not say which rollouts reached a turn. Those with enough actions may.
+            actions = np.array([len(rollout.credits) for rollout in result.rollouts])
+            weights = np.maximum((actions > turns[:, None]).sum(axis=1) - 2, 1)
+            self._sums[turns] += weights * result.agreement[turns]
+            self._weights[turns] += weights
 
     def by_turn(self) -> NDArray[np.float64]:
         """Turns past the last entry take that one."""
         if self._fixed is not None or self._rewards_are_values:
             return np.array([1.0 if self._fixed is None else self._fixed])
-        means = (self._sums + _PRIOR * _PRIOR_GROUPS) / (self._groups + _PRIOR_GROUPS)
-        return np.interp(means, [_LOW, _HIGH], [0.0, 1.0])
+        weight = self._weights.sum() + self._prior_weight
+        pooled = (self._sums.sum() + _PRIOR * self._prior_weight - np.sqrt(weight)) / weight
+        own = self._sums - np.sqrt(self._weights)
+        bounds = (own + _POOL_WEIGHT * pooled) / (self._weights + _POOL_WEIGHT)
+        return np.interp(bounds, [_LOW, _HIGH], [0.0, 1.0])
+
+    def sparing_leads(
+        self, group: Group, result: Result, trusts: Sequence[NDArray[np.float64]]
+    ) -> Sequence[NDArray[np.float64]]:
+        """`trusts`, by rollout and action, with 0 where a shift would penalise a useful lead.
+
+        A search that lists only titles adds nothing itself, and so falls behind the rollouts that
+        open a page in that turn. A fixed trust spares nothing.
+        """
+        if self._fixed is not None:
+            return trusts
+        spared = [each.copy() for each in trusts]
+        for rollout, credited, own in zip(group.rollouts, result.rollouts, spared, strict=True):
+            for useful, credit in enumerate(credited.credits.tolist()):
+                lead = _lead(rollout.actions, useful) if credit > 0 else None
+                if lead is not None and credited.advantages[lead] < credited.base_advantage:
+                    own[lead] = 0.0
+        return spared
 
     def warn_if_lost(self, applied: float) -> None:
         """Given the mean trust over a training step's actions. Warns once."""
@@ -74,10 +115,29 @@ class Trust:
             _logger.warning(
                 "For %d steps, searches that added value have not gone with higher rewards, so "
                 "casi does not trust its credit, and the job is training as plain GRPO. Check that "
-                "the labels or the evaluator measure what is rewarded; `casi audit` on the job's "
-                "record shows where they differ. Credit returns by itself once they agree",
+                "the labels or the evaluator measure what is rewarded, and that a group has at "
+                "least three rollouts; `casi audit` on the job's record shows where value and "
+                "reward differ. Credit returns by itself once they agree",
                 self._patience,
             )
+
+
+def _lead(actions: Sequence[Action], index: int) -> int | None:
+    """The action of an earlier turn that listed this one's only result, or showed its argument."""
+    action = actions[index]
+    if not action.turn:
+        return None
+    quoted = list(map("".join, _ARGUMENT.findall(str(action.key)))) or str(action.key).split("\n")
+    arguments = [each for each in quoted if len(each) > 3]
+    for place in range(max(index - _LOOK_BACK, 0), index):
+        earlier = actions[place]
+        texts = () if earlier.texts is None else earlier.texts
+        if earlier.turn != action.turn and (
+            (len(action.keys) == 1 and action.keys[0] in list(earlier.keys))
+            or any(argument in text for text in texts if text for argument in arguments)
+        ):
+            return place
+    return None
 
 
 def _follows_values(result: Result) -> bool:

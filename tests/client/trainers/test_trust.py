@@ -1,6 +1,7 @@
 """A trainer's default options, and how far it trusts their shifts."""
 
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,15 +9,15 @@ import pytest
 import casi
 from casi.tokens import Completion, tagged
 from casi.trainers import Shaper, read_record
-from casi.trainers.trust import TRAINER_DEFAULTS
+from casi.trainers.trust import TRAINER_DEFAULTS, Trust
 
 BOTH = Completion(["first", "second"], np.array([-1, 0, 1]))
 
 
-def step(shaper, rng, reward, groups=16, **keywords):
+def step(shaper, rng, reward, groups=16, size=8, **keywords):
     """Rollouts of two turns, each of which finds a random value. `reward` is given both."""
     made = []
-    for found in rng.random((groups, 8, 2)):
+    for found in rng.random((groups, size, 2)):
         rewards = np.array([reward(*each) for each in found])
         rollouts = [
             casi.Rollout(
@@ -29,7 +30,7 @@ def step(shaper, rng, reward, groups=16, **keywords):
             for values, advantage in zip(found, rewards - rewards.mean(), strict=True)
         ]
         made.append(casi.Group(rollouts))
-    return shaper.shape(made, [BOTH] * 8 * groups, **keywords)
+    return shaper.shape(made, [BOTH] * size * groups, **keywords)
 
 
 def shifts(shaped):
@@ -84,6 +85,85 @@ def test_lost_trust_is_told_once_and_returns_with_agreement(client, caplog):
     [warning] = [each for each in caplog.records if each.levelno == logging.WARNING]
     assert "does not trust" in warning.getMessage()
     assert step(shaper, rng, lambda a, b: 2 * a + b, groups=256).metrics["casi/trust"] > 0.5
+
+
+def test_credit_that_pairs_of_rollouts_can_never_check_is_not_trusted_for_long(client, caplog):
+    shaper, rng = shaper_of(client, patience=1), np.random.default_rng(0)
+    first, last = (step(shaper, rng, lambda a, b: -a - b, n, size=2) for n in (4, 200))
+    assert (first.metrics["casi/trust"], last.metrics["casi/trust"]) == (1, 0)
+    assert "at least three rollouts" in caplog.text
+
+
+def result(agreement, size=8):
+    """A group whose rewards differ, and are not its values."""
+    credits = np.zeros(len(agreement))
+    rollouts = [
+        SimpleNamespace(value=0.0, base_advantage=float(n), credits=credits) for n in range(size)
+    ]
+    return SimpleNamespace(rollouts=rollouts, agreement=np.array(agreement))
+
+
+def trust_after(results):
+    trust = Trust()
+    for each in results:
+        trust.update([each])
+    return trust.by_turn()
+
+
+def test_the_same_mean_earns_more_trust_from_larger_groups():
+    doubted = [result([-0.5], 8)]
+    small, large = (trust_after(doubted + [result([0.2], size)] * 20)[0] for size in (4, 64))
+    assert small < 0.5
+    assert large == 1
+
+
+@pytest.mark.parametrize(("usual", "stray", "expected"), [(0.4, -0.5, 1), (0.0, 0.6, 0)])
+def test_a_turn_with_little_or_no_evidence_follows_the_others(usual, stray, expected):
+    results = [result([usual] * 5)] * 50 + [result([usual] * 5 + [np.nan, stray], size=4)]
+    assert set(trust_after(results)) == {expected}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_noise_is_seldom_trusted_in_any_of_fifty_turns(seed):
+    rng, trust, applied = np.random.default_rng(seed), Trust(), []
+    for _ in range(60):
+        lengths = np.minimum(rng.geometric(0.08, 8), 50)
+        trust.update([result(rng.normal(0, 6**-0.5, length)) for length in lengths])
+        applied.append(trust.by_turn()[:50])
+    assert np.mean(applied[2:]) < 0.03
+
+
+def test_values_that_go_wrong_lose_the_trust_that_they_had_earned():
+    earned = [result([0.4])] * 1000
+    assert trust_after(earned)[0] == 1
+    assert trust_after(earned + [result([0.0])] * 400)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("opening", "page"),
+    [("open(title='Bay of Fundy')", "text"), ("Bay of Fundy", "text"), ("open(id=7)", 7)],
+)
+@pytest.mark.parametrize("trust", [None, 1.0])
+def test_the_search_that_led_to_the_useful_page_is_not_penalised(client, opening, page, trust):
+    def rollout(advantage, *turns):
+        actions = [
+            casi.Action(key, [found], None, [value], texts=[text], turn=turn)
+            for turn, (key, found, text, value) in enumerate(turns)
+        ]
+        owners = np.arange(len(actions))
+        return casi.Rollout(actions, advantage), Completion([a.key for a in actions], owners)
+
+    idle, lead = ("weather", 1, "Rain", 0), ("tides", 7, "Bay of Fundy", 0)
+    rollouts, completions = zip(
+        rollout(0.5, idle, lead, (opening, page, "It has the highest tides.", 1)),
+        rollout(0.5, lead, (opening, page, "It has the highest tides.", 1)),
+        rollout(-1.0, idle, ("wind", 2, "Gales", 0)),
+        strict=True,
+    )
+    shaped = Shaper(client, trust=trust).shape([casi.Group(list(rollouts))], completions)
+    led, opened, wasted = (each.advantages[1] - each.base_advantage for each in shaped.rollouts)
+    assert wasted < 0 < opened
+    assert led == pytest.approx(wasted if trust else 0)
 
 
 @pytest.mark.parametrize(
