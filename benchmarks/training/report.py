@@ -6,19 +6,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from scipy import stats
 
-Results = dict[str, dict[str, np.ndarray]]
-"""Curves by task, then by rule. Each task has the same rules, and one is "grpo"."""
-
-SHARE_OF_GAIN = 0.95
+SHARE_OF_GAIN = 0.9
 
 
 def final(curves: np.ndarray) -> np.ndarray:
     """Each seed's mean over the last three checkpoints."""
     return curves[:, -3:].mean(axis=1)
-
-
-def best(results: dict[str, np.ndarray]) -> str:
-    return max(results, key=lambda rule: final(results[rule]).mean())
 
 
 def interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -31,7 +24,7 @@ def gain(curves: np.ndarray) -> float:
 
 
 def level(grpo: np.ndarray) -> float:
-    """The reward at which a policy has made 95% of GRPO's gain."""
+    """The reward at which a policy has made 90% of GRPO's gain."""
     return grpo[:, 0].mean() + SHARE_OF_GAIN * gain(grpo)
 
 
@@ -46,7 +39,7 @@ def steps_to(reward: float, curves: np.ndarray, steps: Sequence[float]) -> float
 
 
 def times_sooner(curves: np.ndarray, grpo: np.ndarray, steps: Sequence[float]) -> float:
-    """GRPO's steps to 95% of its gain, over the rule's. It is NaN if GRPO gained nothing."""
+    """GRPO's steps to 90% of its gain, over the rule's. It is NaN if GRPO gained nothing."""
     if gain(grpo) <= 0:
         return math.nan
     return steps_to(level(grpo), grpo, steps) / steps_to(level(grpo), curves, steps)
@@ -63,24 +56,11 @@ def speed(ratio: float) -> str:
     return f"{ratio:.1f}x" if ratio > 0 else "never" if ratio == 0 else "no gain to reach"
 
 
-def comparison(results: Results, steps: Sequence[float]) -> str:
-    """A row for each rule: its final reward less GRPO's, and how many times sooner it learns."""
-    tasks = list(results.values())
-    rows = [["Rule", *results, "Median"]]
-    for name in tasks[0]:
-        if name == "grpo":
-            rows.append([name, *(_baseline(task[name], steps) for task in tasks), ""])
-            continue
-        ratios = [times_sooner(task[name], task["grpo"], steps) for task in tasks]
-        cells = [
-            f"{difference(task[name], task['grpo'])}, {speed(ratio)}"
-            for task, ratio in zip(tasks, ratios, strict=True)
-        ]
-        rows.append([name, *cells, speed(np.median(ratios))])
-    return table(rows)
+def against(curves: np.ndarray, grpo: np.ndarray, steps: Sequence[float]) -> str:
+    return f"{difference(curves, grpo)}, {speed(times_sooner(curves, grpo, steps))}"
 
 
-def _baseline(grpo: np.ndarray, steps: Sequence[float]) -> str:
+def baseline(grpo: np.ndarray, steps: Sequence[float]) -> str:
     reached = steps_to(level(grpo), grpo, steps)
     return f"{grpo[:, 0].mean():.3f} to {final(grpo).mean():.3f}, {reached:.0f} steps"
 

@@ -1,18 +1,17 @@
-"""The three kinds of prompt. Each is a menu of words, from which a policy writes its searches."""
+"""The two kinds of prompt. Each is a menu of words, from which a policy writes its searches."""
 
 import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks.training.collection import Collection, Query
+from benchmarks.training.parallel.collection import Collection, Query
 
 MENU = 20
 WORDS_A_DOCUMENT = 4
 MOST_QUERY_WORDS = 12
 FEEDBACK_DOCUMENTS = 5
 TRAITS = 4
-HOPS = 3
 HELD_OUT_SHARE = 1 / 3  # of the real queries
 
 
@@ -24,10 +23,6 @@ class Prompts:
     """(prompts, MENU) words."""
     traits: np.ndarray
     """(prompts, MENU, TRAITS): how each word relates to a real query. Zero if there is none."""
-    stages: np.ndarray
-    """How many documents of the chain must be found before each word of the menu is shown."""
-    chains: np.ndarray
-    """(prompts, HOPS) documents, or -1 where there is no chain."""
     grades: np.ndarray
     """(prompts, documents)."""
 
@@ -38,16 +33,11 @@ class Prompts:
         return Prompts(*(getattr(self, field.name)[rows] for field in dataclasses.fields(self)))
 
 
-def _no_traits(count: int) -> np.ndarray:
-    return np.zeros((count, MENU, TRAITS), np.float32)
+class Split:
+    """The words of five documents, mixed. Each search should go after a different one.
 
-
-def _unchained(menus: np.ndarray, traits: np.ndarray, grades: np.ndarray) -> Prompts:
-    return Prompts(menus, traits, np.zeros_like(menus), np.full((len(menus), HOPS), -1), grades)
-
-
-class _FromDocuments:
-    """Prompts made of documents' words. There is no end of them, so none is met twice."""
+    There is no end of these prompts, so none is met twice.
+    """
 
     def __init__(self, collection: Collection) -> None:
         weights = collection.weights.T
@@ -56,49 +46,18 @@ class _FromDocuments:
         self._words = np.argsort(-weights, axis=1, kind="stable")[:, : lengths.max()]
         self._chances = np.take_along_axis(weights, self._words, axis=1) ** 2
 
-    def _draw(self, count: int, each: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-        """`each` documents for a prompt, a few telling words of each, and grades of 1 for them."""
+    def training(self, count: int, seed: int, rng: np.random.Generator) -> Prompts:
+        each = MENU // WORDS_A_DOCUMENT
         documents = np.array([rng.choice(self._eligible, each, False) for _ in range(count)])
         chances = self._chances[documents]
         places = np.argsort(-chances / rng.exponential(size=chances.shape))[..., :WORDS_A_DOCUMENT]
         words = np.take_along_axis(self._words[documents], places, axis=-1).reshape(count, -1)
         grades = np.zeros((count, len(self._words)), np.float32)
         np.put_along_axis(grades, documents, 1, axis=1)
-        return documents, words, grades
+        traits = np.zeros((count, MENU, TRAITS), np.float32)
+        return Prompts(rng.permuted(words, axis=1), traits, grades)
 
-    def training(self, count: int, seed: int, rng: np.random.Generator) -> Prompts:
-        raise NotImplementedError
-
-    def held_out(self, count: int, seed: int, rng: np.random.Generator) -> Prompts:
-        return self.training(count, seed, rng)
-
-
-class Split(_FromDocuments):
-    """The words of five documents, mixed. Each search should go after a different one."""
-
-    def training(self, count: int, seed: int, rng: np.random.Generator) -> Prompts:
-        _, words, grades = self._draw(count, MENU // WORDS_A_DOCUMENT, rng)
-        return _unchained(rng.permuted(words, axis=1), _no_traits(count), grades)
-
-
-class Hops(_FromDocuments):
-    """A chain of three documents. Finding one shows the words of the next, among stray words."""
-
-    STAGES = np.array([0] * 4 + [1] * 4 + [2] * 4 + [0, 0, 0, 1, 1, 1, 2, 2])
-
-    def __init__(self, collection: Collection) -> None:
-        super().__init__(collection)
-        totals = collection.weights.sum(axis=1, dtype=float)
-        self._stray_chances = totals / totals.sum()
-
-    def training(self, count: int, seed: int, rng: np.random.Generator) -> Prompts:
-        chains, words, grades = self._draw(count, HOPS, rng)
-        shape = count, MENU - words.shape[1]
-        menus = np.hstack(
-            [words, rng.choice(len(self._stray_chances), shape, p=self._stray_chances)]
-        )
-        stages = np.tile(self.STAGES, (count, 1))
-        return Prompts(menus, _no_traits(count), stages, chains, grades)
+    held_out = training
 
 
 class Real:
@@ -107,7 +66,7 @@ class Real:
     def __init__(self, collection: Collection) -> None:
         menus, traits = zip(*(_menu(each, collection) for each in collection.queries), strict=True)
         grades = np.array([query.grades for query in collection.queries])
-        self._prompts = _unchained(np.array(menus), np.array(traits, np.float32), grades)
+        self._prompts = Prompts(np.array(menus), np.array(traits, np.float32), grades)
 
     def training(self, count: int, seed: int, rng: np.random.Generator) -> Prompts:
         return self._prompts.take(rng.choice(self._parts(seed)[1], count))
@@ -120,7 +79,7 @@ class Real:
         return np.split(order, [round(len(order) * HELD_OUT_SHARE)])
 
 
-Source = Split | Hops | Real
+Source = Split | Real
 
 
 def _menu(query: Query, collection: Collection) -> tuple[list[int], np.ndarray]:

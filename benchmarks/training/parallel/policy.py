@@ -8,16 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks.training.collection import Collection
-from benchmarks.training.prompts import HOPS, MENU, TRAITS, Prompts
+from benchmarks.training.grpo import Weights
+from benchmarks.training.parallel.collection import Collection
+from benchmarks.training.parallel.prompts import MENU, TRAITS, Prompts
 
 SEARCHES = 5  # in a rollout
 WORDS = 3  # in a search
 DEPTH = 5  # documents that a search returns
 HIDDEN = 32
-RELATIONS = 5
-
-Weights = dict[str, np.ndarray]
+RELATIONS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,15 +67,13 @@ def sample(
     features = np.dstack([vectors, collection.rarity[prompts.menus], prompts.traits])
     encoded = np.tanh(features @ weights["encoder"])
     keys, cosines = (encoded @ weights["key"])[:, None], vectors @ vectors.transpose(0, 2, 1)
-    stages = prompts.stages[:, None]
 
     shape = len(prompts), rollouts, MENU
-    earlier, stage = np.zeros(shape, np.float32), np.zeros(shape[:2], int)
+    earlier = np.zeros(shape, np.float32)
     tokens, found = [], []
     for _ in range(SEARCHES):
         search = np.zeros(shape, np.float32)
-        newest, unseen = stages == stage[..., None], stages > stage[..., None]
-        to_earlier = [earlier @ cosines, earlier > 0, earlier > 1, newest]
+        to_earlier = [earlier @ cosines, earlier > 0, earlier > 1]
         for _ in range(WORDS):
             written = np.stack([search, earlier], axis=2)
             relations = np.stack([3 * (search @ cosines), *to_earlier], axis=-1)
@@ -85,14 +82,12 @@ def sample(
             hidden += keys
             hidden += (state + weights["position"][len(tokens)])[:, :, None]
             np.tanh(hidden, out=hidden)
-            logits = np.where(unseen | (search > 0), -np.inf, _times(hidden, weights["output"]))
+            logits = np.where(search > 0, -np.inf, _times(hidden, weights["output"]))
             chosen, probabilities = _choose(logits, rng)
             tokens.append(Token(written, relations, hidden, chosen - probabilities))
             search += chosen
-        found.append(best_documents(search @ word_weights))
+        found.append(_best_documents(search @ word_weights))
         earlier = earlier + search
-        wanted = np.take_along_axis(prompts.chains, stage, axis=1)
-        stage = np.minimum(stage + (found[-1] == wanted[..., None]).any(axis=-1), HOPS - 1)
     return Sample(np.stack(found, axis=2), features, encoded, tokens)
 
 
@@ -120,31 +115,13 @@ def gradient(weights: Weights, sample: Sample, advantages: np.ndarray) -> Weight
     return total
 
 
-def best_documents(scores: np.ndarray) -> np.ndarray:
+def _best_documents(scores: np.ndarray) -> np.ndarray:
     """The DEPTH highest along the last axis, in order. It overwrites `scores`."""
     rows, best = scores.reshape(-1, scores.shape[-1]), []
     for _ in range(DEPTH):
         best.append(rows.argmax(axis=1))
         rows[np.arange(len(rows)), best[-1]] = -np.inf
     return np.stack(best, axis=1).reshape(*scores.shape[:-1], DEPTH)
-
-
-class Adam:
-    DECAYS = 0.9, 0.99
-
-    def __init__(self, weights: Weights, rate: float) -> None:
-        self._weights, self._rate, self._steps = weights, rate, 0
-        self._moments = {
-            name: np.zeros((2, *each.shape), each.dtype) for name, each in weights.items()
-        }
-
-    def ascend(self, gradient: Weights) -> None:
-        self._steps += 1
-        first, second = (1 - decay**self._steps for decay in self.DECAYS)
-        for name, (mean, square) in self._moments.items():
-            mean += (1 - self.DECAYS[0]) * (gradient[name] - mean)
-            square += (1 - self.DECAYS[1]) * (gradient[name] ** 2 - square)
-            self._weights[name] += self._rate * (mean / first) / (np.sqrt(square / second) + 1e-8)
 
 
 def _choose(logits: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 import casi
-from benchmarks.training.policy import DEPTH, SEARCHES
-from benchmarks.training.prompts import Hops, Prompts, Real, Source, Split
+from benchmarks.training.parallel.policy import DEPTH, SEARCHES
+from benchmarks.training.parallel.prompts import Prompts, Real, Source, Split
 
 RRF = casi.Options(fusion="rrf", discount="dcg", top_k=10)
 RANKER = casi.Options(fusion="none", discount="dcg", top_k=10)
-EVERYTHING_FOUND = casi.Options(fusion="rrf", discount="none", top_k=SEARCHES * DEPTH)
 RANKER_SKILL = 1.5  # a relevant document's lead in the ranker's score, in standard deviations
 
 
@@ -26,31 +25,21 @@ class Labels:
 
 @dataclass(frozen=True)
 class Task:
-    title: str
     prompts: type[Source]
     game: casi.Options
     rate: float
     """The learning rate that suits plain GRPO best, on Cranfield."""
     wrong_surrogate: bool = False
-    answer_only: bool = False
-
-    @property
-    def in_turns(self) -> bool:
-        return self.prompts is Hops
 
     def true_labels(self, prompts: Prompts, rng: np.random.Generator) -> Labels:
-        """Those that a policy is judged by. In a chain, only the last document counts."""
-        if self.in_turns:
-            return Labels(np.arange(prompts.grades.shape[1]) == prompts.chains[:, -1:], None)
+        """Those that a policy is judged by."""
         if self.game.fusion == "rrf":
             return Labels(prompts.grades, None)
         noise = rng.standard_normal(prompts.grades.shape, np.float32)
         return Labels(prompts.grades, RANKER_SKILL * (prompts.grades > 0) + noise)
 
-    def training_labels(self, prompts: Prompts, truth: Labels, rng: np.random.Generator) -> Labels:
+    def training_labels(self, truth: Labels, rng: np.random.Generator) -> Labels:
         """Those that the service credits by."""
-        if self.in_turns and not self.answer_only:
-            return Labels(prompts.grades, None)
         if not self.wrong_surrogate:
             return truth
         errors, rank_errors = rng.standard_normal((2, *truth.values.shape), np.float32)
@@ -59,19 +48,15 @@ class Task:
 
 
 TASKS = {
-    "split-rrf": Task("Split a mixed query, rrf", Split, RRF, 0.01),
-    "split-ranker": Task("Split a mixed query, ranker", Split, RANKER, 0.005),
-    "real-rrf": Task("Rewrite real queries, rrf", Real, RRF, 0.0025),
-    "real-ranker": Task("Rewrite real queries, ranker", Real, RANKER, 0.0025),
-    "split-surrogate": Task("Split, wrong surrogate", Split, RANKER, 0.005, wrong_surrogate=True),
-    "hops": Task("Three hops, each labelled", Hops, EVERYTHING_FOUND, 0.01),
-    "hops-answer": Task(
-        "Three hops, answer labelled", Hops, EVERYTHING_FOUND, 0.01, answer_only=True
-    ),
+    "split-rrf": Task(Split, RRF, 0.01),
+    "split-ranker": Task(Split, RANKER, 0.005),
+    "real-rrf": Task(Real, RRF, 0.0025),
+    "real-ranker": Task(Real, RANKER, 0.0025),
+    "split-surrogate": Task(Split, RANKER, 0.005, wrong_surrogate=True),
 }
 
 
-def snapshots(found: np.ndarray, labels: Labels, turns: bool = False) -> list[list[casi.Rollout]]:
+def snapshots(found: np.ndarray, labels: Labels) -> list[list[casi.Rollout]]:
     """Each prompt's rollouts, from the documents found by (prompts, rollouts, searches)."""
     prompt = np.arange(len(found))[:, None, None, None]
 
@@ -83,9 +68,6 @@ def snapshots(found: np.ndarray, labels: Labels, turns: bool = False) -> list[li
     actions = [
         casi.Action("", *each) for each in zip(keys, scores, column(labels.values), strict=True)
     ]
-    if turns:
-        for index, action in enumerate(actions):
-            action.turn = index % SEARCHES
     return _in_rows(
         [casi.Rollout(each, 0.0) for each in _in_rows(actions, SEARCHES)], found.shape[1]
     )

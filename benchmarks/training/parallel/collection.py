@@ -9,6 +9,8 @@ import msgspec
 import numpy as np
 import Stemmer
 
+from benchmarks.training.files import read_lines
+
 FEWEST_DOCUMENTS = 3  # that a word must occur in
 LONG = 20  # distinct words
 DIMENSIONS = 128
@@ -45,7 +47,8 @@ class _Record(msgspec.Struct):
 
 def read_collection(folder: Path) -> Collection:
     """The weights are dense, so this suits a few thousand documents."""
-    documents, queries = _records(folder / "corpus.jsonl"), _records(folder / "queries.jsonl")
+    documents = read_lines(folder / "corpus.jsonl", _Record)
+    queries = read_lines(folder / "queries.jsonl", _Record)
     texts = _words(documents)
     index = bm25s.BM25()
     index.index(texts, show_progress=False)
@@ -102,17 +105,3 @@ def _grades(folder: Path, queries: list[_Record], documents: list[_Record]) -> n
             if query in rows and document in columns:
                 grades[rows[query], columns[document]] = max(grade, 0)
     return grades
-
-
-def _records(path: Path) -> list[_Record]:
-    records = []
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                if line.strip():
-                    records.append(msgspec.json.decode(line, type=_Record))
-            except msgspec.DecodeError as error:
-                raise ValueError(f"{path.name}, line {number}: {error}") from None
-    if not records:
-        raise ValueError(f"{path.name} is empty")
-    return records

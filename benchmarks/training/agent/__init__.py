@@ -1,0 +1,1 @@
+"""A search agent on real multi-hop questions, whose answers come from a simulated reader."""

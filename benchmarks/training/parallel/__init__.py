@@ -1,0 +1,1 @@
+"""A policy that writes five searches together, and is rewarded for their merged results."""
