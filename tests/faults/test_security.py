@@ -1,6 +1,9 @@
+import contextlib
 import shutil
+import socket
 import subprocess
 import sys
+import time
 
 import pytest
 import trustme
@@ -78,6 +81,15 @@ def test_every_call_needs_the_token_but_the_health_check():
         assert (
             workload.raw_stream(channel)(iter([b""]), timeout=30).code().name == "UNAUTHENTICATED"
         )
+
+
+def test_a_tls_server_survives_many_connections_at_once(with_token, pem):
+    for _ in range(100):
+        with contextlib.ExitStack() as stack:
+            for _ in range(24):
+                stack.enter_context(socket.create_connection(("127.0.0.1", with_token.port), 30))
+            time.sleep(0.02)
+    assert assign(with_token, tls_ca=pem["ca"], token=TOKEN).id == "0"
 
 
 def test_a_server_that_the_client_cannot_trust(with_token, pem):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from pathlib import Path
 
 import grpc
@@ -19,12 +20,16 @@ def renewing_credentials(
         return server_credentials(cert, key, client_ca)  # which is None, or says what is missing
     files = [cert, key, client_ca] if client_ca else [cert, key]
     watched = Watched(files, lambda: read_tls_files(client_ca, key, cert))
+    in_use = watched.latest
 
-    def configuration() -> grpc.ServerCertificateConfiguration:
-        authorities, private_key, chain = watched.refresh()
-        return grpc.ssl_server_certificate_configuration(
-            [(private_key, chain)], authorities or None
-        )
+    def renewed() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal in_use
+        before, in_use = in_use, watched.refresh()
+        if in_use == before:
+            return None
+        # gRPC frees the old one even if another connection is about to use it, and then crashes.
+        time.sleep(0.1)  # under its lock, so those that have passed this point get clear
+        return _configuration(*in_use)
 
     def expiry(index: int) -> float:
         chain = x509.load_pem_x509_certificates(watched.refresh()[index])
@@ -33,4 +38,8 @@ def renewing_credentials(
     metrics.certificate_expiry.labels("server").set_function(lambda: expiry(2))
     if client_ca:
         metrics.certificate_expiry.labels("client_ca").set_function(lambda: expiry(0))
-    return grpc.dynamic_ssl_server_credentials(configuration(), configuration, bool(client_ca))
+    return grpc.dynamic_ssl_server_credentials(_configuration(*in_use), renewed, bool(client_ca))
+
+
+def _configuration(ca: bytes, key: bytes, chain: bytes) -> grpc.ServerCertificateConfiguration:
+    return grpc.ssl_server_certificate_configuration([(key, chain)], ca or None)
