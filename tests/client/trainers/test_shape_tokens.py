@@ -276,3 +276,20 @@ def test_an_episodes_rows_may_be_padded_by_any_amount_on_the_left(shaper, pad):
     ids = [[pad] * count + ids for (ids, _), count in zip(steps, [9, 2, 0], strict=True)]
     mask = [[0] * count + mask for (_, mask), count in zip(steps, [9, 2, 0], strict=True)]
     assert credits(shape(shaper, ids[::-1], mask[::-1], [0] * 3, rollouts=[0] * 3))[0] == [0, 1]
+
+
+def test_a_scorer_is_asked_once_for_each_passage_of_a_long_episode():
+    asked = []
+
+    def score(candidates):
+        asked.extend(each.text for each in candidates)
+        return [{"rank_score": 0, "value": float("saffron" in each.text)} for each in candidates]
+
+    def split(output):
+        return casi.Action(keys=output.split(), texts=output.split())
+
+    ids, mask = rows(long_episode(299), long_episode(70), prompt=PROMPT)
+    with casi.Client.local(scorer=score) as client:
+        shaped = shape(Shaper(client), ids, mask, labels=None, split=split)
+    assert credits(shaped) == np.eye(300)[[299, 70]].tolist()
+    assert len(asked) == len(set(asked)) == 300 + 4
