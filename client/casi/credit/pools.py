@@ -60,26 +60,30 @@ def rank_pools(table: Table, masks: Masks) -> Iterator[Pools]:
         yield Pools(ranked[..., :depth], levels)
 
 
-def list_pools(table: Table, rows: Indexes, masks: Masks) -> tuple[Indexes, Floats]:
+def list_pools(
+    table: Table, rows: Indexes, masks: Masks
+) -> tuple[Indexes, NDArray[np.bool_], Floats]:
     """The pool of `masks[i]` in rollout `rows[i]`, for each i, end to end.
 
-    Returns its candidates as `row * width + column`, and their scores unless fusion is "none".
+    Returns its candidates as `i * width + column`, which (rollouts, columns) are in any of the
+    pools, and the candidates' scores unless fusion is "none".
     """
-    width = table.values.shape[1]
     if _is_in_order(table):
-        finders = table.finders
-        present = (finders.take(rows, axis=0) & masks.astype(finders.dtype)[:, None]) != 0
-        cells = np.flatnonzero(present)
-        sizes = np.diff(cells.searchsorted(np.arange(len(rows) + 1) * width))
-        cells += ((rows - np.arange(len(rows))) * width).repeat(sizes)
-        return cells, np.empty(0)
-    listed, scores = [], []
+        finders, masks = table.finders, masks.astype(table.finders.dtype)
+        np.bitwise_or.at(wanted := np.zeros(len(finders), masks.dtype), rows, masks)
+        cells = np.flatnonzero((finders.take(rows, axis=0) & masks[:, None]) != 0)
+        return cells, (finders & wanted[:, None]) != 0, np.empty(0)
+    listed, scores, is_used = [], [], np.zeros(table.values.shape, bool)
     for alike in runs(np.arange(len(rows)), rows):
-        row = rows[alike[0]]
+        first, row = alike[0], rows[alike[0]]
         for pools in rank_pools(table.take(slice(row, row + 1)), masks[alike]):
-            listed.append(pools.columns[pools.present] + row * width)
-            scores.append(pools.scores[pools.present])
-    return np.concatenate(listed), np.concatenate(scores)
+            columns, present = pools.columns[0], pools.present[0]
+            starts = (first + np.arange(len(columns))) * is_used.shape[1]
+            listed.append((columns + starts[:, None])[present])
+            scores.append(pools.scores[0][present])
+            is_used[row, columns[present]] = True
+            first += len(columns)
+    return np.concatenate(listed), is_used, np.concatenate(scores)
 
 
 def sum_pools(

@@ -80,10 +80,9 @@ class PlugInEvaluator(ServedEvaluator):
 
     async def price(self, batch: Batch, plans: list[Plan]) -> int:
         keys = (await self._calls(batch, plans)).keys
-        cache = self._storage.cache_for(batch.info)
-        return self._repeats * len(
-            (await cache.get(keys)).missing if batch.mode is Mode.PLAN else keys
-        )
+        if batch.mode is Mode.PLAN:
+            keys = keys[(await self._storage.cache_for(batch.info).get(keys)).missing]
+        return self._repeats * len(keys)
 
     @abstractmethod
     async def _calls(self, batch: Batch, plans: list[Plan]) -> CallSet: ...

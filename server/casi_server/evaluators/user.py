@@ -75,27 +75,29 @@ class DistinctPools(CallSet):
         super().__init__(batch, ids.T[asked], rollouts[asked], sizes[asked])
 
     def _build_alike(self, places: Indexes) -> PoolCalls:
-        columns, scores = [], []
+        listings, scores, used = [], [], []
         subsets = self._subsets.take(places)
         for alike in runs(subsets, self._plan_numbers(subsets)):
             plan = self._plans[number := self._plan_numbers(alike[:1])[0]]
             rows, masks = np.divmod(alike - self._first_subsets[number], len(plan.pooled))
-            cells, fused = list_pools(plan.table, rows, plan.pooled.take(masks))
-            columns.append(cells + self._first_columns[number] if number else cells)
+            cells, is_used, fused = list_pools(plan.table, rows, plan.pooled.take(masks))
+            listings.append((self._first_columns[number], is_used.shape, rows, cells))
+            used.append(np.flatnonzero(is_used) + self._first_columns[number])
             scores.append(fused)
-        listed = np.concatenate(columns) if len(columns) > 1 else columns[0]
-        is_used = np.zeros(len(self._entries), bool)
-        is_used[listed] = True
-        used = np.flatnonzero(is_used)
         # Rollouts share most of their candidates, and each is sent once.
-        firsts, numbers = distinct(self._hashes.take(used, axis=1).T)
-        rows = np.empty(len(is_used), np.uint16 if len(firsts) <= 2**16 else np.uint32)
-        rows[used] = numbers
+        columns = np.concatenate(used)
+        firsts, numbers = distinct(self._hashes.take(columns, axis=1).T)
+        sent = np.empty(len(self._entries), np.uint16 if len(firsts) <= 2**16 else np.uint32)
+        sent[columns] = numbers
+        listed = [
+            sent[first : first + count * width].reshape(count, width).take(rows, 0).take(cells)
+            for first, (count, width), rows, cells in listings
+        ]
         return PoolCalls(
-            self.candidates.table(self._entries[used[firsts]]),
+            self.candidates.table(self._entries[columns[firsts]]),
             self.sizes.take(places),
-            rows.take(listed),
-            np.concatenate(scores) if self._fused else self._scores[used[firsts]],
+            np.concatenate(listed),
+            np.concatenate(scores) if self._fused else self._scores[columns[firsts]],
             self._fused,
         )
 
