@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import html
 import itertools
 import re
 import unicodedata
@@ -21,6 +22,7 @@ from casi.tools import ToolCall
 
 # From Thai to Chinese, scripts may have no spaces, so each character stands for a word.
 _WORD = re.compile(r"[^\W\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]+|\w")
+_TITLE_END = re.compile(r"\n|[.:|] ")
 _PHRASE = 3  # words in a row that mark part of a passage as shown
 _SURE = 8  # words in a row that no other passage is likely to share
 
@@ -30,8 +32,8 @@ def as_shown(calls: Sequence[ToolCall], shown: str) -> list[ToolCall]:
     texts = [text for call in calls for action in call.found for text in _texts(action)]
     if all(text and text in shown for text in texts):
         return list(calls)
-    screen = _Screen(shown, list(filter(None, texts)))
-    return [_as_shown(call, screen) for call in calls]
+    searchable = _ShownText(shown, list(filter(None, texts)))
+    return [_as_shown(call, searchable) for call in calls]
 
 
 def retrieved_as_shown(actions: Sequence[Action], shown: str) -> list[Action]:
@@ -40,16 +42,16 @@ def retrieved_as_shown(actions: Sequence[Action], shown: str) -> list[Action]:
     They are left as they are unless some of them can be recognised.
     """
     texts = [text for action in actions for text in _texts(action) if isinstance(text, str)]
-    if not shown or not any(map(_Screen(shown, texts).part_of, filter(None, texts))):
+    if not shown or not any(map(_ShownText(shown, texts).part_of, filter(None, texts))):
         return list(actions)
     [call] = as_shown([ToolCall("", {}, 0, list(map(frozen, actions)), wording=[shown])], shown)
     return list(call.found)
 
 
-def _as_shown(call: ToolCall, screen: _Screen) -> ToolCall:
-    parts = [[screen.part_of(text) if text else None for text in _texts(a)] for a in call.found]
-    # A tool that words its own output may name no key, and may even rewrite every passage.
-    arrived = any(call.wording) and all(map(screen.has, call.wording))
+def _as_shown(call: ToolCall, shown: _ShownText) -> ToolCall:
+    # A tool that words its own output may name no key, show only titles, or rewrite every passage.
+    arrived = any(call.wording) and all(map(shown.has, call.wording))
+    parts = [[text and shown.part_of(text, arrived) for text in _texts(a)] for a in call.found]
     rewritten = arrived and not any(map(any, parts))
     found = []
     for action, seen in zip(call.found, parts, strict=True):
@@ -57,7 +59,7 @@ def _as_shown(call: ToolCall, screen: _Screen) -> ToolCall:
         for index, (key, text) in enumerate(zip(action.keys, _texts(action), strict=True)):
             if text and (seen[index] or rewritten):
                 kept[index] = seen[index] or "\n".join(call.wording)
-            elif not text and (arrived or screen.has(str(key))):
+            elif not text and (arrived or shown.has_words(str(key))):
                 kept[index] = text
         found.append(_only(action, kept))
     is_cut = not arrived and any(
@@ -67,20 +69,22 @@ def _as_shown(call: ToolCall, screen: _Screen) -> ToolCall:
     return dataclasses.replace(call, found=found, truncated=is_cut)
 
 
-class _Screen:
+class _ShownText:
     """The text that followed a turn, in which passages are known by their words alone."""
 
     def __init__(self, shown: str, passages: Sequence[str]) -> None:
-        self._shown, self._plain = shown, _normal("\n".join(map(unescaped, outputs_in(shown))))
-        self._whole = {text for text in passages if all(map(self._holds, text.splitlines()))}
+        self._shown = shown
+        self._plain = html.unescape("\n".join(map(unescaped, outputs_in(shown))))
+        self._whole = {text for text in passages if all(map(self.has, text.splitlines()))}
 
     def has(self, text: str) -> bool:
         """Whether all of its words are there in a row, however they are escaped or punctuated."""
-        if len(text.split(maxsplit=_PHRASE)) > _PHRASE and self._holds(text):
-            return True
-        return " ".join(["", *_words(_normal(unescaped(text))), ""]) in self._all_words
+        return text in self._shown or text in self._plain or self.has_words(unescaped(text))
 
-    def part_of(self, passage: str) -> str | None:
+    def has_words(self, text: str) -> bool:
+        return _spaced(text) in self._all_words
+
+    def part_of(self, passage: str, or_title: bool = False) -> str | None:
         """The passage, the parts of it that are there, or None if it cannot be recognised."""
         if passage in self._whole:
             return passage
@@ -90,17 +94,16 @@ class _Screen:
         if runs == [(0, len(words))]:
             return passage
         longest = max((end - start for start, end in runs), default=0)
-        if not runs or (longest < min(_SURE, len(words) / 2) and runs[0][0]):
-            return None
+        begins = runs and runs[0][0] == 0 and runs[0][1] > _PHRASE
+        if not (runs and (begins or longest >= min(_SURE, len(words) / 2))):
+            title = _TITLE_END.split(text, maxsplit=1)[0]
+            return title if or_title and _words(title) and _spaced(title) in self._rest else None
         spans = [word.span() for word in _WORD.finditer(text)]
         return " … ".join(text[spans[start][0] : spans[end - 1][1]] for start, end in runs)
 
-    def _holds(self, text: str) -> bool:
-        return text.strip() in self._plain or text.strip() in self._shown
-
     def _runs(self, words: list[str]) -> list[tuple[int, int]]:
         """The ranges of words that are there as phrases, or lie between them, as a title may."""
-        phrases = self._unexplained_phrases
+        phrases = self._phrases
         seen = [False] * len(words)
         for start, phrase in enumerate(_phrases(words)):
             if phrase in phrases:
@@ -112,16 +115,26 @@ class _Screen:
 
     @functools.cached_property
     def _all_words(self) -> str:
-        return " ".join(["", *_words(self._plain), ""])
+        return _spaced(self._plain)
 
     @functools.cached_property
-    def _unexplained_phrases(self) -> set[tuple[str, ...]]:
-        """Those that no whole passage accounts for, with their single words."""
-        rest = self._plain
-        for passage in sorted(self._whole, key=len, reverse=True):
-            rest = rest.replace(passage.strip(), " ")
-        words = _words(rest)
+    def _rest(self) -> str:
+        """The words that no whole passage accounts for."""
+        rest = self._all_words
+        for passage in sorted(self._whole, key=lambda text: (-len(text), text)):
+            for line in sorted(passage.splitlines(), key=len, reverse=True):
+                rest = rest.replace(_spaced(line), " ", 1)
+        return rest
+
+    @functools.cached_property
+    def _phrases(self) -> set[tuple[str, ...]]:
+        """Those of the rest, with its single words."""
+        words = self._rest.split()
         return {*_phrases(words), *zip(words)}
+
+
+def _spaced(text: str) -> str:
+    return " ".join(["", *_words(_normal(text)), ""])
 
 
 def _normal(text: str) -> str:

@@ -133,3 +133,11 @@ def test_a_passage_whose_accents_the_tokenizer_composed_was_shown_whole():
     texts = [unicodedata.normalize("NFD", "The ferry goes on from Málaga to Tromsø.")]
     completion = searched(lambda text: unicodedata.normalize("NFC", text), texts=texts, keys=["a"])
     assert (list(completion.snapshot[0].texts), completion.truncated_calls) == (texts, 0)
+
+
+def test_a_tool_that_shows_only_titles_found_each_page_and_none_of_its_text():
+    titles = ["Oslo", "A short history of the port", "Bergen"]
+    texts = [f"{title}\n{filler('word', 30)} Canberra" for title in titles]
+    completion = searched(str, lambda _: "; ".join(titles[:2]), texts)
+    [found] = completion.snapshot
+    assert (found.keys, found.texts) == (tuple(KEYS[:2]), tuple(titles[:2]))
