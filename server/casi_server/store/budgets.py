@@ -18,7 +18,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.resources import files
 from operator import methodcaller
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import structlog
 
@@ -46,17 +46,12 @@ _POLICY_SCRIPT = b"""local info = redis.pcall('INFO', 'memory')
 return type(info) == 'string' and string.match(info, 'maxmemory_policy:(%S+)') or ''"""
 
 
-class _Statement(NamedTuple):
-    budget: Budget
-    receipt: int
-    """As budget.lua has it, or -1 if there is none."""
-    now_ms: int
-
-
 @dataclass(eq=False)
-class _Payment:
+class _Entry:
+    """Some calls and the budget that they concern. A payment and its refund are one entry."""
+
     name: str
-    calls: int
+    calls: int = 0
     receipt: int = 0
     """0 until Redis has answered."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -70,7 +65,7 @@ class Bill:
     run: str
     costly: bool
     made: int = 0
-    payments: list[_Payment] = field(default_factory=list)
+    payments: list[_Entry] = field(default_factory=list)
 
 
 class Budgets:
@@ -89,7 +84,7 @@ class Budgets:
         self._caps = caps
         self._copy: dict[str, bytes] = {}
         self._ever_read = False
-        self._refunds: set[_Payment] = set()
+        self._refunds: set[_Entry] = set()
 
     @asynccontextmanager
     async def paying(self, run: str, calls: int, *, costly: bool = True) -> AsyncIterator[Bill]:
@@ -117,12 +112,12 @@ class Budgets:
         """For more calls. Raises `BudgetError`, or `UnavailableError` if the budget is away."""
         team, slash, _ = bill.run.partition("/")
         if calls and self._redis is not None:
-            await self._pay(bill, _Payment(bill.run, calls))
+            await self._pay(bill, _Entry(bill.run, calls))
         if calls and slash and team in self._caps():
-            await self._pay(bill, _Payment(team + slash, calls))
+            await self._pay(bill, _Entry(team + slash, calls))
 
     async def budget(self, run: str) -> Budget:
-        return Budget(run, None) if self._redis is None else (await self._step(run)).budget
+        return Budget(run, None) if self._redis is None else (await self._step(_Entry(run)))[0]
 
     async def list_all(self) -> list[Budget]:
         """The caps, and the runs that have their own total or have spent, in order of name."""
@@ -134,25 +129,25 @@ class Budgets:
     async def set_total(self, run: str, total: int) -> Budget:
         self._refuse_cap(run)
         await self.refuse_eviction()
-        return await self._replace_total(run, b"%d" % total)
+        return (await self._step(_Entry(run, total), "set"))[0]
 
     async def delete(self, run: str) -> Budget:
         """Forgets the run's total and its spending."""
-        return await self._replace_total(run, b"-")
+        return (await self._step(_Entry(run), "delete"))[0]
 
     async def add(self, run: str, calls: int, request_id: str) -> Budget:
         """Raises the run's total, once for each `request_id`."""
         self._refuse_cap(run)
         receipt_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{run}\n{request_id}").hex
-        statement = await self._step(run, "add", _Payment(run, calls, id=receipt_id))
-        if statement.budget.total is None:
+        budget, added = await self._step(_Entry(run, calls, id=receipt_id), "add")
+        if budget.total is None:
             raise CasiError(f"run {run!r} has no budget to add to: give it one with `set`")
-        if statement.receipt != calls:
+        if added != calls:
             raise CasiError(
                 f"cannot add {calls} calls to run {run!r}: its total would pass 2**53, or the "
                 "request's id has been used for another number of calls"
             )
-        return statement.budget
+        return budget
 
     async def refuse_eviction(self) -> None:
         policy = (await self._connection.run(_POLICY_SCRIPT, ([RECORDS], [])))[0].decode()
@@ -175,7 +170,7 @@ class Budgets:
         changed = [(n, t) for n in names if (t := stored.get(n, _NO_RECORD)) != self._copy.get(n)]
         for name, text in sorted(changed, key=lambda each: _counts(each[1])):  # the newest last
             if not self._learn(name, text):
-                await self._step(name)
+                await self._step(_Entry(name))
 
     async def refresh_forever(self) -> None:
         """Budgets go on under a policy that evicts them, since we restore what it evicts."""
@@ -205,11 +200,11 @@ class Budgets:
             raise CasiError(NEEDS_REDIS)
         return self._redis
 
-    async def _pay(self, bill: Bill, payment: _Payment) -> None:
+    async def _pay(self, bill: Bill, payment: _Entry) -> None:
         name, calls, was_up = payment.name, payment.calls, self._connection.is_up
         bill.payments.append(payment)
         try:
-            budget, payment.receipt, _ = await self._step(name, "pay", payment)
+            budget, payment.receipt = await self._step(payment, "pay")
         except UnavailableError:
             payment.calls = calls if was_up else 0  # if it was sent, Redis may have taken it
             known = self._budget(name, self._copy.get(name, _NO_RECORD))
@@ -226,45 +221,34 @@ class Budgets:
             message = f"{who} needs {calls} evaluator calls and has {left} left: {remedy}"
             raise BudgetError(message, calls, left)
 
-    async def _refund(self, payments: list[_Payment]) -> None:
+    async def _refund(self, payments: list[_Entry]) -> None:
         """One that fails is tried again for as long as its receipt stops it counting twice."""
         for payment in payments:
             with suppress(UnavailableError):
                 if time.monotonic() < payment.refund_by:
-                    await self._step(payment.name, "refund", payment)
+                    await self._step(payment, "refund")
                 self._refunds.discard(payment)
 
-    async def _replace_total(self, run: str, total: bytes) -> Budget:
-        """With its time fixed beforehand, a command that comes late cannot undo a newer total."""
-        while True:
-            now_ms = (await self._step(run)).now_ms
-            set_at, charged, refunded = _counts(self._copy.get(run, _NO_RECORD))
-            wanted = b"%s %d %d %d" % (total, max(now_ms, set_at + 1), charged, refunded)
-            statement = await self._step(run, wanted=wanted)
-            if self._copy[run].split()[0] == total:  # or else another change came in between
-                return statement.budget
-
-    async def _step(
-        self, name: str, action: str = "", payment: _Payment | None = None, *, wanted: bytes = b""
-    ) -> _Statement:
-        payment, default = payment or _Payment(name, 0), self._default_for(name)
-        keys = [RECORDS, f"{_PREFIX}deletions", f"{_PREFIX}receipt:{payment.id}"]
-        record = [name, wanted or self._copy.get(name, b""), "" if default is None else default]
+    async def _step(self, entry: _Entry, action: str = "read") -> tuple[Budget, int]:
+        """Runs budget.lua. Returns the budget after the action, and the receipt."""
+        name, default = entry.name, self._default_for(entry.name)
+        keys = [RECORDS, f"{_PREFIX}deletions", f"{_PREFIX}receipt:{entry.id}"]
+        record = [name, self._copy.get(name, b""), "" if default is None else default]
         seconds = _ADDITION_SECONDS if action == "add" else _PAYMENT_SECONDS
         try:
-            ((text, receipt, was_behind, now_ms),) = await self._connection.run(
-                _SCRIPT, (keys, [*record, action, payment.calls, payment.receipt, seconds])
+            ((text, receipt, was_behind),) = await self._connection.run(
+                _SCRIPT, (keys, [*record, action, entry.calls, entry.receipt, seconds])
             )
         except UnavailableError as fault:
             raise UnavailableError(f"cannot reach the budget of run {name!r}: {fault}") from None
         self._learn(name, text)
         budget = self._budget(name, text)
         assert budget is not None
-        if was_behind and not wanted:
+        if was_behind:
             metrics.budgets_restored.inc()
             figures = {"run": name, "total": budget.total, "spent": budget.spent}
             log.warning("restored a budget that redis had lost", **figures)
-        return _Statement(budget, receipt, now_ms)
+        return budget, receipt
 
     def _learn(self, name: str, text: bytes) -> bool:
         """Takes a record into the copy, unless the copy knows more."""
