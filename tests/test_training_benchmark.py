@@ -1,7 +1,6 @@
 """`python -m benchmarks.training`, run as its users run it."""
 
 import json
-import os
 import sys
 
 import numpy as np
@@ -14,8 +13,7 @@ RULES = ["grpo", "tool", "tokens", "bonus", "igpo"]
 
 def benchmark(command, data, *arguments):
     program = sys.executable, "-m", "benchmarks.training", command, data, "--seeds", 2
-    uncompiled = os.environ | {"NUMBA_DISABLE_JIT": "1"}  # compiling takes longer than these runs
-    return attempt(*program, "--out", data.parent / "out", *arguments, cwd=ROOT, env=uncompiled)
+    return attempt(*program, "--out", data.parent / "out", *arguments, cwd=ROOT)
 
 
 def table(done):

@@ -14,7 +14,7 @@ from benchmarks.training.files import RunLog, Runs
 from benchmarks.training.grpo import checkpoints
 from casi.trainers import Shaper
 
-RATES = 0.01, 0.02, 0.04
+RATES = 0.02, 0.04, 0.08
 RULES = {
     "grpo": ("grpo", None),
     "tool": ("tool", None),

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +30,7 @@ _PRIOR, _PRIOR_WEIGHT = 0.45, 12.0  # the evidence that a job starts with
 _POOL_WEIGHT = 30.0  # how much all turns together count towards each one
 _LOW, _HIGH = 0.05, 0.15  # the bounds on agreement at which trust is 0, and 1
 
-_LOOK_BACK = 10  # actions, for the one that led to a page
+_LOOK_BACK = 10  # actions, for those that led to a page
 _ARGUMENT = re.compile(r"""=(?:'([^']*)'|"([^"]*)")""")
 
 
@@ -101,9 +101,9 @@ class Trust:
         spared = [each.copy() for each in trusts]
         for rollout, credited, own in zip(group.rollouts, result.rollouts, spared, strict=True):
             for useful, credit in enumerate(credited.credits.tolist()):
-                lead = _lead(rollout.actions, useful) if credit > 0 else None
-                if lead is not None and credited.advantages[lead] < credited.base_advantage:
-                    own[lead] = 0.0
+                for lead in _leads(rollout.actions, useful) if credit > 0 else ():
+                    if credited.advantages[lead] < credited.base_advantage:
+                        own[lead] = 0.0
         return spared
 
     def warn_if_lost(self, applied: float) -> None:
@@ -122,13 +122,17 @@ class Trust:
             )
 
 
-def _lead(actions: Sequence[Action], index: int) -> int | None:
-    """The action of an earlier turn that listed this one's only result, or showed its argument."""
+def _leads(actions: Sequence[Action], index: int) -> Iterable[int]:
+    """The actions of earlier turns that listed this one's only result, or showed its argument.
+
+    A call that was repeated led there only the first time.
+    """
     action = actions[index]
     if not action.turn:
-        return None
+        return ()
     quoted = list(map("".join, _ARGUMENT.findall(str(action.key)))) or str(action.key).split("\n")
     arguments = [each for each in quoted if len(each) > 3]
+    leads: dict[object, int] = {}
     for place in range(max(index - _LOOK_BACK, 0), index):
         earlier = actions[place]
         texts = () if earlier.texts is None else earlier.texts
@@ -136,8 +140,8 @@ def _lead(actions: Sequence[Action], index: int) -> int | None:
             (len(action.keys) == 1 and action.keys[0] in list(earlier.keys))
             or any(argument in text for text in texts if text for argument in arguments)
         ):
-            return place
-    return None
+            leads.setdefault(earlier.key, place)
+    return leads.values()
 
 
 def _follows_values(result: Result) -> bool:
