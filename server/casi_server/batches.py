@@ -10,7 +10,7 @@ import numpy as np
 
 from casi import limits
 from casi.credit.cost import Workload, candidates_that_count, work
-from casi.credit.plans import Plan, plan_table
+from casi.credit.plans import BlockPlan, plan_table
 from casi.credit.rules import Rules
 from casi.credit.snapshot import Snapshot, digest
 from casi.credit.subsets import Floats, Indexes
@@ -128,7 +128,7 @@ class GroupErrors(Exception):
         self.errors, self.calls = errors, calls
 
 
-def plan_snapshots(snapshots: Sequence[Snapshot], rules: Rules) -> list[Plan]:
+def plan_snapshots(snapshots: Sequence[Snapshot], rules: Rules) -> list[BlockPlan]:
     """Checks every candidate and the limits on work, and decides which subsets to value."""
     workload, tables = Workload(rules), []
     for table in tabulate(snapshots, rules.options.fusion, rules.depth):

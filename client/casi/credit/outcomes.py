@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from casi.credit.advantages import Peers, centre, group_stds, project
 from casi.credit.agreement import agreement
 from casi.credit.noise import without_noise
-from casi.credit.plans import Plan
+from casi.credit.plans import BlockPlan
 from casi.credit.rules import Rules
 from casi.credit.snapshot import FLOAT32_EPSILON, Snapshot, were_float32
 from casi.credit.subsets import Floats, Indexes, numbered
@@ -66,7 +66,7 @@ class Outcome:
     advantages: Floats
 
 
-def credit(plan: Plan, evaluated: Floats) -> Credited:
+def credit(plan: BlockPlan, evaluated: Floats) -> Credited:
     """`evaluated` is by column if the backend needs gains, and otherwise by `plan.pooled`."""
     table, rules = plan.table, plan.rules
     game = rules.backend.of(table, plan.valued, evaluated)

@@ -17,7 +17,7 @@ from casi.credit.turns import TurnTable
 
 
 @dataclass(frozen=True)
-class Plan:
+class BlockPlan:
     table: Table
     rules: Rules
     masks: Masks
@@ -50,11 +50,11 @@ class Plan:
         counts = {finders: count(finders) for finders in set(by_rollout)}
         return [counts[finders] for finders in by_rollout]
 
-    def take(self, rows: Sequence[int]) -> Plan:
+    def take(self, rows: Sequence[int]) -> BlockPlan:
         return replace(self, table=self.table.take(rows))
 
 
-def plan_table(table: Table, snapshots: Sequence[Snapshot], rules: Rules) -> Iterator[Plan]:
+def plan_table(table: Table, snapshots: Sequence[Snapshot], rules: Rules) -> Iterator[BlockPlan]:
     """One plan for the whole table, unless each rollout's subsets depend on its pools."""
     by_turn = [plan_turn(TurnTable(table, turn, snapshots, rules)) for turn in table.turns]
     alike: dict[tuple[TurnPlan, ...], list[int]] = defaultdict(list)
@@ -62,7 +62,7 @@ def plan_table(table: Table, snapshots: Sequence[Snapshot], rules: Rules) -> Ite
         alike[turns].append(row)
     for turns, rows in alike.items():
         part = table if len(alike) == 1 else table.take(rows)
-        plan = Plan(part, rules, _joined(table.turns, turns), turns)
+        plan = BlockPlan(part, rules, _joined(table.turns, turns), turns)
         _check_pools(plan, snapshots)
         yield plan
 
@@ -77,7 +77,7 @@ def _joined(turns: Sequence[Turn], plans: Sequence[TurnPlan]) -> Masks:
     return lift(masks, starts)[(masks != 0) | (starts == 0)]
 
 
-def _check_pools(plan: Plan, snapshots: Sequence[Snapshot]) -> None:
+def _check_pools(plan: BlockPlan, snapshots: Sequence[Snapshot]) -> None:
     """Refuses a plan that lists more distinct pools than the rules allow for a turn."""
     table, rules, options = plan.table, plan.rules, plan.rules.options
     if len(plan.pooled) <= rules.max_listed_pools:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from casi.credit.plans import Plan
+from casi.credit.plans import BlockPlan
 from casi.credit.subsets import Floats
 from casi.errors import EvaluatorError
 from casi.plugins.runners.base import EvaluatorInfo
@@ -42,18 +42,18 @@ class ServedEvaluator(ABC):
     async def identify(self) -> EvaluatorInfo:
         """Who is to serve groups that have just arrived."""
 
-    def plan(self, batch: Batch) -> list[Plan]:
+    def plan(self, batch: Batch) -> list[BlockPlan]:
         """Raises whatever is wrong with the groups, before any call is made."""
         return plan_snapshots(batch.snapshots, batch.rules)
 
     @abstractmethod
-    async def price(self, batch: Batch, plans: list[Plan]) -> int:
+    async def price(self, batch: Batch, plans: list[BlockPlan]) -> int:
         """The most calls that `prepare` and `evaluate` would make now. Spends none."""
 
-    async def prepare(self, batch: Batch, plans: list[Plan]) -> tuple[Batch, list[Plan]]:
+    async def prepare(self, batch: Batch, plans: list[BlockPlan]) -> tuple[Batch, list[BlockPlan]]:
         """Fills in the columns that a scorer provides."""
         return batch, plans
 
     @abstractmethod
-    async def evaluate(self, batch: Batch, plans: list[Plan]) -> tuple[Batch, list[Floats]]:
+    async def evaluate(self, batch: Batch, plans: list[BlockPlan]) -> tuple[Batch, list[Floats]]:
         """For each plan and rollout, gains by column if the backend needs those, or else totals."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from casi.credit import top_k
-from casi.credit.plans import Plan
+from casi.credit.plans import BlockPlan
 from casi.credit.rules import BUILT_IN_TOLERANCE
 from casi.credit.subsets import Floats, Indexes
 from casi.plugins.runners.base import EvaluatorInfo
@@ -48,12 +48,12 @@ class BuiltInEvaluator(ServedEvaluator):
     async def identify(self) -> EvaluatorInfo:
         return self.info
 
-    async def price(self, batch: Batch, plans: list[Plan]) -> int:
+    async def price(self, batch: Batch, plans: list[BlockPlan]) -> int:
         if batch.mode is Mode.PLAN:
             plans = await SnapshotLookup(self._storage.cache, batch, plans).read()
         return int(_calls_by_group(batch, plans).sum())
 
-    async def evaluate(self, batch: Batch, plans: list[Plan]) -> tuple[Batch, list[Floats]]:
+    async def evaluate(self, batch: Batch, plans: list[BlockPlan]) -> tuple[Batch, list[Floats]]:
         """Nothing stops it between paying and storing, or the values would be paid for twice."""
         lookup = SnapshotLookup(self._storage.cache, batch, plans)
         calls = await asyncio.shield(detached(self._fill(batch, lookup)))
@@ -75,10 +75,10 @@ class BuiltInEvaluator(ServedEvaluator):
         return calls
 
 
-async def top_k_values(batch: Batch, plans: list[Plan], offload: Offload) -> list[Floats]:
+async def top_k_values(batch: Batch, plans: list[BlockPlan], offload: Offload) -> list[Floats]:
     discount = batch.rules.options.discount
 
-    def values(plan: Plan) -> Floats:
+    def values(plan: BlockPlan) -> Floats:
         if batch.rules.backend.needs_gains:
             return top_k.column_gains(plan.table, discount)
         return top_k.subset_values(plan.table, plan.pooled, discount)
@@ -87,7 +87,7 @@ async def top_k_values(batch: Batch, plans: list[Plan], offload: Offload) -> lis
     return await offload.run("evaluate", work, lambda: list(map(values, plans)))
 
 
-def _calls_by_group(batch: Batch, plans: list[Plan]) -> Indexes:
+def _calls_by_group(batch: Batch, plans: list[BlockPlan]) -> Indexes:
     """The non-empty pools. An action that found nothing makes no new one."""
     calls = np.zeros(len(batch.requests), np.intp)
     for plan in plans:

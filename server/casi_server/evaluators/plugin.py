@@ -17,7 +17,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from casi.credit.plans import Plan
+from casi.credit.plans import BlockPlan
 from casi.credit.subsets import Floats, Indexes
 from casi.errors import CasiError
 from casi.plugins.runners.base import EvaluatorInfo, Runner
@@ -78,14 +78,14 @@ class PlugInEvaluator(ServedEvaluator):
     async def identify(self) -> EvaluatorInfo:
         return await self._runner.identify()
 
-    async def price(self, batch: Batch, plans: list[Plan]) -> int:
+    async def price(self, batch: Batch, plans: list[BlockPlan]) -> int:
         keys = (await self._calls(batch, plans)).keys
         if batch.mode is Mode.PLAN:
             keys = keys[(await self._storage.cache_for(batch.info).get(keys)).missing]
         return self._repeats * len(keys)
 
     @abstractmethod
-    async def _calls(self, batch: Batch, plans: list[Plan]) -> CallSet: ...
+    async def _calls(self, batch: Batch, plans: list[BlockPlan]) -> CallSet: ...
 
     async def _ask(self, calls: CallSet) -> tuple[Batch, Floats]:
         """The batch with the calls made added, and a row of `Answers.numbers` for each call."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from casi.credit.cost import Workload
-from casi.credit.plans import Plan
+from casi.credit.plans import BlockPlan
 from casi.credit.pools import rank_pools
 from casi.credit.subsets import Floats, Indexes, all_actions
 from casi.credit.table import Table, tabulate
@@ -20,7 +20,7 @@ from casi_server.offload import Offload
 
 
 async def ranked_pools(
-    evaluator: ServedEvaluator, batch: Batch, plans: list[Plan], offload: Offload
+    evaluator: ServedEvaluator, batch: Batch, plans: list[BlockPlan], offload: Offload
 ) -> tuple[Batch, list[RankedPool]]:
     """`plans` are under `pr_filter`."""
     gains: list[Floats] | None = None
@@ -37,7 +37,7 @@ async def ranked_pools(
     return batch, await offload.run("pools", work, lambda: _listed(batch, plans, gains))
 
 
-def _listed(batch: Batch, plans: list[Plan], gains: list[Floats] | None) -> list[RankedPool]:
+def _listed(batch: Batch, plans: list[BlockPlan], gains: list[Floats] | None) -> list[RankedPool]:
     leading = {
         position: by_column[row, columns]
         for plan, by_column in zip(plans, gains or (), strict=False)

@@ -10,7 +10,7 @@ import numpy as np
 
 from casi.credit.cost import Workload, candidates_that_count
 from casi.credit.keys import key_spans, key_words
-from casi.credit.plans import Plan
+from casi.credit.plans import BlockPlan
 from casi.credit.pools import rank_pools
 from casi.credit.snapshot import Snapshot
 from casi.credit.subsets import Floats, Indexes
@@ -30,7 +30,7 @@ class ScorerEvaluator(PlugInEvaluator):
 
     kind = "scorer"
 
-    def plan(self, batch: Batch) -> list[Plan]:
+    def plan(self, batch: Batch) -> list[BlockPlan]:
         """No plan can be made before the order is known, but whatever one could refuse, is."""
         if "rank_score" not in batch.info.provides:
             return super().plan(batch)
@@ -45,20 +45,20 @@ class ScorerEvaluator(PlugInEvaluator):
         )
         return []
 
-    async def prepare(self, batch: Batch, plans: list[Plan]) -> tuple[Batch, list[Plan]]:
+    async def prepare(self, batch: Batch, plans: list[BlockPlan]) -> tuple[Batch, list[BlockPlan]]:
         needed = await self._calls(batch, plans)
         batch, answers = await self._ask(needed)
 
-        def fill_and_plan() -> tuple[Batch, list[Plan]]:
+        def fill_and_plan() -> tuple[Batch, list[BlockPlan]]:
             filled = _filled(batch, needed.by_entry(answers), needed.candidates.starts)
             return filled, plan_snapshots(filled.snapshots, batch.rules)
 
         return await self._offload.run("plan", _work(batch), fill_and_plan)
 
-    async def evaluate(self, batch: Batch, plans: list[Plan]) -> tuple[Batch, list[Floats]]:
+    async def evaluate(self, batch: Batch, plans: list[BlockPlan]) -> tuple[Batch, list[Floats]]:
         return batch, await top_k_values(batch, plans, self._offload)
 
-    async def _calls(self, batch: Batch, plans: list[Plan]) -> DistinctCandidates:
+    async def _calls(self, batch: Batch, plans: list[BlockPlan]) -> DistinctCandidates:
         return await self._offload.run(
             "score", _work(batch), lambda: DistinctCandidates(batch, plans)
         )
@@ -70,7 +70,7 @@ class DistinctCandidates(CallSet):
     work = _WORK_PER_ENTRY
     keep = 2
 
-    def __init__(self, batch: Batch, plans: list[Plan]) -> None:
+    def __init__(self, batch: Batch, plans: list[BlockPlan]) -> None:
         self.candidates = candidates = BatchCandidates(batch, with_values=False)
         ids = candidates.hashes(np.arange(len(candidates.rollouts))).T
         firsts, self._numbers = distinct(ids, batch.groups[candidates.rollouts])
@@ -91,7 +91,7 @@ class DistinctCandidates(CallSet):
         return numbers.take(self._numbers, axis=1)
 
 
-def _kept(plan: Plan, entries: Indexes) -> Iterator[Indexes]:
+def _kept(plan: BlockPlan, entries: Indexes) -> Iterator[Indexes]:
     """Of the columns' `entries`, those that can be in a pool once the values are filled in."""
     if plan.rules.options.method == "shapley" and not all(turn.exact for turn in plan.turns):
         # Its sample goes by the values, so it will be drawn again.

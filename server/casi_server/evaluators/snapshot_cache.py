@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from casi.credit.plans import Plan
+from casi.credit.plans import BlockPlan
 from casi.credit.snapshot import digest
 from casi.credit.subsets import Floats, Indexes
 from casi_server import metrics
@@ -19,7 +19,7 @@ from casi_server.store.cache import Cache, Ids, Keys, Page, Rows, stacked, widen
 class SnapshotLookup:
     """The values of some plans, as far as they are known."""
 
-    def __init__(self, cache: Cache, batch: Batch, plans: list[Plan]) -> None:
+    def __init__(self, cache: Cache, batch: Batch, plans: list[BlockPlan]) -> None:
         self._cache = cache
         self._plans = plans
         self._blocks = list(_blocks(batch, plans))
@@ -28,7 +28,7 @@ class SnapshotLookup:
     def wanted(self) -> Ids:
         return np.concatenate([block.keys.ids[block.rows.missing] for block in self._blocks])
 
-    async def read(self) -> list[Plan]:
+    async def read(self) -> list[BlockPlan]:
         """The plans, cut down to the rollouts that would have to be evaluated."""
         for block in self._blocks:
             wanted = block.rows.missing
@@ -57,9 +57,9 @@ class _LikePlans:
 
     keys: Keys
     rows: Rows
-    plans: list[tuple[Plan, Indexes]]
+    plans: list[tuple[BlockPlan, Indexes]]
     """With each rollout's entry. Entries are numbered as they are first met."""
-    lacking: list[Plan]
+    lacking: list[BlockPlan]
 
     def find_lacking(self) -> None:
         met = 0
@@ -70,13 +70,13 @@ class _LikePlans:
                 self.lacking.append(plan if len(rows) == len(entries) else plan.take(rows.tolist()))
             met = highest_before[-1] + 1
 
-    def values(self) -> Iterator[tuple[Plan, Floats]]:
+    def values(self) -> Iterator[tuple[BlockPlan, Floats]]:
         for plan, entries in self.plans:
             width = _width(plan)
             yield plan, widened(self.rows.numbers[entries, :width], width)
 
 
-def _blocks(batch: Batch, plans: list[Plan]) -> Iterator[_LikePlans]:
+def _blocks(batch: Batch, plans: list[BlockPlan]) -> Iterator[_LikePlans]:
     """An id covers all that changes a value. The method counts only through its subsets."""
     rules, options = batch.rules, batch.rules.options
     game = repr((batch.info.digest, options.backend, options.fusion, rules.depth, options.discount))
@@ -102,5 +102,5 @@ def _blocks(batch: Batch, plans: list[Plan]) -> Iterator[_LikePlans]:
         yield _LikePlans(Keys.on(page, ids), rows, list(zip(alike, entries, strict=True)), [])
 
 
-def _width(plan: Plan) -> int:
+def _width(plan: BlockPlan) -> int:
     return plan.table.values.shape[1] if plan.rules.backend.needs_gains else len(plan.pooled)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from casi.credit.plans import Plan
+from casi.credit.plans import BlockPlan
 from casi.credit.pools import list_pools, rank_pools, sum_pools
 from casi.credit.subsets import Floats, Indexes, runs
 from casi.plugins.calls import PoolCalls
@@ -22,7 +22,7 @@ from casi_server.store.cache import widened
 class UserEvaluator(PlugInEvaluator):
     kind = "evaluator"
 
-    async def evaluate(self, batch: Batch, plans: list[Plan]) -> tuple[Batch, list[Floats]]:
+    async def evaluate(self, batch: Batch, plans: list[BlockPlan]) -> tuple[Batch, list[Floats]]:
         pools = await self._calls(batch, plans)
         batch, answers = await self._ask(pools)
         if not batch.rules.backend.needs_gains:
@@ -35,7 +35,7 @@ class UserEvaluator(PlugInEvaluator):
             raise GroupErrors(dict.fromkeys(lacking.tolist(), error), batch.calls)
         return batch, list(pools.gains(answers[:, 2:]))
 
-    async def _calls(self, batch: Batch, plans: list[Plan]) -> DistinctPools:
+    async def _calls(self, batch: Batch, plans: list[BlockPlan]) -> DistinctPools:
         work = work_of((plan.table for plan in plans), batch.rules)
         return await self._offload.run("pools", work, lambda: DistinctPools(batch, plans))
 
@@ -46,7 +46,7 @@ class DistinctPools(CallSet):
     Its id is the sum of its candidates' hashes, scores included, since those decide its order.
     """
 
-    def __init__(self, batch: Batch, plans: list[Plan]) -> None:
+    def __init__(self, batch: Batch, plans: list[BlockPlan]) -> None:
         self.candidates = BatchCandidates(batch, with_values=True)
         self.keep = None if batch.rules.backend.needs_gains else 1
         self.work = 4 * max((plan.table.values.shape[1] for plan in plans), default=0)
@@ -123,7 +123,7 @@ class DistinctPools(CallSet):
         for plan, span in zip(self._plans, _spans(self._first_subsets), strict=True):
             yield self._calls[span].reshape(-1, len(plan.pooled))
 
-    def _hash_pools(self, plan: Plan, span: slice) -> tuple[Hashes, Indexes]:
+    def _hash_pools(self, plan: BlockPlan, span: slice) -> tuple[Hashes, Indexes]:
         """The ids and sizes of a plan's pools. Also notes the candidates of its span of columns."""
         table = plan.table
         is_column = np.arange(table.values.shape[1]) < table.widths[:, None]
