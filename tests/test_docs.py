@@ -13,10 +13,12 @@ from prometheus_client.metrics import MetricWrapperBase
 import casi
 from casi.cli import main
 from casi.options import DECLARATIONS
+from casi.trainers.trust import TRAINER_DEFAULTS
 from casi_server import metrics
 from casi_server.settings import read_settings
 from harness.programs import output
 from harness.servers import CasiServer
+from harness.small_tokenizers import bytewise
 from tests import manual
 from tests.manual import ROOT
 
@@ -105,8 +107,8 @@ def test_the_example_prints_what_its_comments_say(page, capsys):
     assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
 
 
-def test_the_readmes_example_prints_what_its_comments_and_its_picture_say(capsys):
-    code = manual.example("../README.md", "import casi")
+def test_the_readmes_example_prints_what_its_comments_and_its_picture_say(capsys, server):
+    code = manual.example("../README.md", "print(")
     names = manual.run(code)
     assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
 
@@ -116,11 +118,31 @@ def test_the_readmes_example_prints_what_its_comments_and_its_picture_say(capsys
         texts = [each.text for each in picture.iterfind(f".//*[@class='{kind}']")]
         return [float(text.split()[-1].replace("\N{MINUS SIGN}", "-")) for text in texts]
 
-    rollouts = names["result"].rollouts
+    options = casi.Options(fusion="rrf").over(TRAINER_DEFAULTS)
+    with casi.Client(server.address) as client:
+        rollouts = client.assign(casi.Group(names["rollouts"], options=options)).rollouts
     assert drawn("reward") == [each.value for each in rollouts]
     assert drawn("credit") == [credit for each in rollouts for credit in each.credits]
     assert drawn("grpo") == [each.base_advantage for each in rollouts for _ in each.credits]
     assert drawn("advantage") == pytest.approx([a for each in rollouts for a in each.advantages])
+
+
+def test_the_readmes_first_lines_credit_a_step():
+    tokenizer = bytewise()
+    turns = [("<search>a</search>", "It is Oslo."), ("<search>b</search>", "It is cold.")]
+    parts = [[tokenizer.encode(text).ids for text in turn] for turn in turns]
+    names = manual.run(
+        manual.example("../README.md", "shape_tokens"),
+        ids=[written + shown for written, shown in parts],
+        mask=[[1] * len(written) + [0] * len(shown) for written, shown in parts],
+        advantages=[1, -1],
+        uids=[7, 7],
+        tokenizer=tokenizer,
+        answers=["Oslo", "Oslo"],
+    )
+    names["shaper"].client.close()
+    beta = TRAINER_DEFAULTS.beta
+    assert [(row[0], row[-1]) for row in names["advantages"]] == [(1 + beta, 0), (-1 - beta, 0)]
 
 
 def test_the_demo():
