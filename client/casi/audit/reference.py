@@ -56,7 +56,7 @@ class Reference:
 
 
 def _read(path: FilePath) -> Iterator[tuple[str, _Replay]]:
-    with open_text(path) as (text, _):
+    with open_text(path) as text:
         for number, line in enumerate(text, 1):
             place = f"{file_name(path)}, line {number}"
             try:

@@ -86,11 +86,9 @@ def _rollouts(
 ) -> Iterator[tuple[str, Sequence[Action], RolloutResult]]:
     """Each rollout's label, which outside a table is its index, its actions and its result."""
     assert isinstance(entry.content, Group)
-    labels = entry.rollout_labels
-    for index, (rollout, credit) in enumerate(
-        zip(entry.content.rollouts, result.rollouts, strict=True)
-    ):
-        yield (labels[index] if labels else "") or str(index), rollout.actions, credit
+    labels = map(entry.rollout_label, range(len(result.rollouts)))
+    actions = (rollout.actions for rollout in entry.content.rollouts)
+    return zip(labels, actions, result.rollouts, strict=True)
 
 
 def _print_json(entry: Entry, outcome: Result | CasiError) -> None:

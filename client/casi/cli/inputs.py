@@ -68,8 +68,8 @@ class Inputs:
                 server, own = server_for(group.options), group.options
                 group.options = with_trainer_defaults(own, server.flags)
                 is_ranked = bool(own.top_k or own.discount)
-                group = as_read(group, server.kind != "evaluator", keep_scores=is_ranked)
-            yield dataclasses.replace(entry, content=group)
+                entry.content = as_read(group, server.kind != "evaluator", keep_scores=is_ranked)
+            yield entry
 
     def _read_files(self, flags: Options) -> Iterator[Entry]:
         before = 0
@@ -86,7 +86,8 @@ class Inputs:
                 ):
                     click.echo(printable(_SPLIT.format(entry.id, tables[entry.id], file)), err=True)
                     tables = None
-                yield dataclasses.replace(entry, progress=before + entry.progress)
+                entry.progress += before
+                yield entry
             if entry is None:  # more likely a failed export than a wish for no results
                 error = InvalidInputError(f"{file_name(file)}: has no groups")
                 yield Entry(error, "", file, before)

@@ -66,7 +66,7 @@ class Question(msgspec.Struct, frozen=True):
 def read_questions(path: FilePath) -> Iterator[tuple[str, Question | InvalidInputError]]:
     """Each question's place, for messages, with the question or what is wrong with it."""
     name = file_name(path)
-    with open_text(path) as (text, _):
+    with open_text(path) as text:
         for place, value in json_values(text):
             results = _inside(value, "data")  # as ALCE writes them
             if isinstance(results, list) and "question" not in value:

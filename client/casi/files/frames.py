@@ -43,19 +43,17 @@ def groups_from_table(
     """
     require_arrow()
     from casi.files.table import SortedTable, arrow_table
-    from casi.files.table_groups import table_groups
+    from casi.files.table_groups import table_entries
 
     names = _column_names(frame)
     chosen = choose_columns(columns, list(map(str, names)))
     used = {str(name): frame[name] for name in names if str(name) in used_columns(chosen)}
     outcomes: list[Group | InvalidInputError] = []
-    for (place, id, content, _), _ in table_groups(SortedTable(arrow_table(used), chosen)):
-        if isinstance(content, Group):
+    for entry in table_entries(SortedTable(arrow_table(used), chosen)):
+        if isinstance(content := entry.name_in().content, Group):
             content.options = options or Options()
-        else:
-            content = InvalidInputError(f"{place}, group {id!r:.80}: {content}")
-            if not return_exceptions:
-                raise content
+        elif not return_exceptions:
+            raise content
         outcomes.append(content)
     return outcomes
 

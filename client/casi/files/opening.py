@@ -51,13 +51,12 @@ def open_binary(path: FilePath) -> Iterator[tuple[io.BufferedReader, Callable[[]
 
 
 @contextlib.contextmanager
-def open_text(path: FilePath) -> Iterator[tuple[TextIO, Callable[[], int]]]:
-    """As `open_binary`, for text."""
-    with open_binary(path) as (content, bytes_read):
+def open_text(path: FilePath) -> Iterator[TextIO]:
+    with open_binary(path) as (content, _):
         if kind := binary_kind(content):
             raise InvalidInputError(f"{file_name(path)}: expected text, but this is {kind}")
         with as_text(content) as text:
-            yield text, bytes_read
+            yield text
 
 
 def as_text(content: BinaryIO) -> TextIO:

@@ -163,7 +163,7 @@ def _read(path: FilePath, format: _Format) -> tuple[dict[str, _Topic], bool]:
     """The topics, and whether the file itself says what its numbers are."""
     topics: dict[str, _Topic] = defaultdict(_Topic)
     layout = None
-    with open_text(path) as (text, _):
+    with open_text(path) as text:
         for number, whole_line in enumerate(text, 1):
             line = whole_line.lstrip("\ufeff").strip()
             if not line or line.startswith("#"):

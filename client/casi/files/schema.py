@@ -6,8 +6,8 @@ Only the shape is checked here. The server judges the content.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 
@@ -15,15 +15,6 @@ from casi.errors import InvalidInputError
 from casi.files.opening import LOOKS_LIKE_A_RUN
 from casi.groups import Action, Group, Rollout
 from casi.options import Options
-
-
-class Found(NamedTuple):
-    """A group that a reader found, or what is wrong with it. Its `place` is a line or a row."""
-
-    place: str
-    id: str
-    content: Group | InvalidInputError
-    rollout_labels: Sequence[str] = ()
 
 
 # Unknown fields are refused: under `rrf`, a misspelt `rank_score` would change credit in silence.

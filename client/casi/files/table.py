@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,70 +20,43 @@ _BATCH_ROWS = 2**16
 _TEXT = pa.large_string()
 _NO_NUMBER = ["", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n"]
 
+Rows = dict[str, list[Any]]
+"""Some rows, as the cells of each field that the table has. An empty cell is None.
 
-class TableRow(msgspec.Struct, gc=False):
-    """An empty cell is None. `number` is what the user calls the row."""
-
-    number: int
-    context: tuple[str | None, ...]
-    group: str | None
-    rollout: str | None
-    action: str | None
-    key: str | None
-    query: str | None
-    text: str | None
-    payload: bytes | None
-    rank_score: float | None
-    rank: float | None
-    value: float | None
-    turn: float | None
-    advantage: float | None
-    reward: float | None
-    fault: str | None
-    """What is wrong with a cell that should hold a number."""
+`number` is what the user calls a row, and `fault` is what is wrong with one of its numbers.
+"""
 
 
 class SortedTable:
     """Raises for a fault that cannot be kept to one group."""
 
     def __init__(self, cells: pa.Table, columns: Mapping[str, list[str]], first_row: int = 0):
-        self.columns = dict(columns)
-        self._first_row = first_row
-        self._context = [_labels(cells, [name], "context") for name in columns.get("context", ())]
-        self._fields = {f: _labels(cells, columns[f], f) for f in LABELS if f in columns}
+        self.columns, self.length, self._first_row = dict(columns), len(cells), first_row
+        self._fields = fields = {f: _labels(cells, columns[f], f) for f in LABELS if f in columns}
+        for name in columns.get("context", ()):
+            fields[f"context {name!r}"] = _labels(cells, [name], "context")
         for field in filter(columns.__contains__, NUMBERS):
-            self._fields[field], faults = _numbers(cells, columns[field][0])
+            numbers, faults = _numbers(cells, columns[field][0])
+            fields[field] = numbers.cast(pa.float64())
             if faults is not None:
-                self._fields["fault"] = pc.coalesce(self._fields.get("fault", faults), faults)
-        # Narrow floats stay narrow, since their precision decides what counts as rounding.
-        self.dtypes = {
-            field: np.dtype(f"f{self._fields[field].type.byte_width}")
-            for field in self._fields.keys() & NUMBERS
-        }
-        self._fields |= {field: self._fields[field].cast(pa.float64()) for field in self.dtypes}
+                fields["fault"] = pc.coalesce(fields.get("fault", faults), faults)
+            if field == "value":  # its precision decides what counts as rounding
+                self.value_type = np.dtype(f"f{numbers.type.byte_width}")
         if "distance" in columns:
-            self._fields["rank_score"] = pc.subtract(0.0, self._fields.pop("distance"))
+            fields["rank_score"] = pc.subtract(0.0, fields.pop("distance"))
             self.columns["rank_score"] = columns["distance"]
-            self.dtypes["rank_score"] = self.dtypes["distance"]
-        self._length = len(cells)
 
-    def __len__(self) -> int:
-        return self._length
-
-    def rows(self) -> Iterator[TableRow]:
-        """By group, rollout, turn and action, best candidate first."""
-        order = self._order()
-        if "rank" in self._fields:
-            self._refuse_distances(order[:_BATCH_ROWS])
-        for start in range(0, len(order), _BATCH_ROWS):
-            batch = order[start : start + _BATCH_ROWS]
-            context = [_plain(each, batch) for each in self._context]
-            yield from map(
-                TableRow,
-                (batch.to_numpy() + self._first_row).tolist(),
-                zip(*context, strict=True) if context else itertools.repeat(()),
-                *(_plain(self._fields.get(f), batch) for f in TableRow.__struct_fields__[2:]),
-            )
+    def batches(self) -> Iterator[Rows]:
+        """Whole groups, sorted by group, rollout, turn and action, best candidate first."""
+        order, starts = self._order().to_numpy(), np.zeros(0, int)
+        if "group" in self._fields:
+            starts = 1 + np.flatnonzero(np.diff(self._fields["group"].indices.take(order)))
+        batches = np.split(order, starts[np.diff(starts // _BATCH_ROWS, prepend=0) > 0])
+        for batch in batches:
+            rows = {field: _plain(cells.take(batch)) for field, cells in self._fields.items()}
+            if batch is batches[0] and {"rank", "rank_score"} <= rows.keys():
+                _refuse_distances(rows)
+            yield rows | {"number": (batch + self._first_row).tolist()}
 
     def _order(self) -> pa.Array:
         pa.default_memory_pool().release_unused()  # the cells, as they were read
@@ -109,19 +81,17 @@ class SortedTable:
                 )
         return order.filter(is_filled.take(order))
 
-    def _refuse_distances(self, sample: pa.Array) -> None:
-        def cells(*fields: str) -> list[list[Any]]:
-            return [_plain(self._fields.get(field), sample) for field in fields]
 
-        actions = zip(*cells("group", "rollout", "turn", "action"), strict=True)
-        is_within = np.array([one == other for one, other in itertools.pairwise(actions)], bool)
-        with np.errstate(invalid="ignore"):
-            steps = np.diff(np.array(cells("rank_score", "rank"), float))[:, is_within]
-        if scores_oppose_ranks(*steps):
-            raise InvalidInputError(
-                "the scores rise with the ranks, as distances do, but a higher rank_score must be "
-                "better. Give their column as the distance, or leave out the rank"
-            )
+def _refuse_distances(rows: Rows) -> None:
+    labels = (rows[field] for field in ("group", "rollout", "turn", "action") if field in rows)
+    is_within = [one == other for one, other in itertools.pairwise(zip(*labels, strict=True))]
+    with np.errstate(invalid="ignore"):
+        steps = np.diff(np.array([rows["rank_score"], rows["rank"]], float))[:, is_within]
+    if scores_oppose_ranks(*steps):
+        raise InvalidInputError(
+            "the scores rise with the ranks, as distances do, but a higher rank_score must be "
+            "better. Give their column as the distance, or leave out the rank"
+        )
 
 
 def arrow_table(columns: Mapping[str, Any]) -> pa.Table:
@@ -247,10 +217,8 @@ def _natural_ranks(labels: pa.DictionaryArray) -> pa.Array:
     return pc.rank(padded).cast(pa.int32()).take(labels.indices)
 
 
-def _plain(column: pa.Array | None, rows: pa.Array) -> list[Any]:
-    if column is None:
-        return [None] * len(rows)
-    cells = _decoded(column.take(rows))
+def _plain(column: pa.Array) -> list[Any]:
+    cells = _decoded(column)
     values = cells.to_numpy(zero_copy_only=False)
     return list(np.where(cells.is_valid(), values, np.array(None)).tolist())
 

@@ -22,7 +22,7 @@ import numpy as np
 from casi import limits
 from casi.errors import InvalidInputError
 from casi.files.columns import Columns
-from casi.files.schema import Found
+from casi.files.entry import Entry
 from casi.groups import Group, Rollout
 from casi.labels import HoldsAnswer, labelled
 from casi.retrieval import well_formed
@@ -68,7 +68,7 @@ def starts_a_log(values: Iterable[Any], columns: Columns) -> bool:
     return False
 
 
-def transcript_groups(values: Iterable[tuple[str, Any]], columns: Columns) -> Iterator[Found]:
+def transcript_entries(values: Iterable[tuple[str, Any]], columns: Columns) -> Iterator[Entry]:
     """The bad lines' errors, and then the groups, in the order of their first lines."""
     if unknown := columns.keys() - FIELDS:
         raise InvalidInputError(f"a log has no {min(unknown)}; its fields are {', '.join(FIELDS)}")
@@ -81,12 +81,13 @@ def transcript_groups(values: Iterable[tuple[str, Any]], columns: Columns) -> It
             rollout = line.rollout()
             groups[line.group, line.question].append((place, rollout))
         except InvalidInputError as error:
-            yield Found(place, "", error)
+            yield Entry(error, "", place)
         except RecursionError:
-            yield Found(place, "", InvalidInputError("it is nested too deeply"))
+            yield Entry(InvalidInputError("it is nested too deeply"), "", place)
     for (name, question), members in groups.items():
         id, (places, rollouts) = name or question, zip(*members, strict=True)
-        yield Found(places[0], id, Group(standardised(rollouts), id=id, query=question), places)
+        group = Group(standardised(rollouts), id=id, query=question)
+        yield Entry(group, id, places[0], rollout_labels=places, is_transcript=True)
 
 
 def standardised(rollouts: Sequence[Rollout]) -> list[Rollout]:

@@ -12,8 +12,8 @@ import numpy as np
 
 from casi import limits
 from casi.errors import InvalidInputError
+from casi.files.entry import Entry
 from casi.files.opening import FilePath, file_name
-from casi.files.reading import Entry
 from casi.files.runs import Floats, Qrels, Run, read_qrels, read_run
 from casi.groups import Action, Group, Rollout
 from casi.options import Options
