@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -20,6 +20,7 @@ from casi.credit.methods import Shapley
 from casi.credit.rules import DEFAULTS, Rules
 from casi.credit.subsets import Floats, Turn, split_turns
 from casi.errors import BudgetError, CasiError, UnavailableError
+from casi.files import Entry
 from casi.groups import Group
 from casi.options import Backend, Method, Options
 from casi.results import Result, ServerInfo
@@ -43,9 +44,7 @@ class Case:
 
     group: Group
     number: int
-    place: str
-    progress: int
-    rollout_labels: Sequence[str]
+    entry: Entry
     reference: dict[int, Floats]
     """By rollout: the user's subset values, each the median of its replays."""
     results: dict[str, Result] = field(default_factory=dict)
@@ -120,7 +119,7 @@ class Passes:
                 if isinstance(reply, Result):
                     case.results[rule] = reply
                 elif rule != "shapley":
-                    self.uncompared[rule].append(f"{case.place}: {reply}")
+                    self.uncompared[rule].append(case.entry.locate(reply))
                     if cached_only and isinstance(reply, BudgetError):
                         self._most_groups = len(cases) // 4
         cases = [case for case in cases if case.results]
@@ -183,9 +182,9 @@ class Passes:
             if isinstance(reply, UnavailableError):
                 raise reply
             if each.rule == "shapley":
-                self.set_done(each.case.progress)
+                self.set_done(each.case.entry.progress)
                 if isinstance(reply, CasiError):
-                    self.errors.append(f"{each.case.place}: {reply}")
+                    self.errors.append(each.case.entry.locate(reply))
             yield each, reply
 
 

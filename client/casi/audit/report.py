@@ -99,7 +99,8 @@ class Audit:
         set_done: Callable[[int], None],
     ) -> None:
         errors: list[str] = []
-        cases = _readable_cases(entries, reference, errors)
+        self._remarks: Counter[str] = Counter()
+        cases = _readable_cases(entries, reference, errors, self._remarks)
         if (first := next(cases, None)) is None:
             raise _nothing_to_audit(errors)
         kappa = (
@@ -118,7 +119,6 @@ class Audit:
         self._rewards = RewardSurvey()
         self._wasteful: list[WastefulRollout] = []
         self._counts: Counter[str] = Counter()
-        self._remarks: Counter[str] = Counter()
         self._options: Options | None = None  # those in force for the first group
 
     def dry_run(self) -> DryRun:
@@ -136,7 +136,7 @@ class Audit:
         for number, piece in enumerate(self._pieces):
             cases = passes.answer(piece)
             if number == 0 and self._evaluator.kind == "evaluator":
-                remark = check_noise(passes.client, [case.group for case in piece]).remark
+                remark = check_noise(passes.client, [case.group for case in piece])
             self._measure_groups(cases)
             self._measure_against_ideal(cases)
             if any(case.widest_turn for case in cases):
@@ -251,10 +251,13 @@ class Audit:
 
 
 def _readable_cases(
-    entries: Iterable[Entry], reference: Reference, errors: list[str]
+    entries: Iterable[Entry], reference: Reference, errors: list[str], remarks: Counter[str]
 ) -> Iterator[Case]:
     """The errors of the other entries go to `errors`."""
     for number, entry in enumerate(entries):
+        if not entry.is_judged:
+            remarks["Questions left out, as no passage can hold an answer such as yes or no"] += 1
+            continue
         try:
             if isinstance(group := entry.content, InvalidInputError):
                 raise group
@@ -262,8 +265,7 @@ def _readable_cases(
                 group = dataclasses.replace(group, rollouts=standardised(group.rollouts))
             for rollout in group.rollouts:
                 rollout.advantage = rollout.advantage or 0.0
-            medians = reference.medians(group)
-            yield Case(group, number, entry.place, entry.progress, entry.rollout_labels, medians)
+            yield Case(group, number, entry, reference.medians(group))
         except InvalidInputError as error:
             errors.append(entry.locate(error))
 
@@ -289,6 +291,8 @@ def _stated(options: Options) -> dict[str, Any]:
 
 def _nothing_to_audit(errors: list[str]) -> InvalidInputError:
     if not errors:
-        cause = "no rollout has an action. In a log, that is a turn with tool output after it"
-        return InvalidInputError(f"nothing to audit: {cause}")
+        return InvalidInputError(
+            "nothing to audit: no rollout has an action. In a log, that is a turn with tool output "
+            "after it, for a question whose answer a passage can hold"
+        )
     return InvalidInputError(f"nothing to audit: {len(errors):,} refused. The first: {errors[0]}")

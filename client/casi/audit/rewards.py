@@ -46,9 +46,9 @@ class RewardSurvey:
     def measure_groups(self, cases: list[Case]) -> None:
         for case in cases:
             result, rollouts = case.results["shapley"], case.group.rollouts
+            self._trust.update([result] if len(rollouts) > 1 else [])
             if len({each.base_advantage for each in result.rollouts}) > 1:
                 self._agreement.append(result.agreement.tolist())
-                self._trust.update([result])
             elif len(rollouts) > 1:
                 self._equal.add(case.number)
                 self._has_rewards |= any(each.reward is not None for each in rollouts)

@@ -26,11 +26,6 @@ class CaseRollout(NamedTuple):
     number: int
     actions: Sequence[Action]
 
-    @property
-    def name(self) -> str:
-        labels = self.case.rollout_labels
-        return (labels[self.number] if labels else "") or str(self.number)
-
     def label(self, position: int) -> str:
         return self.actions[position].key or f"action {position}"
 
@@ -68,7 +63,11 @@ class Rollouts:
         self.of_action = np.arange(len(self.rows)).repeat(self.counts)
         self.turns = np.array([action.turn or 0 for row in self.rows for action in row.actions])
         self.in_turns = np.repeat([row.case.has_turns for row in self.rows], self.counts)
-        self.peers = self._find_peers()
+        baselines = [row.case.results["shapley"].options.baseline for row in self.rows]
+        baseline = np.repeat(np.array(baselines), self.counts)  # groups may differ in theirs
+        by_turn = np.where(baseline == "auto", self.in_turns, baseline == "group")
+        groups = self.groups[self.of_action]
+        self.peers = Peers.of(groups, self.of_action, self.turns, by_turn, "auto")
 
         rules = [r for r in RULES if r in EXACT_METHODS or any(r in c.results for c in cases)]
         credits = {rule: self.by_action(self.column(rule, "credits")) for rule in rules}
@@ -134,14 +133,6 @@ class Rollouts:
         stds = group_stds(centred, of_group, np.ones(len(firsts)), self.tolerance[firsts])
         scaled = centred / np.where(self.moved(rule), stds[groups], np.inf)[self.of_action]
         return self.peers.apply(lambda u: project(u, kappa), scaled)
-
-    def _find_peers(self) -> Peers:
-        groups, numbers = self.groups[self.of_action], np.zeros_like(self.of_action)
-        baselines = [row.case.results["shapley"].options.baseline or "auto" for row in self.rows]
-        for baseline in set(baselines):
-            peers = Peers.of(groups, self.of_action, self.turns, self.in_turns, baseline)
-            numbers += peers.numbers * np.repeat([b == baseline for b in baselines], self.counts)
-        return Peers(numbered(groups, numbers))
 
     def _largest_by_group(self, by_row: Floats, tables: list[Floats | None]) -> Floats:
         largest = np.maximum(by_row, [0 if each is None else abs(each).max() for each in tables])

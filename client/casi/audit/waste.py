@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,7 +24,8 @@ class WastefulRollout:
 
 
 def action_kinds(rollouts: Rollouts) -> Kinds:
-    wasted, of_action = _wasted(rollouts), rollouts.of_action
+    of_action, rounding = rollouts.of_action, rollouts.tolerance[rollouts.of_action]
+    wasted = rollouts.credits["loo"] <= rounding
     gains = np.where(wasted, -1, rollouts.turns)
     last_gain = np.maximum.reduceat(gains, rollouts.starts)[of_action]
     return {
@@ -33,7 +33,7 @@ def action_kinds(rollouts: Rollouts) -> Kinds:
         "late": (last_gain >= 0) & (rollouts.turns > last_gain),
         "duplicate": rollouts.by_action(list(map(_duplicates, rollouts.rows))) > 0,
         "empty": np.array([not len(each.keys) for row in rollouts.rows for each in row.actions]),
-        "harmful": rollouts.credits["shapley"] < -rollouts.tolerance[of_action],
+        "harmful": rollouts.credits["shapley"] < -rounding,
     }
 
 
@@ -45,20 +45,9 @@ def most_wasteful(
     for index in highest(rollouts.sums(wasted), rollouts.groups):
         row, own = rollouts.rows[index], wasted[rollouts.of_action == index].tolist()
         group, labels = row.case.group, list(map(row.label, range(len(own))))
-        found.append(WastefulRollout(group.id, group.query, row.name, labels, own))
+        name = row.case.entry.rollout_label(row.number)
+        found.append(WastefulRollout(group.id, group.query, name, labels, own))
     return sorted(found, key=lambda each: -sum(each.wasted))[:EXAMPLES]
-
-
-def _wasted(rollouts: Rollouts) -> NDArray[np.bool_]:
-    """As a trainer logs it: from the result that `loo` would give."""
-    loo = rollouts.credits["loo"] * rollouts.scale[rollouts.of_action]
-    credits, wasted = iter(np.split(loo, rollouts.starts[1:])), []
-    for case in {row.case.number: row.case for row in rollouts.rows}.values():
-        result = case.results["shapley"]
-        acting = (each for each in result.rollouts if len(each.credits))
-        under_loo = [dataclasses.replace(each, credits=next(credits)) for each in acting]
-        wasted += dataclasses.replace(result, rollouts=under_loo).wasted()
-    return np.concatenate(wasted)
 
 
 def _duplicates(row: CaseRollout) -> list[bool]:

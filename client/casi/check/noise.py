@@ -7,13 +7,12 @@ label that makes them new to the cache and means nothing to the evaluator.
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import numpy as np
 
 from casi.client import Client
+from casi.credit.subsets import Floats
 from casi.errors import CasiError
 from casi.groups import Group
 from casi.options import Options
@@ -23,40 +22,22 @@ _LABEL = "casi-noise-check"
 _ROUNDING = 1e-3  # of the largest value; half precision moves an answer by about this
 
 
-@dataclass(frozen=True)
-class NoiseCheck:
-    remark: str | None
-    """None if the values stayed the same, or could not be had again."""
-    evaluator_calls: int
-
-
-def check_noise(client: Client, groups: Iterable[Group]) -> NoiseCheck:
-    """Values one rollout of each of the first few groups again. Their values must be cached."""
-    samples, calls = _samples(groups), 0
-
-    def values(relabel: Callable[[Group], Group], cached_only: bool = False) -> list[float]:
-        nonlocal calls
-        found = []
-        sent = map(relabel, samples)
-        for result in client.stream(sent, return_exceptions=True, cached_only=cached_only):
-            found.append(np.nan if isinstance(result, CasiError) else result.rollouts[0].value)
-            calls += 0 if isinstance(result, CasiError) else result.evaluator_calls
-        return found
-
-    first = np.array(values(lambda group: group, cached_only=True))
+def check_noise(client: Client, groups: Iterable[Group]) -> str | None:
+    """A remark, if the first few groups' values change when asked again. They must be cached."""
+    samples = _samples(groups)
+    first = _values(client, samples, cached_only=True)
     for relabel in _with_context, _with_payloads:  # the second is for one that takes no context
-        paid = calls
-        change = np.nan_to_num(np.abs(values(relabel) - first))
+        paid = client.evaluator_calls
+        change = np.nan_to_num(np.abs(_values(client, map(relabel, samples)) - first))
         if moved := np.count_nonzero(change > _ROUNDING * np.nan_to_num(abs(first)).max(initial=0)):
-            remark = (
+            return (
                 f"The evaluator looks random: asked again, it changed {moved} of {len(first)} "
                 f"rollouts' values, by up to {change.max():.3g}. Credits then include its noise. "
                 "Try it with `casi check`, then seed it or give the server --repeats."
             )
-            return NoiseCheck(remark, calls)
-        if calls > paid:
+        if client.evaluator_calls > paid:
             break
-    return NoiseCheck(None, calls)
+    return None
 
 
 def most_noise_calls(client: Client, groups: Iterable[Group]) -> int:
@@ -66,18 +47,21 @@ def most_noise_calls(client: Client, groups: Iterable[Group]) -> int:
     return sum(plan for plan in plans if isinstance(plan, int))
 
 
+def _values(client: Client, groups: Iterable[Group], cached_only: bool = False) -> Floats:
+    replies = client.stream(groups, return_exceptions=True, cached_only=cached_only)
+    return np.array([np.nan if isinstance(r, CasiError) else r.rollouts[0].value for r in replies])
+
+
 def _samples(groups: Iterable[Group]) -> list[Group]:
-    return list(itertools.islice(_one_rollout_each(groups), _ROLLOUTS))
-
-
-def _one_rollout_each(groups: Iterable[Group]) -> Iterator[Group]:
+    """The first few that found anything, each with one rollout."""
+    samples: list[Group] = []
     for group in groups:
-        for rollout in group.rollouts:
-            if any(len(action.keys) for action in rollout.actions):
-                options = Options(method="broadcast").over(group.options)
-                alone = [dataclasses.replace(rollout, advantage=0.0)]
-                yield dataclasses.replace(group, rollouts=alone, options=options)
-                break
+        found = [r for r in group.rollouts if any(len(action.keys) for action in r.actions)]
+        if found and len(samples) < _ROLLOUTS:
+            options = Options(method="broadcast").over(group.options)
+            alone = [dataclasses.replace(found[0], advantage=0.0)]
+            samples.append(dataclasses.replace(group, rollouts=alone, options=options))
+    return samples
 
 
 def _with_context(group: Group) -> Group:

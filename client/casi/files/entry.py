@@ -22,6 +22,8 @@ class Entry:
     rollout_labels: Sequence[str] = ()
     """What a table calls each rollout, or its line in a log."""
     is_transcript: bool = False
+    is_judged: bool = True
+    """False for a log's question whose answer no passage can hold, such as "yes"."""
 
     def name_in(self, *file: str) -> Entry:
         """Completes the place, and puts it before the reader's error."""

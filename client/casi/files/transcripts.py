@@ -20,6 +20,7 @@ import msgspec
 import numpy as np
 
 from casi import limits
+from casi.answers import normalize
 from casi.errors import InvalidInputError
 from casi.files.columns import Columns
 from casi.files.entry import Entry
@@ -31,16 +32,21 @@ from casi.tokens.outputs import turn_actions
 FIELDS = ("messages", "text", "question", "answers", "reward", "group")
 HOW_TO_NAME = "For a log, name the transcript with --column messages=NAME or --column text=NAME"
 
+# Search-R1 and its copies show this, with no tags, after a turn that they cannot parse.
+_REBUKE = r"My previous action is invalid\..{0,400}?Let me try again\."
 _CALL_THEN_OUTPUT = re.compile(
     r"</(?P<call>search|tool_call)>(?P<gap>(?:(?!</(?P=call)>).){0,100}?)"
-    r"<(?P<output>information|tool_response|observation|result)>",
+    rf"<(?P<output>information|tool_response|observation|result)>|{_REBUKE}",
     re.DOTALL,
 )
-_POLICY_RESUMES = re.compile(r"<(?:think|answer|search|tool_call)>|\Z")
+_POLICY_RESUMES = re.compile(rf"<(?:think|answer|search|tool_call)>|{_REBUKE}|\Z")
 _PROSE = re.compile(r"\w \w")
 _PLACEHOLDER_LENGTH = 50
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED.pattern})[\s,]*)+\]")
+_PRINTED_TARGET = re.compile(
+    rf"""\{{["']target["']: ?(?:array\()?({_PRINTED_LIST.pattern}|{_QUOTED.pattern})"""
+)
 
 _Exchange = tuple[str, list[str]]
 """What the policy wrote, and each output that it was then shown."""
@@ -78,16 +84,16 @@ def transcript_entries(values: Iterable[tuple[str, Any]], columns: Columns) -> I
     for place, value in values:
         try:
             line = _LogLine(value, columns)
-            rollout = line.rollout()
-            groups[line.group, line.question].append((place, rollout))
+            member = place, line.rollout(), line.is_judged
+            groups[line.group, line.question].append(member)
         except InvalidInputError as error:
             yield Entry(error, "", place)
         except RecursionError:
             yield Entry(InvalidInputError("it is nested too deeply"), "", place)
     for (name, question), members in groups.items():
-        id, (places, rollouts) = name or question, zip(*members, strict=True)
+        id, (places, rollouts, judged) = name or question, zip(*members, strict=True)
         group = Group(standardised(rollouts), id=id, query=question)
-        yield Entry(group, id, places[0], rollout_labels=places, is_transcript=True)
+        yield Entry(group, id, places[0], 0, places, is_transcript=True, is_judged=any(judged))
 
 
 def standardised(rollouts: Sequence[Rollout]) -> list[Rollout]:
@@ -116,14 +122,17 @@ class _LogLine:
             users = [m for m in question if isinstance(m, dict) and m.get("role") == "user"]
             question = users[:1] if question is self._field("messages") else users[-1:] or question
         self.question = _label(question)
+        self._labels = None  # an evaluator or a scorer can do without
+        if columns.get("answers", True):
+            self._labels = HoldsAnswer(_listed(self._field("answers", required=True)))
+        self.is_judged = self._labels is None or bool(self._labels.answers)
 
     def rollout(self) -> Rollout:
         turns = self._turns()
         if len(turns) > limits.MAX_ACTIONS:
             raise InvalidInputError(f"{len(turns):,} turns are more than {limits.MAX_ACTIONS}")
         actions = turn_actions(turns)
-        if self._columns.get("answers", True):  # an evaluator or a scorer can do without
-            actions = labelled(actions, HoldsAnswer(_listed(self._field("answers", required=True))))
+        actions = labelled(actions, self._labels) if self._labels else actions
         return Rollout(actions, reward=self._reward())
 
     def _turns(self) -> list[_Exchange]:
@@ -170,7 +179,9 @@ def _turns_in_messages(given: Any, question: str) -> list[_Exchange]:
     said = [(message.role, message.text()) for message in messages]
     asked = next((i for i, (_, text) in enumerate(said) if question in text), 0)
     if asked and said[asked][0] == "user" and said[asked][1].endswith(question):
-        del said[:asked]  # worked examples
+        earlier = (normalize(text) for role, text in said[:asked] if role == "user")
+        if not any(normalize(question) in text for text in earlier):  # or this is a reminder
+            del said[:asked]  # worked examples
     runs = [
         (is_policy, [text for _, text in run])
         for is_policy, run in itertools.groupby(said, lambda each: each[0] == "assistant")
@@ -185,6 +196,10 @@ def _turns_in_text(text: str) -> Iterator[_Exchange]:
     """Output counts only just after a call. Elsewhere the policy made it up, or spoke of it."""
     start = 0
     while found := _CALL_THEN_OUTPUT.search(text, start):
+        if not found["output"]:
+            yield text[start : found.start()], [found[0]]
+            start = found.end()
+            continue
         end = _end_of_output(text, found["output"], found.end())
         # A prompt explains the tags: "</search> and it returns results between <information>".
         if end - found.end() > _PLACEHOLDER_LENGTH or not _PROSE.search(found["gap"]):
@@ -239,6 +254,8 @@ def _listed(answers: Any) -> Any:
     """Exports write a list or an array as its printed form, such as `['Oslo' 'Christiania']`."""
     if isinstance(answers, dict):
         return {key: _listed(each) for key, each in answers.items()}
+    if isinstance(answers, str) and (target := _PRINTED_TARGET.match(answers)):
+        return {"target": _listed(target[1])}
     if isinstance(answers, str) and _PRINTED_LIST.fullmatch(answers):
         with contextlib.suppress(SyntaxError, ValueError):
             return list(map(ast.literal_eval, _QUOTED.findall(answers)))

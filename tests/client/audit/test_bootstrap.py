@@ -18,12 +18,12 @@ def test_mean_agrees_with_scipy():
 def test_median_is_that_of_resampling_whole_groups():
     rng = np.random.default_rng(0)
     members = [rng.normal(size=size) for size in rng.integers(0, 5, size=15)]
-    draw = np.random.default_rng(7).integers
+    draw = np.random.default_rng(0).integers
     medians = [
         np.median(np.concatenate([members[i] for i in draw(15, size=15)])) for _ in range(1000)
     ]
     groups = np.repeat(range(15), list(map(len, members)))
-    ours = median_interval(np.concatenate(members), groups, 15, seed=7)
+    ours = median_interval(np.concatenate(members), groups, 15)
     assert ours.estimate == np.median(np.concatenate(members))
     assert (ours.low, ours.high) == pytest.approx(np.percentile(medians, [2.5, 97.5]))
 

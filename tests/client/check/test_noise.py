@@ -27,8 +27,8 @@ def test_a_random_evaluator_is_remarked_on_although_it_is_cached(plugin, is_rand
     with casi.Client.local(backend="pr_rerun", **plugin) as client:
         for group in GROUPS:
             client.values(group)
-        most = most_noise_calls(client, GROUPS)
-        first, again = check_noise(client, GROUPS), check_noise(client, GROUPS)
-    assert ("looks random" in (first.remark or "")) == is_random
-    assert 0 < first.evaluator_calls <= most
-    assert again.remark == first.remark
+        most, paid = most_noise_calls(client, GROUPS), client.evaluator_calls
+        remark = check_noise(client, GROUPS)
+        assert 0 < client.evaluator_calls - paid <= most
+        assert check_noise(client, GROUPS) == remark
+    assert ("looks random" in (remark or "")) == is_random

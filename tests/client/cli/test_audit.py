@@ -296,6 +296,18 @@ def test_answers_that_are_seldom_found_are_remarked_on(run, write):
     assert "nothing of value" not in run(write([HONEST, fruitless])).stdout
 
 
+def test_searches_for_an_answer_that_no_passage_can_hold_are_not_waste(audit, run, write):
+    text = "<search>a</search><information>Yes, it is Oslo.</information>"
+    lines = [
+        json.dumps({"question": f"q{n}", "answers": answers, "text": text}).encode()
+        for n, answers in enumerate(["yes", [], "Oslo"])
+    ]
+    report = audit(write(lines))
+    assert (report["groups"], report["wasted_share"], report["most_wasteful"]) == (1, 0, [])
+    assert re.fullmatch("Questions left out.*: 2.", *report["notes"])
+    assert "whose answer a passage can hold" in run(write(lines[:2])).stderr
+
+
 def test_an_agents_pool_is_not_cut_at_ten(audit, write):
     long = agent((1, *map(str, range(299)), "gold"), (0, *map(str, range(300))))
     report = audit(write([long]))

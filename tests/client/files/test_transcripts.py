@@ -126,11 +126,12 @@ def test_every_form_gives_the_same_credit(write, assign, form):
         assert label == query or label.endswith(f"(query={query!r})")
 
 
-def test_a_log_is_credited_as_a_shaper_credits_its_tokens(write, assign, server):
-    class Characters:
-        def decode(self, ids, **_):
-            return "".join(map(chr, ids))
+class Characters:
+    def decode(self, ids, **_):
+        return "".join(map(chr, ids))
 
+
+def test_a_log_is_credited_as_a_shaper_credits_its_tokens(write, assign, server):
     long = [(f"query {n}", f"Passage {n}.") for n in range(14)] + SEARCHES
     episodes, rewards = [SEARCHES, SEARCHES[1:], SEARCHES[:1], long], [1, 1, 0, 1]
     lines = [line(with_tools(e), reward=r) for e, r in zip(episodes, rewards, strict=True)]
@@ -157,6 +158,57 @@ def test_a_log_is_credited_as_a_shaper_credits_its_tokens(write, assign, server)
     for logged, trained in zip(result["rollouts"], shaped.rollouts, strict=True):
         assert logged["credits"] == trained.credits.tolist()
         assert logged["advantages"] == pytest.approx(trained.advantages)
+
+
+@pytest.fixture
+def credits(write, assign):
+    return lambda line: assign(write(line))[0]["rollouts"][0]["credits"]
+
+
+@pytest.mark.parametrize("before", ["", "<search>a</search><information>It was cut"])
+def test_search_r1s_reply_to_an_invalid_turn_is_a_turn_as_in_training(credits, before):
+    rebuke = (
+        "\nMy previous action is invalid. If I want to search, I should put the query between "
+        "<search> and </search>. Let me try again.\n"
+    )
+    text = f"{before} Hm.{rebuke}{tagged()}"
+    assert credits(line({"text": text})) == [0] * bool(before) + [0, 0, 1, 0]
+
+
+def test_a_reminder_of_the_question_does_not_make_the_episode_an_example(credits):
+    _, _, *turns = with_tools()["messages"]
+    prompt, reminder = message("user", QUESTION.lower()[:-1]), message("user", f"Now: {QUESTION}")
+    assert credits(line({"messages": [prompt, *turns, reminder]})) == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        '{"target": ["Romsa", "Troms\\u00f8"]}',
+        "{'target': array(['Romsa', 'Tromsø'], dtype=object)}",
+        "{'target': 'Tromsø'}",
+    ],
+)
+def test_aliases_that_an_export_printed_are_read(credits, answers):
+    assert credits(line(answers=answers)) == [0, 1, 0]
+
+
+def test_a_trainers_record_replays_as_it_was_credited(tmp_path, assign, server):
+    found = [[f"Passage {n}." for n in range(14)] + ["In Tromsø."], ["In Tromsø.", "In Tromsø."]]
+    rows = ["".join(f"\1{each}" for each in outputs) + "\1" for outputs in found]
+    with casi.Client(server.address) as client:
+        shaped = Shaper(client, trust=1.0, record=tmp_path / "record.jsonl").shape_tokens(
+            [list(map(ord, row)) for row in rows],
+            [[int(c == "\1") for c in row] for row in rows],
+            [1.0, -1.0],
+            groups=[0, 0],
+            tokenizer=Characters(),
+            labels=[casi.HoldsAnswer("Tromsø")] * 2,
+        )
+    [result] = assign(tmp_path / "record.jsonl")
+    assert [each["credits"] for each in result["rollouts"]] == [[0] * 14 + [1], [1, 0]]
+    for replayed, trained in zip(result["rollouts"], shaped.rollouts, strict=True):
+        assert replayed["advantages"] == pytest.approx(trained.advantages)
 
 
 def test_parallel_calls_are_one_turn(write):
