@@ -14,7 +14,7 @@ import pytest
 
 import casi
 from casi.evaluators import TryLater
-from harness.servers import wait_until
+from harness.servers import RedisServer, wait_until
 
 ROOT = Path(__file__).parents[2]
 
@@ -65,6 +65,24 @@ def test_a_group_never_gets_the_values_of_an_earlier_version():
         model.version = 1.5
         with pytest.raises(casi.EvaluatorError, match="`version` must be a string"):
             client.assign(group())
+
+
+def test_a_batch_that_was_waiting_when_the_version_changed_is_not_charged():
+    class Updated(Weighted):
+        max_batch_size, calls = 1, 0
+
+        def evaluate(self, pools):
+            self.version, self.calls = "2", self.calls + len(pools)
+            return super().evaluate(pools)
+
+    model = Updated()
+    with (
+        RedisServer() as redis,
+        casi.Client.local(evaluator=model, run="job", redis_url=redis.url) as client,
+    ):
+        client.set_budget(100)
+        assert client.assign(group()).rollouts[0].value == 3
+        assert client.budget().spent == model.calls
 
 
 def test_the_version_of_a_class_is_read_for_every_group_too():

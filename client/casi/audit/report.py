@@ -295,4 +295,7 @@ def _nothing_to_audit(errors: list[str]) -> InvalidInputError:
             "nothing to audit: no rollout has an action. In a log, that is a turn with tool output "
             "after it, for a question whose answer a passage can hold"
         )
-    return InvalidInputError(f"nothing to audit: {len(errors):,} refused. The first: {errors[0]}")
+    cause = f"{len(errors):,} refused. The first: {errors[0]}"
+    if "needs a value" in errors[0]:
+        cause += ". For a job's record, give its --evaluator, --scorer or --server"
+    return InvalidInputError(f"nothing to audit: {cause}")

@@ -9,6 +9,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -41,29 +43,28 @@ class Subject:
 
     def ask(self, pools: Sequence[Pool]) -> NDArray[np.float64]:
         """Rows as in `Answers.numbers`. Raises an `EvaluatorError` if any call fails."""
-        size = self.info.max_batch_size or len(pools)
-        batches = (self._ask(pools[at : at + size]) for at in range(0, len(pools), size))
-        numbers = join_answers(list(map(self._loop.run_until_complete, batches))).numbers
+        rows: dict[int, Answers] = {}
+        tries: Counter[int] = Counter()
+        deadline = time.monotonic() + self._runner.timeout
+        while places := [p for p in range(len(pools)) if p not in rows][: self.info.max_batch_size]:
+            answers = self._loop.run_until_complete(self._send([pools[p] for p in places]))
+            tries.update(places[row] for row in answers.errors)
+            for row, place in enumerate(places):
+                if row in answers.errors:
+                    if row not in answers.retriable or tries[place] == _TRIES:
+                        raise EvaluatorError(answers.errors[row])
+                elif row not in answers.deferred:
+                    rows[place] = Answers(answers.numbers[[row]])
+                    deadline = time.monotonic() + self._runner.timeout
+            if alone := next((each for each in answers.deferred.values() if each.alone), None):
+                if time.monotonic() > deadline:  # the runner keeps only the waits that are for all
+                    raise EvaluatorError(f"keeps turning a call away: {alone.reason}")
+                time.sleep(alone.retry_after or 0)
+        numbers = join_answers([rows[place] for place in range(len(pools))]).numbers
         unusable = numbers[~(np.abs(numbers) <= limits.MAX_MAGNITUDE)]
         if len(unusable):
             raise EvaluatorError(f"returned {unusable[0]}, from which no credit can come")
         return numbers
-
-    async def _ask(self, pools: Sequence[Pool]) -> Answers:
-        """Asks again for the calls that are turned away or may yet succeed, and for no others."""
-        rows: dict[int, Answers] = {}
-        tries = 0
-        while places := [place for place in range(len(pools)) if place not in rows]:
-            answers = await self._send([pools[place] for place in places])
-            tries += bool(answers.retriable)
-            for row, place in enumerate(places):
-                if row not in answers.errors and row not in answers.deferred:
-                    rows[place] = Answers(answers.numbers[[row]])
-                elif row in answers.errors and (row not in answers.retriable or tries == _TRIES):
-                    raise EvaluatorError(answers.errors[row])
-            own_waits = [each.retry_after or 0 for each in answers.deferred.values() if each.alone]
-            await asyncio.sleep(max(own_waits, default=0))
-        return join_answers([rows[place] for place in range(len(pools))])
 
     async def _send(self, pools: Sequence[Pool]) -> Answers:
         runs = itertools.groupby(pools, _table_identity)

@@ -16,17 +16,10 @@ from numpy.typing import ArrayLike, NDArray
 from casi.errors import CasiError
 from casi.plugins import arguments
 from casi.plugins.arguments import LazyPool
-from casi.plugins.calls import (
-    SCORE_COLUMNS,
-    Answers,
-    Calls,
-    PoolCalls,
-    join_answers,
-    pool_rows,
-    turned_away,
-)
+from casi.plugins.calls import SCORE_COLUMNS, Answers, Calls, PoolCalls, join_answers, pool_rows
 from casi.plugins.loading import Plugin
 from casi.plugins.protocols import TryAgain, TryLater
+from casi.plugins.redaction import quote
 from casi.v1 import evaluator_pb2 as pb
 
 _PLAIN_FLOATS = frozenset({float, np.float64})
@@ -41,7 +34,7 @@ def answer(plugin: Plugin, batch: Sequence[Calls], version: str) -> tuple[Answer
     count = sum(map(len, batch))
     is_stale = version != plugin.declaration.version and version != plugin.identify().version
     if is_stale or not count:
-        return turned_away(count, TryLater()), plugin.declaration
+        return _all_failed(plugin, TryLater(), count), plugin.declaration
     try:
         answers = _ANSWERERS[plugin.method_name](plugin, batch)
     except (TryLater, TryAgain) as error:
@@ -99,7 +92,8 @@ def _with_failures(
     errors, deferred = {}, {}
     for row, error in failures.items():
         if isinstance(error, TryLater):
-            deferred[row] = TryLater(error.retry_after, plugin.quote(error.reason), error.alone)
+            reason = quote(error.reason, plugin.secrets)
+            deferred[row] = TryLater(error.retry_after, reason, error.alone)
         else:
             errors[row] = f"failed: {plugin.explain(error)}"
     retriable = frozenset(row for row in errors if isinstance(failures[row], TryAgain))

@@ -10,7 +10,6 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,9 +18,7 @@ from numpy.typing import NDArray
 from casi.plugins.calls import CandidateTable, PoolCalls
 from casi.pools import Candidate, Pool, PoolTable
 
-
-def _lazy(build: Callable[[Any], Any]) -> Any:
-    return functools.cached_property(build)
+_lazy: Any = functools.cached_property
 
 
 def _fields(instance: Any) -> tuple[Any, ...]:

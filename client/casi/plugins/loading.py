@@ -20,7 +20,7 @@ from typing import Any, Literal
 
 from casi.errors import CasiError
 from casi.plugins.calls import SCORE_COLUMNS
-from casi.plugins.redaction import explain, quote, secrets_in, without_secrets
+from casi.plugins.redaction import explain, secrets_in, without_secrets
 from casi.plugins.sources import Sources
 from casi.retrieval import background_loop
 from casi.v1 import evaluator_pb2 as pb
@@ -71,9 +71,6 @@ class Plugin:
     def explain(self, error: BaseException) -> str:
         return explain(error, self.secrets)
 
-    def quote(self, text: str) -> str:
-        return quote(text, self.secrets)
-
 
 def load(target: object, settings: Mapping[str, Any], kind: Kind | None = None) -> Plugin:
     """Builds the plug-in that `target` names or is. Without `kind`, its methods decide."""
@@ -104,19 +101,26 @@ def load(target: object, settings: Mapping[str, Any], kind: Kind | None = None) 
 
 def _plugin_of(instance: Any, name: str, kind: Kind | None, is_function: bool) -> Plugin:
     kind = kind or ("scorer" if _is_scorer(instance) else "evaluator")
+    names = _METHODS[kind]
     if is_function:
-        method_name = name if name in _METHODS[kind] else _METHODS[kind][-1]
+        methods = {name if name in names else names[-1]: instance}
     else:
-        method_name = _method_name(instance, kind)
-    method = instance if is_function else getattr(instance, method_name)
-    return Plugin(instance, method_name, method, _declare(instance, kind, name, is_function), ())
+        methods = {each: getattr(instance, each, None) for each in names}
+    for method_name, method in methods.items():
+        if callable(method):
+            declaration = _declare(instance, kind, name, is_function)
+            return Plugin(instance, method_name, method, declaration, ())
+    raise CasiError(
+        f"{type(instance).__name__} has no `{names[-1]}` method. An evaluator (--evaluator) has "
+        "`evaluate` or `evaluate_table`, and a scorer (--scorer) has `score`"
+    )
 
 
 def _expand(spec: str, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """Spells out a shorthand or an entry point."""
     prefix, _, rest = spec.partition(":")
-    # Modules of the user's own may be called judge and rerank.
-    if prefix in _SHORTHANDS and not (_SHORTHANDS[prefix][1] == "url" and _is_name(rest)):
+    is_name = all(map(str.isidentifier, rest.split(".")))  # a user's module may be called judge
+    if prefix in _SHORTHANDS and not (_SHORTHANDS[prefix][1] == "url" and is_name):
         target, setting = _SHORTHANDS[prefix]
         if not rest or setting in settings:
             raise CasiError(f"name the {setting} once, as in {prefix}:{setting.upper()}")
@@ -131,10 +135,6 @@ def _expand(spec: str, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any]
             f"(installed: {', '.join(sorted(installed.names)) or 'none'})"
         )
     return f"{installed[spec].module}:{installed[spec].attr}", dict(settings)
-
-
-def _is_name(text: str) -> bool:
-    return all(map(str.isidentifier, text.split(".")))
 
 
 def _find(spec: str, sources: Sources) -> tuple[object, str]:
@@ -170,16 +170,6 @@ def _build(factory: object, settings: Mapping[str, Any]) -> object:
 def _is_scorer(instance: object) -> bool:
     evaluates = any(hasattr(instance, name) for name in _METHODS["evaluator"])
     return not evaluates and (hasattr(instance, "score") or hasattr(instance, "provides"))
-
-
-def _method_name(instance: object, kind: Kind) -> str:
-    for name in _METHODS[kind]:
-        if callable(getattr(instance, name, None)):
-            return name
-    raise CasiError(
-        f"{type(instance).__name__} has no `{_METHODS[kind][-1]}` method. An evaluator "
-        "(--evaluator) has `evaluate` or `evaluate_table`, and a scorer (--scorer) has `score`"
-    )
 
 
 def _name_of(target: object) -> str:

@@ -99,6 +99,11 @@ class Exhausted(Honest):
         return TryLater(3600, "no tokens left")
 
 
+class Choosy(Honest):
+    def answer(self, pool):
+        return TryLater(0.01, "too large", alone=True)
+
+
 class Table:
     version = "1"
 

@@ -18,8 +18,8 @@ def candidates():
     return sample_calls(lambda _: made_up_groups(depth=0), 24, ["value"])
 
 
-def check(name, calls, **settings):
-    with open_subject(f"{plugins.__file__}:{name}", settings, Credentials(), 60) as subject:
+def check(name, calls, timeout=60, **settings):
+    with open_subject(f"{plugins.__file__}:{name}", settings, Credentials(), timeout) as subject:
         return run_trials(subject, calls)
 
 
@@ -73,6 +73,7 @@ def test_a_declared_tolerance_is_allowed_for(pools):
 
 def test_a_rate_limit_is_not_waited_for_without_end(pools):
     assert "no tokens left" in details(check("Exhausted", pools))["answers"]
+    assert "too large" in details(check("Choosy", pools, timeout=2))["answers"]
 
 
 def test_scorers(candidates):

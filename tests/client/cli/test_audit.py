@@ -471,6 +471,7 @@ def test_ragged_wide_and_refused_groups(audit, run, write):
     ]
     assert "Left out: " in run(path).stdout
     assert "nothing to audit" in run(write([conflicting])).stderr
+    assert "--evaluator, --scorer" in run(write([group(action("a", ("d", 1)))])).stderr
     assert audit(write([additive(1, count=17)]))["example"]["subset_values"] is None
 
 

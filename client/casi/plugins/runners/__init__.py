@@ -9,7 +9,7 @@ from typing import Any
 
 from casi.errors import InvalidInputError
 from casi.plugins.loading import Kind
-from casi.plugins.runners.base import Runner
+from casi.plugins.runners.base import Runner, RunnerSettings
 from casi.plugins.runners.link import LiveRunner
 from casi.plugins.runners.remote import RemoteRunner
 from casi.plugins.runners.worker import WorkerRunner
@@ -31,16 +31,18 @@ async def open_runner(
     credentials: Credentials,
 ) -> AsyncIterator[Runner]:
     """Starts or reaches what `spec` names, or raises a `CasiError`. With no `kind`, either does."""
+    usual = 2 if spec.startswith("grpc://") else 1
+    usual = _HTTP_CONCURRENCY if spec.startswith(_HTTP_PREFIXES) else usual
+    own = RunnerSettings(kind, repeats, concurrency or usual, timeout)
     runner: Runner
     if remote := re.fullmatch("grpc://(.*)", spec):
         if settings:
             raise InvalidInputError("a remote takes its settings where it is started")
-        runner = RemoteRunner(remote[1], credentials, kind, repeats, concurrency or 2, timeout)
+        runner = RemoteRunner(remote[1], credentials, own)
     elif live := re.fullmatch(r"live:(\d+)", spec):
-        runner = LiveRunner(int(live[1]), kind, repeats, concurrency or 1, timeout)
+        runner = LiveRunner(int(live[1]), own)
     else:
-        concurrency = concurrency or (_HTTP_CONCURRENCY if spec.startswith(_HTTP_PREFIXES) else 1)
-        runner = WorkerRunner(spec, settings, kind, repeats, concurrency, timeout)
+        runner = WorkerRunner(spec, settings, own)
     async with contextlib.aclosing(runner):
         await runner.start()
         yield runner

@@ -9,7 +9,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import structlog
 
@@ -62,17 +62,22 @@ class BatchFailure(EvaluatorError):
         self.crowded = crowded or reason == "crash"  # as when the system runs out of memory
 
 
+class RunnerSettings(NamedTuple):
+    kind: Kind | None
+    repeats: int
+    concurrency: int
+    timeout: float
+
+
 class Runner(ABC):
     info: EvaluatorInfo
     """The last that was seen. It can change while the server runs."""
 
-    def __init__(self, kind: Kind | None, repeats: int, slots: int, timeout: float) -> None:
-        self.slots = slots
+    def __init__(self, settings: RunnerSettings) -> None:
+        self._kind, self._repeats, self._concurrency, self.timeout = settings
+        self.slots = settings.concurrency
         """How many batches to keep sent."""
-        self.timeout = timeout
         self.declaration = pb.Declaration()
-        self._kind = kind
-        self._repeats = repeats
         self._pause = Pause()
         self._asking: asyncio.Task[CasiError | None] | None = None
         self._outrun: set[bytes] = set()
@@ -118,6 +123,8 @@ class Runner(ABC):
                     "must change only when the answers do",
                     "invalid",
                 )
+            if len(answers.deferred) == sum(map(len, batch)):  # not made, so not to be charged
+                return answers
         raise UnavailableError(f"{info.label} was replaced while the group was being served")
 
     @abstractmethod

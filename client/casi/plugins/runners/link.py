@@ -13,8 +13,7 @@ from casi.errors import CasiError, EvaluatorError, InvalidInputError, Unavailabl
 from casi.plugins import packed
 from casi.plugins.calls import Answers, Calls
 from casi.plugins.host import HEADER, Frame, frame
-from casi.plugins.loading import Kind
-from casi.plugins.runners.base import BatchFailure, Runner, timed_out
+from casi.plugins.runners.base import BatchFailure, Runner, RunnerSettings, timed_out
 from casi.v1 import evaluator_pb2 as pb
 
 
@@ -116,9 +115,9 @@ class Link:
 class LinkRunner(Runner):
     _link: Link
 
-    def __init__(self, kind: Kind | None, repeats: int, concurrency: int, timeout: float) -> None:
-        super().__init__(kind, repeats, concurrency + 1, timeout)  # the next batch is already there
-        self._concurrency = concurrency
+    def __init__(self, settings: RunnerSettings) -> None:
+        super().__init__(settings)
+        self.slots += 1  # so that the next batch is already there
 
     async def _send(self, batch: Sequence[Calls], timeout: float) -> Answers:
         request = packed.write_calls(batch, self.declaration.version)
@@ -143,10 +142,8 @@ class LinkRunner(Runner):
 class LiveRunner(LinkRunner):
     """A plug-in in the process that started the server, which passed it this socket."""
 
-    def __init__(
-        self, descriptor: int, kind: Kind | None, repeats: int, concurrency: int, timeout: float
-    ) -> None:
-        super().__init__(kind, repeats, concurrency, timeout)
+    def __init__(self, descriptor: int, settings: RunnerSettings) -> None:
+        super().__init__(settings)
         try:
             self._link = Link(socket.socket(fileno=descriptor))
         except OSError:

@@ -20,9 +20,8 @@ from casi import limits
 from casi.errors import CasiError, UnavailableError
 from casi.plugins import messages, packed
 from casi.plugins.calls import Answers, Calls, join_answers, turned_away
-from casi.plugins.loading import Kind
 from casi.plugins.protocols import TryLater
-from casi.plugins.runners.base import BatchFailure, EvaluatorInfo, Runner, timed_out
+from casi.plugins.runners.base import BatchFailure, EvaluatorInfo, Runner, RunnerSettings, timed_out
 from casi.plugins.runners.splitting import split
 from casi.transport.credentials import Credentials
 from casi.v1 import evaluator_pb2 as pb
@@ -51,16 +50,8 @@ _SILENCE = "the evaluator does not answer"
 
 
 class RemoteRunner(Runner):
-    def __init__(
-        self,
-        address: str,
-        credentials: Credentials,
-        kind: Kind | None,
-        repeats: int,
-        concurrency: int,
-        timeout: float,
-    ) -> None:
-        super().__init__(kind, repeats, concurrency, timeout)
+    def __init__(self, address: str, credentials: Credentials, settings: RunnerSettings) -> None:
+        super().__init__(settings)
         self._address = address
         self._channel = credentials.aio_channel(address, _OPTIONS)
         self._credentials = credentials

@@ -18,10 +18,9 @@ import structlog
 from casi.errors import CasiError, UnavailableError
 from casi.plugins.calls import Answers, Calls, turned_away
 from casi.plugins.host import Frame
-from casi.plugins.loading import Kind
 from casi.plugins.protocols import TryLater
 from casi.plugins.redaction import redact, secrets_in
-from casi.plugins.runners.base import BatchFailure, EvaluatorInfo
+from casi.plugins.runners.base import BatchFailure, EvaluatorInfo, RunnerSettings
 from casi.plugins.runners.link import Link, LinkRunner, NeverStarted
 
 _EXIT_SECONDS = 2.0
@@ -38,18 +37,10 @@ log = structlog.get_logger()
 class WorkerRunner(LinkRunner):
     _process: _Process
 
-    def __init__(
-        self,
-        spec: str,
-        settings: Mapping[str, Any],
-        kind: Kind | None,
-        repeats: int,
-        concurrency: int,
-        timeout: float,
-    ) -> None:
-        super().__init__(kind, repeats, concurrency, timeout)
+    def __init__(self, spec: str, settings: Mapping[str, Any], own: RunnerSettings) -> None:
+        super().__init__(own)
         self._settings = settings
-        self._orders = json.dumps([spec, settings, kind, concurrency]).encode()
+        self._orders = json.dumps([spec, settings, own.kind, own.concurrency]).encode()
         self._restarting: asyncio.Task[str | None] | None = None
 
     async def start(self) -> None:

@@ -83,9 +83,9 @@ async def test_a_version_that_changes_is_seen_at_once_even_during_a_batch(place,
             version.write_text(str(step))
             assert (await runner.identify()).label.startswith(f"InTraining@{step}+")
         (tmp_path / "gate").touch()
-        for stale in (straddling, behind):
-            with pytest.raises(UnavailableError, match=r"InTraining@0.* was replaced"):
-                await stale
+        with pytest.raises(UnavailableError, match=r"InTraining@0.* was replaced"):
+            await straddling
+        assert waits(await behind) == {0: None}
         assert await totals(runner, "new") == [1]
     assert [batch["query"] for batch in batches(tmp_path)] == ["wait", "new"]
 
