@@ -73,7 +73,8 @@ class Stream:
 
     def _admission(self, serialised: memoryview) -> Admission:
         """An unknown name is soon refused, so it goes with the evaluator that is never stuck."""
-        name = evaluator_of(serialised) or next(iter(self.admissions))
+        name = evaluator_of(serialised) if len(self.admissions) > 1 else ""
+        name = name or next(iter(self.admissions))
         return self.admissions.get(name, self.admissions[builtin.NAME])
 
     async def _admit(self, admission: Admission, waiting: deque[memoryview]) -> None:
