@@ -135,7 +135,7 @@ class Settings(BaseSettings, EvaluatorFlags):
     cache_bytes: Size = ByteSize(64 * 2**20)
     """The size of the in-process store, such as 512MiB."""
     budget: Annotated[int, BeforeValidator(read_calls)] | None = None
-    """Each run's default allowance of evaluator calls, such as 1e6. Needs Redis."""
+    """The default budget of each run and cap of each team, in calls, such as 1e6. Needs Redis."""
     budget_token: SecretStr | None = None
     """A second bearer token. If it is set, only callers that send it can change budgets."""
 

@@ -34,7 +34,7 @@ class Team(BaseModel):
 
     tokens: list[Annotated[str, AfterValidator(check_token)]]
     cap: Annotated[int, BeforeValidator(read_calls)] | None = None
-    """The most evaluator calls for all of its runs together."""
+    """The most evaluator calls for all of its runs together. Left out, it is --budget."""
 
 
 _FILE = TypeAdapter(dict[Annotated[str, StringConstraints(pattern=r"^[\w.@+-]{1,64}$")], Team])
@@ -92,10 +92,8 @@ class Teams:
     def may_change_budgets(self, caller: Caller) -> bool:
         return self._budget_token is None or caller.name == "CASI_BUDGET_TOKEN"
 
-    def caps(self) -> dict[str, int]:
-        """By team, for those that have one."""
-        teams = self._watched.latest[0]
-        return {name: team.cap for name, team in teams.items() if team.cap is not None}
+    def caps(self) -> dict[str, int | None]:
+        return {name: team.cap for name, team in self._watched.latest[0].items()}
 
     def _load(self) -> tuple[dict[str, Team], dict[str, Caller]]:
         teams = _read_teams(self._file) if self._file else {}

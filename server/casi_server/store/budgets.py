@@ -75,16 +75,22 @@ class Budgets:
         self,
         redis: RedisConnection | None,
         default: int | None,
-        caps: Callable[[], Mapping[str, int]],
+        caps: Callable[[], Mapping[str, int | None]],
     ) -> None:
-        if redis is None and (default is not None or caps()):
-            raise InvalidInputError(NEEDS_REDIS)
+        """`caps` gives every team. One with no cap has `default`, or renaming would get it more."""
         self._redis = redis
         self._default = default
-        self._caps = caps
+        self._teams = caps
         self._copy: dict[str, bytes] = {}
         self._ever_read = False
         self._refunds: set[_Entry] = set()
+        if redis is None and self.has_limits:
+            raise InvalidInputError(NEEDS_REDIS)
+
+    @property
+    def has_limits(self) -> bool:
+        """Whether the server's own settings meter any run."""
+        return self._default is not None or bool(self._caps())
 
     @asynccontextmanager
     async def paying(self, run: str, calls: int, *, costly: bool = True) -> AsyncIterator[Bill]:
@@ -110,11 +116,11 @@ class Budgets:
 
     async def pay(self, bill: Bill, calls: int) -> None:
         """For more calls. Raises `BudgetError`, or `UnavailableError` if the budget is away."""
-        team, slash, _ = bill.run.partition("/")
+        cap = "".join(bill.run.partition("/")[:2])
         if calls and self._redis is not None:
             await self._pay(bill, _Entry(bill.run, calls))
-        if calls and slash and team in self._caps():
-            await self._pay(bill, _Entry(team + slash, calls))
+        if calls and cap in self._caps():
+            await self._pay(bill, _Entry(cap, calls))
 
     async def budget(self, run: str) -> Budget:
         return Budget(run, None) if self._redis is None else (await self._step(_Entry(run)))[0]
@@ -123,7 +129,7 @@ class Budgets:
         """The caps, and the runs that have their own total or have spent, in order of name."""
         if self._redis is not None:
             await self.refresh()
-        names = sorted({*self._copy, *(f"{team}/" for team in self._caps())})
+        names = sorted({*self._copy, *self._caps()})
         return [budget for name in names if (budget := self._listed(name))]
 
     async def set_total(self, run: str, total: int) -> Budget:
@@ -177,12 +183,10 @@ class Budgets:
         checked_at, caps = -math.inf, dict[str, int]()
         while True:
             await asyncio.sleep(POLL_SECONDS * (1 + len(self._copy) // _PAGE))
-            before, caps = caps, dict(self._caps())
-            for team in {team for team, _ in before.items() ^ caps.items()}:
-                log.warning(
-                    "cap set", run=f"{team}/", total=caps.get(team), caller="the teams file"
-                )
-                metrics.show_budget(f"{team}/", self._listed(f"{team}/"))
+            before, caps = caps, self._caps()
+            for name in {name for name, _ in before.items() ^ caps.items()}:
+                log.warning("cap set", run=name, total=caps.get(name), caller="the teams file")
+                metrics.show_budget(name, self._listed(name))
             try:
                 await self.refresh()
                 await self._refund(list(self._refunds))
@@ -216,8 +220,8 @@ class Budgets:
         payment.calls = 0
         if (left := budget.remaining) is not None:
             who, remedy = f"run {name!r}", "raise its total with `casi budget add`"
-            if self._cap(name) is not None:
-                who, remedy = f"team {name[:-1]!r}", "its cap is in the server's teams file"
+            if name in self._caps():
+                who, remedy = f"team {name[:-1]!r}", "raise its `cap` in the server's teams file"
             message = f"{who} needs {calls} evaluator calls and has {left} left: {remedy}"
             raise BudgetError(message, calls, left)
 
@@ -265,7 +269,7 @@ class Budgets:
         budget = self._budget(name, text)
         if budget is None or budget.total is None:
             return None
-        is_untouched = text.startswith(b"-") and not budget.spent and self._cap(name) is None
+        is_untouched = text.startswith(b"-") and not budget.spent and name not in self._caps()
         return None if is_untouched else budget
 
     def _budget(self, name: str, text: bytes) -> Budget | None:
@@ -276,13 +280,15 @@ class Budgets:
         return Budget(name, total, int(record[3]) - int(record[4]))
 
     def _default_for(self, name: str) -> int | None:
-        return self._default if (cap := self._cap(name)) is None else cap
+        return self._caps().get(name, self._default)
 
-    def _cap(self, name: str) -> int | None:
-        return self._caps().get(name[:-1]) if name.endswith("/") else None
+    def _caps(self) -> dict[str, int]:
+        """By the record's name, TEAM/."""
+        caps = {team: self._default if cap is None else cap for team, cap in self._teams().items()}
+        return {f"{team}/": cap for team, cap in caps.items() if cap is not None}
 
     def _refuse_cap(self, name: str) -> None:
-        if self._cap(name) is not None:
+        if name.endswith("/") and name[:-1] in self._teams():
             raise CasiError(f"{name!r} is a team's cap: change it in the server's teams file")
 
 

@@ -32,7 +32,7 @@ async def open_storage(
     ttl: int,
     cache_bytes: int,
     default_budget: int | None,
-    caps: Callable[[], Mapping[str, int]] = dict,
+    caps: Callable[[], Mapping[str, int | None]] = dict,
 ) -> AsyncIterator[Storage]:
     """Starts even if Redis is away. Raises `InvalidInputError` for what waiting cannot mend."""
     memory = MemoryCache(ttl=ttl, max_bytes=cache_bytes)
@@ -48,7 +48,7 @@ async def open_storage(
     async with open_connection(redis_url, redis_timeout) as redis:
         budgets, cache = Budgets(redis, default_budget, caps), RedisCache(redis, ttl, memory)
         with suppress(UnavailableError):  # they are read as soon as Redis is there
-            if default_budget is not None or caps():
+            if budgets.has_limits:
                 await budgets.refuse_eviction()
             await budgets.refresh()
         async with in_background(budgets.refresh_forever(), cache.renew_locks_forever()):

@@ -147,6 +147,21 @@ async def test_a_cap_outlasts_renaming_and_deleting_and_follows_the_teams_file(r
         await spend(storage, "a/second", 2)
 
 
+async def test_a_team_with_no_cap_has_the_default_budget_for_all_its_runs(redis_server):
+    async with replica(redis_server.url, default_budget=5, caps=lambda: {"a": None}) as storage:
+        await spend(storage, "a/first", 4)
+        with pytest.raises(BudgetError, match=r"team 'a' needs 2 .* has 1 left"):
+            await spend(storage, "a/renamed", 2)
+        assert await storage.budgets.list_all() == [Budget("a/", 5, 4), Budget("a/first", 5, 4)]
+
+
+async def test_a_cap_cannot_be_set_where_nothing_would_be_charged_to_it(redis_server):
+    async with replica(redis_server.url, caps=lambda: {"a": None}) as storage:
+        with pytest.raises(CasiError, match="teams file"):
+            await storage.budgets.set_total("a/", 1)
+        assert (await storage.budgets.set_total("folder/", 1)).total == 1
+
+
 async def test_a_command_resent_after_a_lost_reply_counts_once(relay, relayed):
     relay.lose(b"\r\npay\r\n", times=1, delivered=True)
     async with relayed.budgets.paying(RUN, 3) as bill:
