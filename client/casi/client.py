@@ -49,9 +49,10 @@ class Client(BaseClient):
         return self._ask(PLAN if cached else COST, group)
 
     def pools(self, group: Group) -> list[RankedPool]:
-        """Each rollout's pool of all its actions, in order and with its gains. Spends no calls.
+        """Each rollout's pool of all its actions, in order and with its gains, from the cache.
 
-        So with your own evaluator or a scorer, call it after `assign` or `values`.
+        So with your own evaluator or a scorer, call it after `assign` or `values`. Only one that
+        has no `version`, and so is never cached, is called again.
         """
         return self._ask(POOLS, group)
 

@@ -202,6 +202,12 @@ def test_a_changed_server_is_refused_unless_accepted(scripted, client, change, w
             list(remembering.stream(groups(1), return_exceptions=True))
 
 
+def test_a_default_that_a_server_leaves_unstated_is_no_change(scripted, client):
+    client.assign(group(0))
+    scripted.answer = lambda request: result(request, beta=None)
+    assert client.assign(group(1)).id == "1"
+
+
 def test_threads_share_a_client(client):
     def work(thread):
         names = [f"{thread}/{index}" for index in range(100)]

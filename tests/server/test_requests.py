@@ -102,6 +102,13 @@ def test_the_unary_call_works_from_generated_stubs(channel):
     assert response.result.rollouts[0].advantages == pytest.approx([1.2, 0.8])
 
 
+def test_the_deprecated_field_among_the_options_is_ignored(channel):
+    marked = request("marked", {"options": pb.Options(has_turns=True)}, turns=[0, 1])
+    responses = exchange(channel, marked, request("plain", turns=[0, 1]))
+    assert responses["marked"].result.rollouts[1].credits == [7, 0]
+    assert responses["marked"].result.rollouts == responses["plain"].result.rollouts
+
+
 def test_health_and_reflection_know_the_service(channel):
     check = health_pb2.HealthCheckRequest(service="casi.v1.CreditService")
     status = health_pb2_grpc.HealthStub(channel).Check(check).status

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from casi.errors import CasiError, ServerChangedError
+from casi.options import DECLARATIONS
 from casi.results import ServerInfo
 from casi.transport.addresses import Address
 from casi.transport.channels import CLOSED, Channels
@@ -61,13 +62,14 @@ class Session:
     def check(self, name: str | None, server: ServerInfo) -> None:
         """Raises if this name now stands for another game than when this client first used it."""
         first = self.first_seen.setdefault(name, server)
-        if server != first and not self.accept_changes:
-            before, after = _facts(first), _facts(server)
-            changes = [
-                f"{fact} was {before[fact]} and is now {after[fact]}"
-                for fact in before
-                if before[fact] != after[fact]
-            ]
+        if server == first or self.accept_changes:
+            return
+        before, after = _facts(first), _facts(server)
+        if changes := [
+            f"{fact} was {before[fact]} and is now {after[fact]}"
+            for fact in before
+            if before[fact] != after[fact]
+        ]:
             raise ServerChangedError(
                 f"the server has changed: {', '.join(changes)}. To go on regardless, make the "
                 "client with accept_changes=True"
@@ -91,4 +93,6 @@ class Session:
 
 
 def _facts(server: ServerInfo) -> dict[str, Any]:
-    return {"the evaluator": server.evaluator, **vars(server.defaults)}
+    """An option that a server does not state has its usual default."""
+    usual = {name: option.default for name, option in DECLARATIONS.items()}
+    return {"the evaluator": server.evaluator, **usual, **server.defaults.given()}

@@ -390,6 +390,7 @@ class Options(google.protobuf.message.Message):
     RETURN_SUBSET_VALUES_FIELD_NUMBER: builtins.int
     BASELINE_FIELD_NUMBER: builtins.int
     EVALUATOR_FIELD_NUMBER: builtins.int
+    HAS_TURNS_FIELD_NUMBER: builtins.int
     backend: builtins.str
     """"pr_filter" or "pr_rerun"."""
     method: builtins.str
@@ -411,6 +412,8 @@ class Options(google.protobuf.message.Message):
     """The name of one of the server's evaluators or scorers. Unset means its default. A reply
     leaves it unset, and has `evaluator_name`.
     """
+    has_turns: builtins.bool
+    """Ignored."""
     def __init__(
         self,
         *,
@@ -427,9 +430,10 @@ class Options(google.protobuf.message.Message):
         return_subset_values: builtins.bool | None = ...,
         baseline: builtins.str | None = ...,
         evaluator: builtins.str | None = ...,
+        has_turns: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_backend", b"_backend", "_baseline", b"_baseline", "_beta", b"_beta", "_discount", b"_discount", "_evaluator", b"_evaluator", "_fusion", b"_fusion", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "baseline", b"baseline", "beta", b"beta", "discount", b"discount", "evaluator", b"evaluator", "fusion", b"fusion", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_backend", b"_backend", "_baseline", b"_baseline", "_beta", b"_beta", "_discount", b"_discount", "_evaluator", b"_evaluator", "_fusion", b"_fusion", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "baseline", b"baseline", "beta", b"beta", "discount", b"discount", "evaluator", b"evaluator", "fusion", b"fusion", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_backend", b"_backend", "_baseline", b"_baseline", "_beta", b"_beta", "_discount", b"_discount", "_evaluator", b"_evaluator", "_fusion", b"_fusion", "_has_turns", b"_has_turns", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "baseline", b"baseline", "beta", b"beta", "discount", b"discount", "evaluator", b"evaluator", "fusion", b"fusion", "has_turns", b"has_turns", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_backend", b"_backend", "_baseline", b"_baseline", "_beta", b"_beta", "_discount", b"_discount", "_evaluator", b"_evaluator", "_fusion", b"_fusion", "_has_turns", b"_has_turns", "_kappa", b"_kappa", "_max_evaluations", b"_max_evaluations", "_method", b"_method", "_permutations", b"_permutations", "_return_subset_values", b"_return_subset_values", "_seed", b"_seed", "_top_k", b"_top_k", "backend", b"backend", "baseline", b"baseline", "beta", b"beta", "discount", b"discount", "evaluator", b"evaluator", "fusion", b"fusion", "has_turns", b"has_turns", "kappa", b"kappa", "max_evaluations", b"max_evaluations", "method", b"method", "permutations", b"permutations", "return_subset_values", b"return_subset_values", "seed", b"seed", "top_k", b"top_k"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_backend", b"_backend"]) -> typing.Literal["backend"] | None: ...
     @typing.overload
@@ -442,6 +446,8 @@ class Options(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_evaluator", b"_evaluator"]) -> typing.Literal["evaluator"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_fusion", b"_fusion"]) -> typing.Literal["fusion"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_has_turns", b"_has_turns"]) -> typing.Literal["has_turns"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_kappa", b"_kappa"]) -> typing.Literal["kappa"] | None: ...
     @typing.overload

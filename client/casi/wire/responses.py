@@ -9,7 +9,7 @@ import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from casi.errors import BudgetError, CasiError, EvaluatorError, InvalidInputError, UnavailableError
-from casi.options import Options
+from casi.options import DECLARATIONS, Options
 from casi.results import Budget, EvaluatorKind, RankedPool, Result, RolloutResult, ServerInfo
 from casi.v1 import credit_pb2 as pb
 
@@ -85,7 +85,9 @@ def _options(serialised: bytes, evaluator_name: str) -> Options:
     message = pb.Options.FromString(serialised)
     if unknown := UnknownFieldSet(message):
         raise InvalidInputError(f"unknown option, with field number {unknown[0].field_number}")
-    given = {field.name: value for field, value in message.ListFields()}
+    given = {
+        field.name: value for field, value in message.ListFields() if field.name in DECLARATIONS
+    }
     return Options(**{"evaluator": evaluator_name or None, **given})
 
 
