@@ -32,24 +32,17 @@ def interaction_share(tables: Floats, tolerance: Floats | float) -> Floats:
     return ratio**2
 
 
-def interaction_indices(tables: Floats) -> Floats:
-    """(rollouts, actions, actions): the Shapley interaction index of each pair, off the diagonal.
+def interaction_index(tables: Floats, i: int, j: int) -> Floats:
+    """The Shapley interaction index of two actions, for each rollout.
 
     I_ij = sum over S without i and j of
            (v(S + i + j) - v(S + i) - v(S + j) + v(S)) / ((m - 1) * C(m - 2, |S|)).
     """
-    inside = _members_of(tables)
-    outside, m = 1 - inside, inside.shape[1]
-    sizes = inside.sum(axis=1).astype(np.intp)
-    # Sizes -2, -1, m - 1 and m occur only on the diagonal, and all fall on the two zeros.
-    weights = np.array([1 / ((m - 1) * math.comb(m - 2, size)) for size in range(m - 1)] + [0, 0])
-
-    def total(i: Floats, j: Floats, present: int) -> Floats:
-        weighted: Floats = tables * weights[sizes - present]
-        return np.stack([(weighted * column) @ j for column in i.T], axis=1)
-
-    only_i = total(inside, outside, 1)
-    return total(inside, inside, 2) - only_i - only_i.swapaxes(1, 2) + total(outside, outside, 0)
+    m, a, b = tables.shape[1].bit_length() - 1, 1 << i, 1 << j
+    s = np.flatnonzero(np.arange(2**m) & (a | b) == 0)
+    weights = np.array([1 / ((m - 1) * math.comb(m - 2, size)) for size in range(m - 1)])
+    change: Floats = tables[:, s | a | b] - tables[:, s | a] - tables[:, s | b] + tables[:, s]
+    return change @ weights[members(m - 2).sum(axis=1, dtype=int)]
 
 
 def marginals_by_size(tables: Floats) -> Floats:

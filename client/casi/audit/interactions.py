@@ -9,7 +9,7 @@ import numpy as np
 
 from casi import limits
 from casi.audit.bootstrap import Interval
-from casi.audit.games import interaction_indices, interaction_share
+from casi.audit.games import interaction_index, interaction_share
 from casi.audit.measurements import Measurements
 from casi.audit.rollouts import EXAMPLES, Rollouts, highest
 
@@ -60,7 +60,7 @@ class InteractionSurvey:
             share = interaction_share(tables, tolerance)
             add("interaction share", groups, share)
             add("additive", groups, np.where(np.isnan(share), np.nan, share == 0))
-            indices = interaction_indices(tables)[(slice(None), *np.transpose(pairs))]
+            indices = np.column_stack([interaction_index(tables, *pair) for pair in pairs])
             indices = indices * (np.abs(indices) > tolerance[:, None]) * rollouts.scale[rows, None]
             add("substitutes", groups, indices < 0)
             add("complements", groups, indices > 0)

@@ -67,6 +67,7 @@ class Inputs:
             ):
                 server, own = server_for(group.options), group.options
                 group.options = with_trainer_defaults(own, server.flags)
+                entry.is_judged |= server.kind != "builtin"  # a model needs no answers
                 is_ranked = bool(own.top_k or own.discount)
                 entry.content = as_read(group, server.kind != "evaluator", keep_scores=is_ranked)
             yield entry

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import os
 import re
@@ -44,6 +45,8 @@ _SECRET_NAME = re.compile(r"key|token|secret|password|sig|auth", re.IGNORECASE)
 _OPTIONAL_FIELDS = ("temperature", "top_n")
 _UNSUPPORTED = re.compile(r"support|only|deprecat|unknown|not permitted", re.IGNORECASE)
 _VLLM_TOO_LONG = re.compile(r"maximum context length is (\d+) tokens")
+
+_logger = logging.getLogger(__name__)
 
 
 class Endpoint:
@@ -193,6 +196,8 @@ class Endpoint:
             changes = {name: None for name in _OPTIONAL_FIELDS if name in text}
         if "documents" in refused and (too_long := _VLLM_TOO_LONG.search(text)):
             changes["truncate_prompt_tokens"] = int(too_long[1])  # as other vendors do unasked
+        if new := {name: changes[name] for name in changes.keys() - self._fields.keys()}:
+            _logger.warning("After a refusal, requests have %s, which may change the scores", new)
         self._fields = changes | self._fields
         return any(refused.get(name) != self._fields[name] for name in changes)
 

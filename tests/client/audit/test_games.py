@@ -17,13 +17,14 @@ def random_tables(actions):
 @pytest.mark.parametrize("actions", [2, 3, 5, 8])
 def test_interactions_and_mean_marginals_agree_with_shapiq(actions):
     tables = random_tables(actions)
-    indices, marginals = games.interaction_indices(tables), games.marginals_by_size(tables)
+    marginals = games.marginals_by_size(tables)
     for row, table in enumerate(tables):
         theirs = shapiq.ExactComputer(
             n_players=actions, game=lambda sets, table=table: table[sets @ 2 ** np.arange(actions)]
         )("SII", order=2)
         for i, j in itertools.combinations(range(actions), 2):
-            assert indices[row, i, j] == pytest.approx(theirs[i, j], abs=1e-12)
+            ours = games.interaction_index(tables, i, j)[row]
+            assert ours == pytest.approx(theirs[i, j], abs=1e-12)
         assert_allclose(marginals[row].mean(axis=0), [theirs[(i,)] for i in range(actions)])
 
 

@@ -659,10 +659,13 @@ def test_with_turns_an_evaluator_is_asked_only_about_each_turns_subsets(audit, w
     assert (report["notes"], len(report["signal"])) == ([], 6)
 
 
-def test_a_log_without_answers_is_audited_with_an_evaluator(audit, tmp_path):
+def test_a_log_without_answers_is_audited_with_an_evaluator(audit, write, tmp_path):
     (tmp_path / "mine.py").write_text(EVALUATORS)
     with CasiServer("--evaluator", f"{tmp_path / 'mine.py'}:Reader") as server:
         judged = audit(LOG, "--column", "answers=", server=server)
+        lines = (json.loads(each) | {"answers": "yes"} for each in LOG.read_text().splitlines())
+        unanswerable = audit(write(json.dumps(each).encode() for each in lines), server=server)
+    assert unanswerable["wasted_share"] == judged["wasted_share"]
     labelled = audit(LOG)
     assert judged["wasted_share"] == labelled["wasted_share"] == 93 / 126
     assert judged["agreement"] == pytest.approx(labelled["agreement"])

@@ -80,13 +80,14 @@ def test_an_unreadable_reply_is_a_failure(reply, cause):
         raise JudgeEvaluator(mock.url).evaluate([pool()])[0]
 
 
-def test_a_model_that_refuses_a_temperature_is_sent_none_unless_the_user_gave_it():
+def test_a_model_that_refuses_a_temperature_is_sent_none_unless_the_user_gave_it(caplog):
     message = "Unsupported value: 'temperature' does not support 0 with this model."
     refusal = 400, {"error": {"message": message, "code": "unsupported_value"}}
     with MockEndpoint(lambda body: refusal if "temperature" in body else judge(body)) as mock:
         evaluator = JudgeEvaluator(mock.url)
         assert isinstance(*evaluator.evaluate([pool()]), TryLater)
         assert evaluator.evaluate([pool()]) == [1]
+        assert "{'temperature': None}" in caplog.text
         with pytest.raises(casi.CasiError, match="does not support 0"):
             raise JudgeEvaluator(mock.url, request={"temperature": 0}).evaluate([pool()])[0]
 
