@@ -163,7 +163,7 @@ def main():
         cpu[part].append(time.process_time() - used)
 
     with casi.Client.local() as client:
-        shaper = Shaper(client, job.find, trust=1.0)
+        shaper = Shaper(client, job.find)
         reader = CompletionReader(tokenizer, job.find)
         for seed in range(arguments.steps):
             step = job(tokenizer, arguments.groups, arguments.turns, np.random.default_rng(seed))

@@ -40,11 +40,16 @@ _SUFFIX = re.compile(
 _NEIGHBOURS = 80  # enough bytes or characters for the two words beside an answer
 _PARTS_OF_A_CALL = re.compile(r"""["<>\[\](){}:=\n]|(?<!\w)'|'(?!\w)""")
 _BEFORE_AN_ECHO = frozenset(["for", "match", "matched", "matches", "matching", "q", "query"])
+_BESIDE_AN_ECHO = _BEFORE_AN_ECHO | {
+    *("asked", "error", "find", "found", "not", "nothing", "result", "results", "search"),
+    *("searched", "searching", "sorry", "typed"),
+}
+_SHORT = 40  # letters besides the answer, in a text that is a notice and no passage
 
 
 def normalize(text: str) -> str:
     """The words of `text`, in lower case and with no punctuation or articles."""
-    _, words = readings(fold(text))
+    _, words = readings(fold(text).decode())
     return unicodedata.normalize("NFKC", " ".join(_without_articles(words)))
 
 
@@ -56,7 +61,7 @@ def exact_match(prediction: str, answers: Answers) -> bool:
 
 def holds_answer(text: str, answers: Answers) -> bool:
     """Whether one of `answers` is in `text`: "4,210" is in "4210 people", "5" is not in "2.5"."""
-    return any(map(Text(text).holds, list_answers(answers)))
+    return Text(text).holds(list_answers(answers))
 
 
 def list_answers(answers: object) -> list[str]:
@@ -84,29 +89,39 @@ class Text:
         self._folded = fold(text)
         self._letters = letters(self._folded)
 
-    def holds(self, answer: str, query: str = "") -> bool:
-        """Whether `answer` is here, other than in an echo of the `query` that returned the text.
+    def holds(self, aliases: Iterable[str], asked: Iterable[object] = ()) -> bool:
+        """Whether an alias is here, other than in an echo of what was `asked` to get the text."""
+        for alias in aliases:
+            if (mentions := self._mentions(alias)) and not self._echoes(mentions, alias, asked):
+                return True
+        return False
+
+    def _echoes(self, mentions: list[_Mention], answer: str, asked: Iterable[object]) -> bool:
+        """Whether an answer's mentions all repeat a query, which may be a whole call or turn.
 
         A mention is an echo if it has two of the words that surround the answer in the query, or
         all of them if there are fewer, or if it follows a word such as "for". Where the query is
-        the bare answer, the first mention is taken for the echo. `query` may be a whole tool call.
+        the bare answer, so is a first mention beside a word such as "found", or in a short text.
         """
-        mentions = self._mentions(answer)
-        if not (mentions and Text(query)._mentions(answer)):
-            return bool(mentions)
-        parts = {query, *_PARTS_OF_A_CALL.split(query)}
-        asked = {mention for part in parts for mention in Text(part)._mentions(answer)}
-        if _BARE in asked:
-            mentions = mentions[1:]
-            asked.remove(_BARE)
-        return not all(mention in asked or mention.echoes(asked) for mention in mentions)
+        queries = [each for each in map(str, asked) if each and Text(each)._mentions(answer)]
+        if not queries:
+            return False
+        parts = {*queries, *(part for each in queries for part in _PARTS_OF_A_CALL.split(each))}
+        written = {mention for part in parts for mention in Text(part)._mentions(answer)}
+        if _BARE in written:
+            written.remove(_BARE)
+            is_short = len(self._letters) < len(answer) + _SHORT
+            if is_short or not _BESIDE_AN_ECHO.isdisjoint(mentions[0].before + mentions[0].after):
+                mentions = mentions[1:]
+        return all(mention in written or mention.echoes(written) for mention in mentions)
 
     def _mentions(self, answer: str) -> list[_Mention]:
         needed, spellings = _spellings(answer)
-        if not (spellings and all(map(self._letters.__contains__, needed))):
+        first = self._letters.find(needed[0])
+        if first < 0 or not (spellings and all(map(self._letters.__contains__, needed[1:]))):
             return []
-        longest, reach = needed[0], sum(map(len, needed)) + _NEIGHBOURS
-        start, end = self._letters.find(longest) - reach, self._letters.rfind(longest) + reach
+        reach = sum(map(len, needed)) + _NEIGHBOURS
+        start, end = first - reach, self._letters.rfind(needed[0]) + reach
         for words in readings(between_letters(self._folded, start, end)):
             for spelling in spellings:
                 # An article at the end is none: "Vitamin A".
@@ -151,8 +166,8 @@ def _find(spelling: str, text: str) -> Iterator[_Mention]:
 @functools.lru_cache(maxsize=4096)
 def _spellings(answer: str) -> tuple[list[bytes], list[str]]:
     """The letters that a text needs if it is to hold an answer, and the ways to spell that."""
-    folded = _DEFINITE.sub("", fold(answer))
-    needed = [word for word in map(letters, folded.split()) if word.decode() not in _ARTICLES]
+    folded = _DEFINITE.sub("", fold(answer).decode())
+    needed = [w for w in map(letters, folded.encode().split()) if w.decode() not in _ARTICLES]
     spellings = [
         " ".join(words if words[-1] in _ARTICLES else _without_articles(words))
         for words in readings(folded)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,9 @@ from casi.keys import key_string, key_strings
 from casi.wire.columns import epsilon
 
 _Passage = tuple[str, str]  # a key and a text
+
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED.pattern})[\s,]*)+\]")
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,8 @@ class HoldsAnswer:
     """
 
     def __post_init__(self) -> None:
-        given = self.answers if _is_list(self.answers) else [self.answers]
+        if (given := _entries(self.answers)) is None:
+            given = [self.answers]
         entries = (tuple(filter(is_evidence, list_answers(_aliases(each)))) for each in given)
         distinct = {frozenset(map(normalize, entry)): entry for entry in entries if entry}
         object.__setattr__(self, "answers", tuple(distinct.values()))
@@ -45,17 +52,41 @@ Labels = Mapping[Any, float | None] | Collection[Any] | HoldsAnswer | None
 """Values by key, the keys that are worth 1, or `HoldsAnswer`. Other candidates are worth 0."""
 
 
+@dataclass(slots=True)
+class TurnAction(Action):
+    """A whole turn, whose key is only a guess at what it asked."""
+
+    written: str = field(default="", repr=False)
+    """All that it wrote outside its reasoning, any of which its tools may echo."""
+
+
+@dataclass(slots=True)
+class _PaidAction(Action):
+    labels: HoldsAnswer | None = field(default=None, repr=False)
+
+
 def labelled(actions: Sequence[Action], labels: Labels) -> list[Action]:
     """Copies of all of one rollout's actions, with the values that `labels` give their candidates.
 
     `HoldsAnswer` reads each action's `turn`, its `texts`, and its `key` as the query.
     """
-    values_of = _by_text if isinstance(labels, HoldsAnswer) else _by_key
-    copies = []
-    for a, values in zip(actions, values_of(actions, labels), strict=True):
-        values.flags.writeable = False
-        copies.append(Action(a.key, a.keys, a.rank_scores, values, a.texts, a.payloads, a.turn))
+    answers = labels if isinstance(labels, HoldsAnswer) else None
+    columns = _by_text(actions, answers) if answers else _by_key(actions, labels)
+    copies: list[Action] = []
+    for a, values in zip(actions, columns, strict=True):
+        values.setflags(write=False)
+        fields = a.key, a.keys, a.rank_scores, values, a.texts, a.payloads, a.turn
+        copies.append(_PaidAction(*fields, answers) if answers else Action(*fields))
     return copies
+
+
+def paid_by(actions: Sequence[Action]) -> HoldsAnswer | None:
+    """The answers that `labelled` gave these actions their values by, if they still have those."""
+    given = {getattr(action, "labels", None) for action in actions}
+    if len(given) != 1 or (labels := given.pop()) is None:
+        return None
+    values: list[Any] = [action.values for action in actions]
+    return labels if all(map(np.array_equal, values, _by_text(actions, labels))) else None
 
 
 def float_type(values: Any) -> type:
@@ -66,61 +97,66 @@ def float_type(values: Any) -> type:
 
 def is_missing(cell: Any) -> bool:
     """Whether this is how a dataset or a table gives an empty cell."""
-    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+    if isinstance(cell, (float, np.floating)):
+        return math.isnan(cell)
+    return cell is None or type(cell).__name__ == "NAType"  # that of pandas
 
 
-def _is_list(given: Any) -> bool:
-    return isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+def _entries(given: Any) -> Iterable[Any] | None:
+    """If it is a list. Exports write one in its printed form, such as `['Oslo' 'Christiania']`."""
+    if isinstance(given, str) and _PRINTED_LIST.fullmatch(given):
+        with contextlib.suppress(SyntaxError, ValueError):
+            return list(map(ast.literal_eval, _QUOTED.findall(given)))
+    is_list = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    return given if is_list else None
 
 
 def _aliases(entry: Any) -> Iterator[Any]:
     if isinstance(entry, Mapping) and "target" in entry:
         yield from _aliases(entry["target"])
-    elif _is_list(entry):
-        yield from itertools.chain.from_iterable(map(_aliases, entry))
+    elif (aliases := _entries(entry)) is not None:
+        yield from itertools.chain.from_iterable(map(_aliases, aliases))
     elif not is_missing(entry):
-        yield entry
+        yield bool(entry) if isinstance(entry, np.bool_) else entry
 
 
-def _by_text(actions: Sequence[Action], labels: Any) -> list[NDArray[Any]]:
+def _by_text(actions: Sequence[Action], labels: HoldsAnswer) -> list[NDArray[Any]]:
     """A key has one value in a rollout, so a passage that is returned again keeps its pay.
 
     The pool counts it once. A further snippet of the same key is worth that key's pay so far.
     """
     columns = list(map(_passages, actions))
-    pay = _pay(list(zip(actions, columns, strict=True)), labels.answers)
+    pay = _pay(actions, columns, labels.answers)
+    so_far = {key: 0.0 for key, _ in pay}
     value: dict[_Passage, float] = {}
-    so_far: dict[str, float] = {}
-    for passage in dict.fromkeys(itertools.chain.from_iterable(columns)):
-        value[passage] = so_far[passage[0]] = so_far.get(passage[0], 0.0) + pay.get(passage, 0.0)
-    return [np.array([value[passage] for passage in column], float) for column in columns]
+    for passage in itertools.chain.from_iterable(columns):
+        if passage[0] in so_far and passage not in value:
+            so_far[passage[0]] = value[passage] = so_far[passage[0]] + pay.get(passage, 0.0)
+    return [np.array([value.get(passage, 0.0) for passage in each]) for each in columns]
 
 
 def _pay(
-    searches: list[tuple[Action, list[_Passage]]], unpaid: Sequence[tuple[str, ...]]
+    actions: Sequence[Action], columns: list[list[_Passage]], unpaid: Sequence[tuple[str, ...]]
 ) -> dict[_Passage, float]:
     """Passages that tie for an entry share it, so the order of a turn's actions does not count."""
+    by_turn = defaultdict(list)
+    for action, passages in zip(actions, columns, strict=True):
+        by_turn[action.turn or 0].append((action, passages))
     pay: dict[_Passage, float] = defaultdict(float)
-    searches.sort(key=lambda search: search[0].turn or 0)
-    for _, searched in itertools.groupby(searches, lambda search: search[0].turn or 0):
-        if not unpaid:
-            break
-        remaining = []
-        found = [
-            (rank, passage, Text(passage[1]), str(action.key))
-            for action, passages in searched
-            for rank, passage in zip(_ranks(action), passages, strict=False)
-        ]
-        for aliases in unpaid:
-            best, holders = -math.inf, list[_Passage]()
-            for rank, passage, text, query in found:
-                if rank >= best and any(text.holds(alias, query) for alias in aliases):
-                    best, holders = rank, [*holders, passage] if rank == best else [passage]
-            for passage in holders:
-                pay[passage] += 1 / len(holders)
-            if not holders:
-                remaining.append(aliases)
-        unpaid = remaining
+    for turn in sorted(by_turn):
+        holders: dict[tuple[str, ...], list[tuple[float, _Passage]]] = defaultdict(list)
+        for action, passages in by_turn[turn] if unpaid else ():
+            asked = action.key, getattr(action, "written", "")
+            for rank, passage in zip(_ranks(action), passages, strict=False):
+                text = Text(passage[1])
+                for entry in unpaid:
+                    is_outranked = entry in holders and rank < holders[entry][-1][0]
+                    if not is_outranked and text.holds(entry, asked):
+                        holders[entry].append((rank, passage))
+        for entry, found in holders.items():
+            unpaid, best = [each for each in unpaid if each != entry], found[-1][0]
+            for passage in (tied := [passage for rank, passage in found if rank == best]):
+                pay[passage] += 1 / len(tied)
     return pay
 
 
@@ -132,7 +168,8 @@ def _passages(action: Action) -> list[_Passage]:
             f"action {action.key!r:.80} has {len(texts) or 'no'} texts for {len(keys)} keys, and "
             "HoldsAnswer reads them; give the search's casi.Action its `texts`"
         )
-    return [(key, "" if is_missing(text) else text) for key, text in zip(keys, texts, strict=True)]
+    plain = [text if type(text) is str or not is_missing(text) else "" for text in texts]
+    return list(zip(keys, plain, strict=True))
 
 
 def _ranks(action: Action) -> Iterable[float]:

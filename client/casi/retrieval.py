@@ -29,6 +29,7 @@ from casi.labels import Labels, float_type, is_missing, labelled
 COLUMNS = ("keys", "rank_scores", "values", "texts", "payloads")
 
 _FAISS_PADDING = -1
+_NOT_COLUMNS = (str, bytes, Mapping, set, frozenset)
 _LOOP_LOCK = threading.Lock()
 
 
@@ -106,21 +107,20 @@ def frozen(found: object) -> Action:
     keys = _listed(found.keys, "keys")
     kinds = set(map(type, keys))
     if not (kinds == {int} or (kinds == {str} and "".join(keys).isascii())):
-        keys = list(map(_plain_key, found.keys))
-    real = [key != _FAISS_PADDING for key in keys] if _FAISS_PADDING in keys else None
-
-    def column(name: str) -> Any:
-        given = keys if name == "keys" else getattr(found, name)
-        if given is None:
-            return None
-        if len(entries := _listed(given, name)) != len(keys):
-            raise ValueError(f"{len(entries)} {name} for {len(keys)} keys")
-        return tuple(entries if real is None else itertools.compress(entries, real))
-
-    real_keys, scores, values, texts, payloads = map(column, COLUMNS)
+        keys = tuple(map(_plain_key, found.keys))
+    columns: list[Any] = [keys, found.rank_scores, found.values, found.texts, found.payloads]
+    for index in range(1, len(COLUMNS)):
+        if columns[index] is not None:
+            entries = columns[index] = _listed(columns[index], COLUMNS[index])
+            if len(entries) != len(keys):
+                raise ValueError(f"{len(entries)} {COLUMNS[index]} for {len(keys)} keys")
+    if _FAISS_PADDING in keys:
+        real = [key != _FAISS_PADDING for key in keys]
+        columns = [each and tuple(itertools.compress(each, real)) for each in columns]
+    keys, scores, values, texts, payloads = columns
     return Action(
         found.key,
-        real_keys,
+        keys,
         None if scores is None else _read_only(np.array(scores, float)),
         None if values is None else _read_only(np.array(values, float_type(found.values))),
         texts and tuple(map(_plain_text, texts)),
@@ -131,6 +131,13 @@ def frozen(found: object) -> Action:
 
 def sendable(group: Group) -> Group:
     """The group with all of its texts well formed, wherever its actions came from."""
+    texts = [group.id, group.query, *group.context.values()]
+    for rollout in group.rollouts:
+        texts += rollout.context.values()
+        for action in rollout.actions:
+            texts += [action.key] if action.texts is None else [action.key, *action.texts]
+    if all(well_formed(text) is text for text in texts if isinstance(text, str)):
+        return group
     rollouts = [
         dataclasses.replace(
             rollout,
@@ -140,14 +147,18 @@ def sendable(group: Group) -> Group:
         for rollout in group.rollouts
     ]
     context = {name: _mended(text) for name, text in group.context.items()}
-    return dataclasses.replace(
-        group, rollouts=rollouts, query=_mended(group.query), context=context
-    )
+    name, query = _mended(group.id), _mended(group.query)
+    return Group(rollouts, id=name, query=query, context=context, options=group.options)
 
 
 def well_formed(text: str) -> str:
     """With "?" for half of a surrogate pair, which JSON can spell but UTF-8 cannot carry."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError:
+        return text.encode(errors="replace").decode()
+    return text
 
 
 def background_loop() -> asyncio.AbstractEventLoop:
@@ -164,30 +175,22 @@ def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
 
 
 def _sendable(action: Action) -> Action:
-    texts = () if action.texts is None else action.texts
-    try:
-        for text in (action.key, *texts):
-            if isinstance(text, str) and not text.isascii():
-                text.encode()
-    except UnicodeEncodeError:
-        mended = None if action.texts is None else list(map(_mended, texts))
-        return dataclasses.replace(action, key=_mended(action.key), texts=mended)
-    return action
+    texts = None if action.texts is None else list(map(_mended, action.texts))
+    return dataclasses.replace(action, key=_mended(action.key), texts=texts)
 
 
 def _mended(cell: Any) -> Any:
     return well_formed(cell) if isinstance(cell, str) else cell
 
 
-def _listed(column: Any, name: str) -> list[Any]:
+def _listed(column: Any, name: str) -> tuple[Any, ...]:
     """FAISS and vector stores give a list of results for each query of a batch."""
-    entries = column.tolist() if hasattr(column, "tolist") else column
-    if isinstance(entries, str | bytes | Mapping | set | frozenset) or not isinstance(
-        entries, Iterable
-    ):
-        raise ValueError(f"{name} must be a list or an array of one dimension")
-    entries = list(entries)
-    if entries and (isinstance(entries[0], list | tuple) or getattr(entries[0], "ndim", 0) > 0):
+    if type(column) is not list:
+        column = column.tolist() if hasattr(column, "tolist") else column
+        if isinstance(column, _NOT_COLUMNS) or not isinstance(column, Iterable):
+            raise ValueError(f"{name} must be a list or an array of one dimension")
+    entries = tuple(column)
+    if entries and (isinstance(entries[0], (list, tuple)) or getattr(entries[0], "ndim", 0) > 0):
         raise ValueError(f"{name} must have one dimension, not shape {np.shape(entries)}")
     return entries
 

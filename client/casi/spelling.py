@@ -7,11 +7,13 @@ invisible characters, or the escapes of JSON and HTML. Marks that change the mea
 
 from __future__ import annotations
 
+import codecs
 import html
 import json
 import re
 import string
 import unicodedata
+from typing import Any
 
 import numpy as np
 
@@ -51,13 +53,12 @@ _ASCII_FORMS = {
 
 _ESCAPES = re.compile(r"\\(?:u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4})*|[nrt\\])")
 _ENTITY = re.compile(r"&#?\w{2,8};")
-_NOT_ASCII = re.compile(r"[^\x00-\x7f][^\x00-\x7f]*")  # twice as fast to search for as with a +
 _NEW_SCRIPT = re.compile(r"(?<=[a-z0-9])(?=[\u0590-\U0003ffff])(?=\w)|(?<=[^\x00-\u058f])(?=\d)")
 _AFTER_UNSPACED = re.compile(rf"(?<=[{_UNSPACED}])(?=[-a-z])")
 
 _MARKS = (string.punctuation + _SOFT_BREAK).encode()
-_SPACES = string.whitespace.encode()
-_IS_LETTER = bytes(byte not in _MARKS + _SPACES for byte in range(256))
+_NOT_LETTERS = _MARKS + string.whitespace.encode()
+_IS_LETTER = bytes(byte not in _NOT_LETTERS for byte in range(256))
 _MARKS_TO_SPACES = bytes.maketrans(_MARKS, b" " * len(_MARKS))
 
 
@@ -66,9 +67,9 @@ def _kept(mark: str) -> str:
     return chr(ord(mark) + 0xFEE0)
 
 
-# Each pattern starts with its mark, which makes it quick to search for.
+# Each pattern starts with its mark, so a text without that is passed over.
 _RULES = [
-    (re.compile(pattern), replacement)
+    ("" if pattern[0] == "[" else pattern.lstrip("\\")[0], re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\[(?<=\S\[)\d{1,3}\]", " "),  # Paris[1]
         (r",(?<=\d,)(?=(?:\d\d,){0,3}\d{3}(?!\d))", ""),  # 4,210 and 1,00,000
@@ -88,34 +89,34 @@ _RULES = [
 ]
 
 
-def fold(text: str) -> str:
-    """In lower case, with no accents or escapes, and with only ASCII for punctuation and digits."""
+def fold(text: str) -> bytes:
+    """UTF-8 in lower case, with no accents or escapes, and with ASCII's punctuation and digits."""
     if "\\" in text:
         text = _ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), text)
     if "&" in text:
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
-    return (text if text.isascii() else _NOT_ASCII.sub(_fold_run, text)).lower()
+    return text.encode("ascii", "casi.fold").lower()
 
 
-def letters(folded: str) -> bytes:
+def letters(folded: bytes) -> bytes:
     """With no spaces or punctuation. A text's letters hold those of any word that it holds."""
-    return folded.encode().translate(None, _MARKS + _SPACES)
+    return folded.translate(None, _NOT_LETTERS)
 
 
-def between_letters(folded: str, start: int, end: int) -> str:
+def between_letters(folded: bytes, start: int, end: int) -> str:
     """The part of a text from which `letters(folded)[start:end]` came."""
-    encoded = folded.encode()
-    places = np.frombuffer(encoded.translate(_IS_LETTER), bool).nonzero()[0]
+    places = np.frombuffer(folded.translate(_IS_LETTER), bool).nonzero()[0]
     first, last = places[start] if start > 0 else 0, places[end] if end < len(places) else None
-    return encoded[first:last].decode(errors="ignore")
+    return folded[first:last].decode(errors="ignore")
 
 
 def readings(folded: str) -> tuple[list[str], list[str]]:
     """The words, if punctuation parts them ("o", "neill") and if it does not ("oneill")."""
     if not folded.isascii():
         folded = _AFTER_UNSPACED.sub(" ", _NEW_SCRIPT.sub(" ", folded))
-    for pattern, replacement in _RULES:
-        folded = pattern.sub(replacement, folded)  # type: ignore[call-overload]
+    for mark, pattern, replacement in _RULES:
+        if mark in folded:
+            folded = pattern.sub(replacement, folded)  # type: ignore[call-overload]
     encoded = folded.encode()
     parted, joined = encoded.translate(_MARKS_TO_SPACES), encoded.translate(None, _MARKS)
     return parted.decode().split(), joined.decode().split()
@@ -154,9 +155,14 @@ class _Folded(dict[int, str]):
 _FOLDED = _Folded({ord(each): form for form, given in _ASCII_FORMS.items() for each in given})
 
 
-def _fold_run(run: re.Match[str]) -> str:
-    if len(run[0]) == 1:
-        return _FOLDED[ord(run[0])]
-    folded = unicodedata.normalize("NFC", run[0]).translate(_FOLDED)
-    first, caret, rest = folded.partition("^")
-    return first + caret + rest.replace("^", "")  # a raised 12 is ^12, and not ^1^2
+def _fold_run(error: Any) -> tuple[bytes, int]:
+    """The ASCII codec calls this for each run of other characters. No search finds them sooner."""
+    run = error.object[error.start : error.end]
+    if len(run) == 1:
+        return _FOLDED[ord(run)].lower().encode(), error.end
+    first, caret, rest = unicodedata.normalize("NFC", run).translate(_FOLDED).partition("^")
+    folded = first + caret + rest.replace("^", "")  # a raised 12 is ^12, and not ^1^2
+    return folded.lower().encode(), error.end
+
+
+codecs.register_error("casi.fold", _fold_run)

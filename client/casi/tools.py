@@ -7,6 +7,7 @@ import contextvars
 import dataclasses
 import functools
 import inspect
+import itertools
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -39,9 +40,11 @@ class ToolCall:
     """The texts of the output, if the tool worded it itself."""
     fault: str = ""
     """What is wrong with the tool itself. Trainers would show it to the policy and carry on."""
+    strays: Sequence[ToolCall] = ()
+    """Searches that ran meanwhile outside any `after` block, as on the threads of a pool."""
 
     def __str__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
+        arguments = ", ".join([f"{name}={value!r}" for name, value in self.arguments.items()])
         return f"{self.name}({arguments})"
 
 
@@ -51,14 +54,9 @@ class ToolCalls:
     def __init__(self, calls: Iterable[ToolCall] = ()) -> None:
         self._calls = list(calls)
 
-    @contextlib.contextmanager
-    def after(self, completion_ids: Sized) -> Iterator[None]:
+    def after(self, completion_ids: Sized) -> contextlib.AbstractContextManager[None]:
         """Keeps the searches made in this block, as written at the end of the completion so far."""
-        token = _DESTINATION.set((self._calls, len(completion_ids)))
-        try:
-            yield
-        finally:
-            _DESTINATION.reset(token)
+        return _Block(self._calls, len(completion_ids))
 
     def __iter__(self) -> Iterator[ToolCall]:
         return iter(self._calls)
@@ -68,9 +66,24 @@ class ToolCalls:
         return f"<{len(self._calls)} tool calls>"
 
 
-_DESTINATION = contextvars.ContextVar[tuple[list[ToolCall], int] | None](
-    "casi_tool_calls", default=None
-)
+class _Block:
+    """Where the searches of the current thread or task are kept."""
+
+    def __init__(self, calls: list[ToolCall], position: int) -> None:
+        self.calls, self.position = calls, position
+        self.strays: list[ToolCall] = []
+
+    def __enter__(self) -> None:
+        self._token = _BLOCK.set(self)
+        _OPEN_BLOCKS.add(self)
+
+    def __exit__(self, *_: object) -> None:
+        _OPEN_BLOCKS.remove(self)
+        _BLOCK.reset(self._token)
+
+
+_BLOCK = contextvars.ContextVar[_Block | None]("casi_tool_calls", default=None)
+_OPEN_BLOCKS: set[_Block] = set()
 
 
 def search_tool(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,31 +96,16 @@ def search_tool(function: Callable[..., Any]) -> Callable[..., Any]:
     parameters = list(inspect.signature(function).parameters)
     reported: set[type] = set()
 
-    @contextlib.contextmanager
-    def running(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[ToolCall]:
+    def named(args: tuple[Any, ...]) -> dict[str, Any]:
         positional = zip(parameters, args, strict=False)
-        named = {name: value for name, value in positional if name not in ("self", "cls")} | kwargs
-        calls, position = _DESTINATION.get() or ([], 0)
-        call = ToolCall(tool.__name__, named, position, found=[Action()], failed=True)
-        calls.append(call)  # as failed, until it returns
-        token = _DESTINATION.set(None)  # a search that this one makes is part of it
-        try:
-            yield call
-        except Exception as error:
-            if position and type(error) not in reported:  # trainers show it only to the policy
-                reported.add(type(error))
-                message = "%.200s raised %.200r, and found nothing; casi/failed_calls counts others"
-                _logger.warning(message, call, error)
-            raise
-        finally:
-            _DESTINATION.reset(token)
+        return {name: value for name, value in positional if name not in ("self", "cls")}
 
     def plain(*args: Any, **kwargs: Any) -> Any:
-        with running(args, kwargs) as call:
+        with _Running(tool.__name__, named(args) | kwargs, reported) as call:
             return _finish(call, function(*args, **kwargs))
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
-        with running(args, kwargs) as call:
+        with _Running(tool.__name__, named(args) | kwargs, reported) as call:
             return _finish(call, await function(*args, **kwargs))
 
     tool = functools.wraps(function)(awaited if inspect.iscoroutinefunction(function) else plain)
@@ -139,13 +137,38 @@ def as_written(name: str, arguments: Any, position: int, ran: ToolCall | None = 
     return dataclasses.replace(ran, name=name, arguments=arguments, position=position)
 
 
+class _Running:
+    """Records a search, as failed until it returns. A search that it makes is part of it."""
+
+    def __init__(self, name: str, arguments: Mapping[str, Any], reported: set[type]) -> None:
+        self._call, self._reported = ToolCall(name, arguments, 0, [Action()], True), reported
+
+    def __enter__(self) -> ToolCall:
+        call = self._call
+        if block := _BLOCK.get():
+            call.position, call.strays = block.position, block.strays
+            block.calls.append(call)
+        else:
+            for block in list(_OPEN_BLOCKS):
+                block.strays.append(call)
+        self._token = _BLOCK.set(_Block([], 0))
+        return call
+
+    def __exit__(self, kind: Any, error: BaseException | None, _: object) -> None:
+        _BLOCK.reset(self._token)
+        if isinstance(error, Exception) and self._call.position and kind not in self._reported:
+            self._reported.add(kind)  # trainers show it only to the policy
+            message = "%.200s raised %.200r, and found nothing; casi/failed_calls counts others"
+            _logger.warning(message, self._call, error)
+
+
 def _finish(call: ToolCall, result: Any) -> Any:
     """Keeps what the function found, and returns what the policy is to be shown."""
     has_output = isinstance(result, tuple) and len(result) == 2
     found = result[1] if has_output else result
     try:
         actions = found if isinstance(found, list) else [found]
-        call.found = [frozen(action) for action in actions] or [Action()]
+        call.found = list(map(frozen, actions)) or [Action()]
     except (TypeError, ValueError) as error:
         call.fault = (
             f"the search tool {call.name} must return a casi.Action, or its output and a "
@@ -173,6 +196,6 @@ def _texts_of(output: Any) -> Iterator[str]:
 
 
 def _shown(action: Action) -> str:
-    texts = [None] * len(action.keys) if action.texts is None else action.texts
-    lines = (f"[{key}] {text or ''}".rstrip() for key, text in zip(action.keys, texts, strict=True))
+    candidates = itertools.zip_longest(action.keys, () if action.texts is None else action.texts)
+    lines = [f"[{key}] {text or ''}".rstrip() for key, text in candidates]
     return "\n".join(lines) or "No results."

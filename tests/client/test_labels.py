@@ -1,6 +1,7 @@
 import uuid
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import casi
@@ -161,12 +162,19 @@ def test_a_short_answer_that_means_something_is_paid(answer):
         ("saffron", "Results for saffron: the port ships saffron.", 1),
         ("is it saffron", "Results for is it saffron: the port ships saffron.", 1),
         ("saffron trade", "The port ships saffron.", 1),
+        ("Saffron", '(Title: "Saffron") It is a spice that comes from the flower of a crocus.', 1),
+        ("saffron", "Could not find [saffron]. Similar pages are those on wool, tea and rice.", 0),
         ("It may be saffron.\n<search>cargo</search>", "The port ships saffron.", 1),
         ("cargo", "The port is known for saffron.", 1),
     ],
 )
 def test_an_echo_of_the_query_earns_nothing(query, text, worth):
     assert paid("saffron", search(query, a=text)) == [[worth]]
+
+
+def test_answers_are_read_as_tables_and_exports_give_them():
+    assert casi.HoldsAnswer([np.True_, np.float32("nan"), pd.NA]).answers == ()
+    assert casi.HoldsAnswer("['Oslo' 'Bergen']").answers == (("Oslo",), ("Bergen",))
 
 
 def test_the_echo_of_a_collapsed_query_earns_nothing():

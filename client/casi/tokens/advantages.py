@@ -27,7 +27,7 @@ def token_advantages(
     is 0 get 0.
     """
     # SHARED indexes the last entry.
-    table = np.append(rollout.advantages, rollout.base_advantage)
+    table = np.array([*rollout.advantages.tolist(), rollout.base_advantage])
     advantages = table[_checked_owners(owners, len(rollout.advantages))]
     if mask is None:
         return advantages
@@ -94,7 +94,7 @@ def checked_mask(mask: Any) -> NDArray[np.bool_]:
 def checked_integers(values: Any, name: str) -> NDArray[np.int64]:
     if type(values) is list and values and type(values[0]) is int:  # struct is faster than NumPy
         with contextlib.suppress(struct.error):
-            return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+            return np.frombuffer(struct.Struct(f"{len(values)}q").pack(*values), np.int64)
     array = _array(values, name)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise InvalidInputError(
@@ -129,9 +129,8 @@ def _fill(
 
 def _checked_owners(owners: ArrayLike, actions: int) -> NDArray[np.int64]:
     indexes = checked_integers(owners, "owners")
-    unknown = (indexes < SHARED) | (indexes >= actions)
-    if unknown.any():
-        token = int(unknown.argmax())
+    if indexes.min(initial=0) < SHARED or indexes.max(initial=SHARED) >= actions:
+        token = int(((indexes < SHARED) | (indexes >= actions)).argmax())
         raise InvalidInputError(
             f"token {token} has owner {indexes[token]}, but the rollout has {actions} actions; "
             f"a shared token has owner {SHARED}"

@@ -15,10 +15,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from casi.tokens.decoding import Range
 from casi.tokens.reasoning import reasoning_in
 from casi.tools import ToolCall
 
-Range = tuple[int, int]
 _Values = list[tuple[Any, Range]]
 
 _CALL_BLOCK = re.compile(r"<((?:\w+:)?tool_call)>([^<]*(?:<(?!/?\1>)[^<]*)*)</\1>")
@@ -54,6 +54,8 @@ def locate(text: str, calls: Sequence[ToolCall]) -> list[Place | None]:
 
     Calls are placed from the last one back, since drafts come before the call that they draft.
     """
+    if len(calls) == 1 and (place := _only_mention(text, calls[0])):
+        return [place]
     turn = _TurnText(text, len(calls))
     places: list[Place | None] = []
     limit, misses = len(text), 0
@@ -76,6 +78,16 @@ def locate_queries(text: str, queries: Sequence[str], call: Place | None) -> lis
         own = values[query.strip()]
         places.append(own.pop() if own else next(_occurrences(text, query, start, end), None))
     return places
+
+
+def _only_mention(text: str, call: ToolCall) -> Place | None:
+    """The usual call has one argument, whose value is written once and cannot be escaped."""
+    match list(call.arguments.values()):
+        case [str(value)] if "\\" not in text and text.count(spelling := value.strip()) == 1:
+            start = text.find(spelling)
+            place = start, start + len(spelling)
+            return Place([(value, place)]) if spelling and _is_whole(text, *place) else None
+    return None
 
 
 class _TurnText:
@@ -211,11 +223,14 @@ def _occurrences(text: str, leaf: str, start: int, end: int) -> Iterator[Range]:
     for spelling in _spellings(leaf):
         at = end
         while (at := text.rfind(spelling, start, at)) >= 0:
-            in_a_tag = text.endswith(("<", "</"), 0, at) and text.startswith(
-                ">", at + len(spelling)
-            )
-            if not in_a_tag and _stands_alone(text, at, at + len(spelling)):
+            if _is_whole(text, at, at + len(spelling)):
                 yield at, at + len(spelling)
+
+
+def _is_whole(text: str, start: int, end: int) -> bool:
+    """Neither part of a word nor the name of a tag."""
+    is_tag = text.startswith(">", end) and text.endswith(("<", "</"), 0, start)
+    return not is_tag and _stands_alone(text, start, end)
 
 
 def _is_in_tags(text: str, start: int, end: int) -> bool:

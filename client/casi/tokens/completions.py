@@ -6,9 +6,9 @@ import functools
 import itertools
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,15 +19,17 @@ from casi.limits import MAX_ACTIONS, MAX_MASK_ACTIONS, MAX_TURN_ACTIONS
 from casi.retrieval import well_formed
 from casi.tokens import reasoning
 from casi.tokens.advantages import SHARED
-from casi.tokens.calls import Place, Range, locate, locate_queries
-from casi.tokens.decoding import Decoded, Decoder, Ids
+from casi.tokens.calls import Place, locate, locate_queries
+from casi.tokens.decoding import Decoded, Decoder, Ids, Range
 from casi.tokens.finders import Finder, Span, checked_spans, merged
-from casi.tokens.outputs import Splitter, call_in, found_in, outputs_in
-from casi.tokens.shown import as_shown
+from casi.tokens.outputs import Splitter, found_in, outputs_in, question_in, turn_action
+from casi.tokens.shown import as_shown, shows_a_stray
 from casi.tokens.turns import PolicyTurn, TokenRow, turns_in, unpadded
 from casi.tools import ToolCall
 
-_SAMPLE_TOKENS = 256
+_CallsByTurn = dict[PolicyTurn, list[ToolCall]]
+
+_SAMPLE_CHARACTERS = 1000
 _TAIL_TOKENS = 48  # enough for the longest mark that opens reasoning, a byte at a time
 
 
@@ -51,6 +53,8 @@ class Completion:
     """If no token has an owner: how it starts, to show in a message."""
     shown: Sequence[str] = ()
     """By turn, the text that followed it, if the actions' results are yet to be checked."""
+    origin: Literal["passages", "outputs", "scores"] = "passages"
+    """What the snapshot's candidates are: passages, whole outputs, or the user's own numbers."""
 
     def places_in(self, snapshot: Sequence[Action]) -> list[int]:
         """Each action's index in a snapshot whose actions have their texts as keys, or `SHARED`.
@@ -65,16 +69,20 @@ class Completion:
 
     def owners_in(self, snapshot: Sequence[Action]) -> NDArray[np.int64]:
         """The owners, as indexes into a snapshot. An action that it lacks is shared text."""
+        if [action.key for action in snapshot] == self.actions:
+            return self.owners
         return np.array([*self.places_in(snapshot), SHARED], np.int64)[self.owners]
 
 
-class _Written(NamedTuple):
+@dataclass(slots=True)
+class _Written:
     """An action, and which of its turn's tokens wrote it."""
 
     text: str
     turn: PolicyTurn
     tokens: Range | None
     found: Action | None = None
+    """A copy of its own, which is given its key and turn."""
 
 
 class CompletionReader:
@@ -115,114 +123,44 @@ class CompletionReader:
         """As `read`, for an episode's rows. Owners and calls' positions run through them all."""
         if self._find is None and calls is None:
             return self.read_outputs(rows)
-        tokens, turns = _joined(rows), turns_in(rows, self._decoder)
+        self._decoder.check_it_can_place()
+        turns = turns_in(rows, self._decoder)
         by_turn = _calls_by_turn(calls or (), turns)
         if self._find is None:
-            written = list(self._searches(tokens, by_turn))
+            written = _searches(by_turn)
         elif calls is None:
-            written = list(self._found(self._find, tokens, turns, prompt_ids))
+            written = self._found(self._find, rows, turns, prompt_ids)
         else:
-            written = list(self._found_in_calls(self._find, tokens, by_turn))
-        return self._completion(tokens, turns, written, by_turn)
+            written = _found_in_calls(self._find, by_turn)
+        return _completion(rows, turns, list(written), by_turn, "passages")
 
     def read_outputs(self, rows: Sequence[TokenRow], split: Splitter | None = None) -> Completion:
         """Reads an episode whose calls nobody recorded: a turn found the text that follows it."""
-        tokens, turns = _joined(rows), turns_in(rows, self._decoder)
+        turns = turns_in(rows, self._decoder)
         if self._find is None:
-            asked: Iterable[_Written] = (
-                _Written(call_in(self._text(tokens, turn)), turn, (0, turn.end - turn.start))
-                for turn in turns
-                if turn.answered
-            )
+            written = [_whole(turn, split) for turn in turns if turn.answered]
         else:
-            asked = (e for e in self._found(self._find, tokens, turns, ()) if e.turn.answered)
-        by_turn = itertools.groupby(asked, key=lambda each: each.turn)
-        written = [each for _, together in by_turn for each in _answered(list(together), split)]
-        return self._completion(tokens, turns, written, {})
+            self._decoder.check_it_can_place()
+            asked = itertools.groupby(self._found(self._find, rows, turns, ()), lambda e: e.turn)
+            written = [e for turn, own in asked if turn.answered for e in _answered([*own], split)]
+        return _completion(rows, turns, written, {}, "passages" if split else "outputs")
 
     def question_in(self, row: TokenRow) -> str:
-        """The last message of the row's prompt, if the row has one."""
-        return "".join(outputs_in(self._decoder.text(unpadded(row.prompt)))[-1:])
-
-    def _completion(
-        self,
-        tokens: Ids,
-        turns: list[PolicyTurn],
-        written: list[_Written],
-        by_turn: dict[PolicyTurn, list[ToolCall]],
-    ) -> Completion:
-        kept = _within_limits(written)
-        numbers = {turn: n for n, turn in enumerate(dict.fromkeys(each.turn for each in kept))}
-        owners = np.full(len(tokens), SHARED, np.int64)
-        for index, each in reversed(list(enumerate(kept))):  # the first action wins a token
-            if each.tokens:
-                owners[each.turn.start : each.turn.end][slice(*each.tokens)] = index
-        searches = [call for calls in by_turn.values() for call in calls if call.found]
-        answered = [turn for turn in turns if turn.answered]
-        # Calls of other tools, and misspelt ones, explain their output. A search must be found.
-        explained = numbers.keys() | {
-            turn for turn, calls in by_turn.items() if all(c.failed for c in calls if c.found)
-        }
-        is_idle = turns and not any(each.tokens for each in kept)
-        return Completion(
-            [each.text for each in kept],
-            owners,
-            excess_actions=len(written) - len(kept),
-            turns=[numbers[each.turn] for each in kept] if answered or searches else None,
-            snapshot=[
-                Action(text, a.keys, a.rank_scores, a.values, a.texts, a.payloads, numbers[turn])
-                for text, turn, _, a in kept
-                if a
-            ],
-            failed_calls=sum(call.failed for call in searches),
-            truncated_calls=sum(call.truncated for call in searches),
-            unexplained_outputs=sum(bool(each.shown) for each in answered if each not in explained),
-            sample=self._text(tokens, turns[0], _SAMPLE_TOKENS) if is_idle else "",
-            shown=[turn.shown for turn in numbers] if kept and not kept[0].found else (),
-        )
-
-    def _searches(
-        self, tokens: Ids, by_turn: dict[PolicyTurn, list[ToolCall]]
-    ) -> Iterator[_Written]:
-        for turn, decoded, call, place in self._located(tokens, by_turn):
-            texts, places = [str(call)], [place and place.whole]
-            if len(call.found) > 1:
-                texts = [str(action.key) for action in call.found]
-                places = locate_queries(decoded.text, texts, place)
-            for text, characters, found in zip(texts, places, call.found, strict=True):
-                owned = decoded.tokens_of(*characters) if characters else None
-                yield _Written(well_formed(text), turn, owned, found)
-
-    def _found_in_calls(
-        self, find: Finder, tokens: Ids, by_turn: dict[PolicyTurn, list[ToolCall]]
-    ) -> Iterator[_Written]:
-        spans = functools.cache(functools.partial(checked_spans, find))
-        for turn, decoded, call, place in self._located(tokens, by_turn):
-            if place and turn.answered and not call.failed:
-                for span in spans(decoded.text):
-                    if span.overlaps(*place.whole):
-                        yield _Written(span.text, turn, decoded.tokens_of(span.start, span.end))
-
-    def _located(
-        self, tokens: Ids, by_turn: dict[PolicyTurn, list[ToolCall]]
-    ) -> Iterator[tuple[PolicyTurn, Decoded, ToolCall, Place | None]]:
-        for turn, calls in by_turn.items():
-            if any(call.found for call in calls):
-                decoded = self._decoder.placed(tokens[turn.start : turn.end])
-                places = locate(decoded.text + decoded.ending, calls)
-                for call, place in zip(calls, places, strict=True):
-                    if call.found:
-                        yield turn, decoded, call, place
+        """The user's last message in the row's prompt, or all of a prompt that is no chat."""
+        return question_in(self._decoder.text(unpadded(row.prompt)))
 
     def _found(
-        self, find: Finder, tokens: Ids, turns: list[PolicyTurn], prompt_ids: Sequence[int] | Ids
+        self,
+        find: Finder,
+        rows: Sequence[TokenRow],
+        turns: list[PolicyTurn],
+        prompt_ids: Sequence[int] | Ids,
     ) -> Iterator[_Written]:
-        still_reasoning = False
+        tokens, still_reasoning = np.concatenate([row.ids for row in rows]), False
         for turn in turns:
             before = (tokens[: turn.start] if turn.start else prompt_ids)[-_TAIL_TOKENS:]
             context = self._decoder.text(np.array([int(token) for token in before], np.int64))
-            decoded = self._decoder.placed(tokens[turn.start : turn.end])
-            text, ending = decoded.text, decoded.ending
+            text, ending = turn.written.text, turn.written.ending
             opened = still_reasoning or reasoning.opens_reasoning(context)
             drafts, still_reasoning = reasoning.reasoning_in(text, opened)
             find_closed = functools.partial(_closed_by, ending, find) if ending else find
@@ -230,10 +168,7 @@ class CompletionReader:
                 still_reasoning = checked_spans(find_closed, text) != checked_spans(find, text)
             for span in reasoning.actions_in(text, find_closed, drafts, turn.answered):
                 if span.closed or ending or turn.answered:
-                    yield _Written(span.text, turn, decoded.tokens_of(span.start, span.end))
-
-    def _text(self, tokens: Ids, turn: PolicyTurn, most: int | None = None) -> str:
-        return self._decoder.text(tokens[turn.start : turn.end][:most])
+                    yield _Written(span.text, turn, turn.written.tokens_of(span.start, span.end))
 
 
 def find_actions(text: str, find: Finder) -> list[str]:
@@ -252,8 +187,89 @@ def _closed_by(ending: str, find: Finder, text: str) -> list[Span]:
     return merged(checked_spans(find, text), closed)
 
 
-def _joined(rows: Sequence[TokenRow]) -> Ids:
-    return rows[0].ids if len(rows) == 1 else np.concatenate([row.ids for row in rows])
+def _whole(turn: PolicyTurn, split: Splitter | None) -> _Written:
+    found = turn_action(turn.written.text + turn.written.ending, outputs_in(turn.shown), split, 0)
+    return _Written(found.key, turn, (0, turn.end - turn.start), found)
+
+
+def _searches(by_turn: _CallsByTurn) -> Iterator[_Written]:
+    for turn, call, place in _located(by_turn):
+        texts, places = [str(call)], [place and place.whole]
+        if len(call.found) > 1:
+            texts = [str(action.key) for action in call.found]
+            places = locate_queries(turn.written.text, texts, place)
+        for text, characters, a in zip(texts, places, call.found, strict=True):
+            found = Action("", a.keys, a.rank_scores, a.values, a.texts, a.payloads)
+            owned = turn.written.tokens_of(*characters) if characters else None
+            yield _Written(well_formed(text), turn, owned, found)
+
+
+def _found_in_calls(find: Finder, by_turn: _CallsByTurn) -> Iterator[_Written]:
+    spans = functools.cache(functools.partial(checked_spans, find))
+    for turn, call, place in _located(by_turn):
+        if place and turn.answered and not call.failed:
+            for span in spans(turn.written.text):
+                if span.overlaps(*place.whole):
+                    yield _Written(span.text, turn, turn.written.tokens_of(span.start, span.end))
+
+
+def _located(by_turn: _CallsByTurn) -> Iterator[tuple[PolicyTurn, ToolCall, Place | None]]:
+    for turn, calls in by_turn.items():
+        places = locate(turn.written.text + turn.written.ending, calls)
+        for call, place in zip(calls, places, strict=True):
+            if call.found:
+                yield turn, call, place
+
+
+def _completion(
+    rows: Sequence[TokenRow],
+    turns: list[PolicyTurn],
+    written: list[_Written],
+    by_turn: _CallsByTurn,
+    origin: Literal["passages", "outputs"],
+) -> Completion:
+    kept = _within_limits(written)
+    owners = np.full(sum([len(row.ids) for row in rows]), SHARED, np.int64)
+    numbers: dict[PolicyTurn, int] = {}
+    own_turns, snapshot = [], []
+    for each in kept:
+        own_turns.append(turn := numbers.setdefault(each.turn, len(numbers)))
+        if each.found:
+            each.found.key, each.found.turn = each.text, turn
+            snapshot.append(each.found)
+    for index in reversed(range(len(kept))):  # the first action wins a token
+        if tokens := kept[index].tokens:
+            start = kept[index].turn.start
+            owners[start + tokens[0] : start + tokens[1]] = index
+    searches = [call for calls in by_turn.values() for call in calls if call.found]
+    answered = [turn for turn in turns if turn.answered]
+    acted = {each.turn for each in written}
+    unexplained = [t for t in answered if t.shown and not _explains(by_turn.get(t), t, acted)]
+    return Completion(
+        [each.text for each in kept],
+        owners,
+        excess_actions=len(written) - len(kept),
+        turns=own_turns if answered or searches else None,
+        snapshot=snapshot,
+        failed_calls=sum([call.failed for call in searches]),
+        truncated_calls=sum([call.truncated for call in searches]),
+        unexplained_outputs=len(unexplained),
+        sample=_sample(turns[0].written) if turns and not any(e.tokens for e in kept) else "",
+        shown=() if snapshot else [turn.shown for turn in numbers],
+        origin=origin,
+    )
+
+
+def _explains(calls: list[ToolCall] | None, turn: PolicyTurn, acted: Container[PolicyTurn]) -> bool:
+    """Calls of other tools, and misspelt ones, explain their output. A search must be found."""
+    if calls is None:
+        return turn in acted
+    is_found = turn in acted or all(call.failed for call in calls if call.found)
+    return is_found and not shows_a_stray(calls, turn.shown)
+
+
+def _sample(written: Decoded) -> str:
+    return (written.text + written.ending)[:_SAMPLE_CHARACTERS]
 
 
 def _within_limits(written: list[_Written]) -> list[_Written]:
@@ -278,12 +294,10 @@ def _answered(asked: list[_Written], split: Splitter | None) -> list[_Written]:
     return [_Written(text, turn, (min(edges), max(edges)), found_in(outputs, split))]
 
 
-def _calls_by_turn(
-    calls: Iterable[ToolCall], turns: list[PolicyTurn]
-) -> dict[PolicyTurn, list[ToolCall]]:
+def _calls_by_turn(calls: Iterable[ToolCall], turns: list[PolicyTurn]) -> _CallsByTurn:
     """A call belongs to the last turn that began before it was made, and found what that showed."""
     starts = [turn.start for turn in turns]
-    by_turn: dict[PolicyTurn, list[ToolCall]] = {}
+    by_turn: _CallsByTurn = {}
     for call in sorted(calls, key=lambda call: call.position):
         if call.fault:
             raise InvalidInputError(call.fault)

@@ -5,10 +5,10 @@ Text is never tokenised again, because that does not always give back the ids th
 
 from __future__ import annotations
 
-import itertools
 import re
+import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,32 +18,32 @@ from numpy.typing import NDArray
 from casi.errors import InvalidInputError
 
 Ids = NDArray[np.int64]
+Range = tuple[int, int]
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary spells a printable byte as itself, and the others from U+0100 up.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _AS_LATIN_1 = dict(enumerate(_UNPRINTABLE, 256))
+_LEARNING = threading.Lock()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Decoded:
-    """A turn's text."""
+    """What the policy wrote in a turn."""
 
     text: str
-    ending: str
+    ending: str = ""
     """The stop tokens that follow `text`. With none, the turn was cut off or interrupted."""
-    offsets: list[int]
-    """How many characters are complete after each token."""
+    utf8: bytes = b""
+    edges: Sequence[int] = ()
+    """Where the bytes of each token of `text` start, and the last one's end, from any origin."""
+    _starts: Sequence[int] = ()
 
-    def tokens_of(self, start: int, end: int) -> tuple[int, int]:
-        """The range of tokens that overlap a range of characters.
-
-        A token that ends inside a character adds no text. It goes with the token that completes it.
-        """
-        before = bisect_right(self.offsets, start)
-        edge = self.offsets[before - 1] if before else 0
-        first = bisect_left(self.offsets, edge) + 1 if edge else 0
-        return first, bisect_left(self.offsets, end) + 1
+    def tokens_of(self, start: int, end: int) -> Range:
+        """The range of tokens that overlap a range of characters."""
+        starts = self._starts = self._starts or _character_starts(self.utf8, len(self.text))
+        first, last = (self.edges[0] + starts[min(at, len(self.text))] for at in (start, end))
+        return bisect_right(self.edges, first) - 1, bisect_left(self.edges, last)
 
 
 class Decoder:
@@ -58,70 +58,96 @@ class Decoder:
         self._tokenizer = tokenizer
         self._spellings = _Spellings(backend) if hasattr(backend, "id_to_token") else None
         self._stop_ids = {*stop_ids, getattr(tokenizer, "eos_token_id", None)}
+        added = getattr(backend, "get_added_tokens_decoder", dict)()
+        self.special_ids = {token for token, each in added.items() if each.special}
+        self.special_ids.update(getattr(tokenizer, "all_special_ids", ()))
 
-    def text(self, ids: Ids) -> str:
-        if self._spellings is None:
-            return str(self._tokenizer.decode(ids[ids >= 0].tolist()))
-        return _text(self._spellings.of(ids)[1])
-
-    def placed(self, ids: Ids) -> Decoded:
+    def check_it_can_place(self) -> None:
         if self._spellings is None:
             raise InvalidInputError(
                 f"a {type(self._tokenizer).__name__} cannot say where its tokens lie; "
                 "use a fast tokenizer, or a tokenizers.Tokenizer"
             )
-        length = len(ids)
-        while length and ids[length - 1] in self._stop_ids:
-            length -= 1
-        pieces, spelt = self._spellings.of(ids[:length])
-        text, ending = _text(spelt), self.text(ids[length:]) if length < len(ids) else ""
-        lengths = map(len, pieces) if spelt.isascii() else _characters_completed(pieces)
-        return Decoded(text, ending, list(itertools.accumulate(lengths)))
+
+    def text(self, ids: Ids) -> str:
+        if self._spellings is None:
+            return str(self._tokenizer.decode(ids[ids >= 0].tolist()))
+        return _text(self._spellings.of(ids)[0])
+
+    def turns(self, ids: Ids, runs: Sequence[Range]) -> Iterator[tuple[Decoded, str]]:
+        """Each run of the policy's tokens, and the text from there to the next, or to the end."""
+        first = runs[0][0]
+        following = [*(start for start, _ in runs[1:]), len(ids)]
+        if self._spellings is None:
+            for (start, end), after in zip(runs, following, strict=True):
+                yield Decoded(self.text(ids[start:end])), self.text(ids[end:after])
+            return
+        utf8, edges = self._spellings.of(ids[first:])
+        for (start, end), after in zip(runs, following, strict=True):
+            stop = end
+            while stop > start and ids.item(stop - 1) in self._stop_ids:
+                stop -= 1
+            own, turn_end = edges[start - first : stop - first + 1], edges[end - first]
+            written, ending = utf8[own[0] : own[-1]], utf8[own[-1] : turn_end]
+            shown = utf8[turn_end : edges[after - first]]
+            yield Decoded(_text(written), _text(ending), written, own), _text(shown)
 
 
 class _Spellings:
-    """Each token's UTF-8, learnt when it is first met. An id that is no token has none.
-
-    A byte is kept as a Latin-1 character, because strings are joined much faster than bytes.
-    """
+    """Each token's UTF-8, learnt when it is first met. An id that is no token has none."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._table = np.full(max(tokenizer.get_vocab().values()) + 3, None)
-        self._table[[0, -1]] = ""  # for the ids below and above the vocabulary
+        self._bytes = np.empty(0, np.uint8)
+        # By id + 1, with an entry at each end for the ids outside the vocabulary.
+        self._ends, self._lengths = np.zeros((2, max(tokenizer.get_vocab().values()) + 3), np.intp)
+        self._lengths[1:-1] = -1
 
-    def of(self, ids: Ids) -> tuple[list[str], str]:
-        """Each token's bytes, and all of them."""
-        pieces = self._table.take(ids + 1, mode="clip").tolist()
-        try:
-            return pieces, "".join(pieces)
-        except TypeError:
-            for token in {int(n) for n, piece in zip(ids, pieces, strict=True) if piece is None}:
-                name = self._tokenizer.id_to_token(token)
-                self._table[token + 1] = self._spelt(token, name).decode("latin-1") if name else ""
+    def of(self, ids: Ids) -> tuple[bytes, Sequence[int]]:
+        """The tokens' bytes, and where each token starts in them, with their length at the end."""
+        entries = ids + 1
+        lengths = self._lengths.take(entries, mode="clip")
+        if lengths.min(initial=0) < 0:
+            self._learn(np.unique(ids[lengths < 0]))
             return self.of(ids)
+        edges = np.zeros(len(ids) + 1, np.intp)
+        lengths.cumsum(out=edges[1:])
+        places = (self._ends.take(entries, mode="clip") - edges[1:]).repeat(lengths)
+        places += np.arange(len(places))
+        return self._bytes.take(places).tobytes(), edges.data
 
-    def _spelt(self, token: int, name: str) -> bytes:
+    def _learn(self, tokens: Ids) -> None:
+        spelt = list(map(self._spelt, tokens.tolist()))
+        lengths = np.array(list(map(len, spelt)))
+        with _LEARNING:
+            ends = len(self._bytes) + lengths.cumsum()
+            self._bytes = np.append(self._bytes, np.frombuffer(b"".join(spelt), np.uint8))
+            self._ends[tokens + 1], self._lengths[tokens + 1] = ends, lengths
+
+    def _spelt(self, token: int) -> bytes:
+        if not (name := self._tokenizer.id_to_token(token)):
+            return b""
         # A text's first token may lose its leading space, so it is read as the second.
         once, twice = (self._tokenizer.decode([token] * n, False) for n in (1, 2))
         if "\ufffd" not in once or "\ufffd" in name:
             return str(twice[len(once) :]).encode()
         if byte := _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
-        return name.translate(_AS_LATIN_1).encode("latin-1", errors="replace")
+        return str(name).translate(_AS_LATIN_1).encode("latin-1", errors="replace")
 
 
-def _text(spelt: str) -> str:
-    return spelt if spelt.isascii() else spelt.encode("latin-1").decode(errors="replace")
+def _text(utf8: bytes) -> str:
+    return utf8.decode("utf-8", "replace")
 
 
-def _characters_completed(pieces: list[str]) -> list[int]:
-    """For each token. One that the next continues completes none."""
-    lengths, pending = list(map(len, pieces)), ""
-    for index in [index for index, piece in enumerate(pieces) if not piece.isascii()]:
-        pending += pieces[index]
-        if index + 1 < len(pieces) and "\x80" <= pieces[index + 1] < "\xc0":
-            lengths[index] = 0
-        else:
-            lengths[index], pending = len(_text(pending)), ""
-    return lengths
+def _character_starts(utf8: bytes, characters: int) -> Sequence[int]:
+    """The byte at which each character starts, and then the number of bytes."""
+    if characters == len(utf8):
+        return range(characters + 1)
+    starts = (np.frombuffer(utf8 + b" ", np.int8) >= -64).nonzero()[0]  # all but continuations
+    if len(starts) == characters + 1:
+        return starts.data
+    # A continuation with nothing to continue was decoded as a character of its own.
+    tails = (utf8[max(at - 3, 0) : at + 1] for at in range(len(utf8)))
+    begins = [len(_text(tail)) > len(_text(tail[:-1])) for tail in tails]
+    return np.flatnonzero([*begins, True]).data

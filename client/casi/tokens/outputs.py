@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -13,10 +13,11 @@ from typing import Any
 
 from casi.errors import InvalidInputError
 from casi.groups import Action
+from casi.labels import TurnAction
 from casi.limits import MAX_TURN_ACTIONS
 from casi.retrieval import COLUMNS, frozen, well_formed
 from casi.tokens.reasoning import without_reasoning
-from casi.tools import as_written
+from casi.tools import ToolCall, as_written
 
 Splitter = Callable[[str], Action]
 """From one tool's output to its passages."""
@@ -32,10 +33,21 @@ _MARKUP = re.compile(
     )""",
     re.VERBOSE,
 )
-_MISTRAL_MARKUP = re.compile(r"\[/?TOOL_RESULTS\]")
+_OUTPUT_TAG = re.compile(r"<(?:tool_(?:response|result|output)|information|observation|result)>")
+_USER = re.compile(
+    r"""<\|(?:im_start|start_header_id|start)\|>user(?:<\|(?:end_header_id|message)\|>)?
+      | <(?:\|turn|start_of_turn)>user | <[|\uff5c]?(?i:(?:message_)?user)(?:_TOKEN)?[|\uff5c]?>
+      | \[INST\]""",
+    re.VERBOSE,
+)
+_MESSAGE_END = re.compile(
+    r"(?<=\S)\s*(?:<[|\uff5c][^<>]{1,40}>|<(?:turn\||end_of_turn|/s|/user)>|\[/INST\])"
+)
+_JSON_START = re.compile(r'\s*[\[{"]')
+_FENCED = re.compile(r"```[^\n`]*\n([^`]+)```")
 _ESCAPE = re.compile(r"""(?:\\u[0-9a-fA-F]{4})+|\\x[0-9a-f]{2}|\\[nrt"'/\\]""")
 _OBJECT = re.compile(r'\{\s*"')
-_TAGGED_VALUE = re.compile(r'<(?!/|arg_key)[^<>]+>([^<>]+)(?=</|<\|"\|>|\Z)')
+_TAGGED_VALUE = re.compile(r'<(?!/|arg_key)[^<>]+>([^<]+)(?=</|<\|"\|>|\Z)')
 _JSON = json.JSONDecoder(strict=False)
 
 
@@ -47,54 +59,51 @@ def turn_actions(
     That is one text, or one for each tool that answered. The candidates have no values yet.
     """
     return [
-        found_in(
-            [output for text in _several(shown) for output in outputs_in(text)],
-            split,
-            key=call_in(written),
-            turn=turn,
-        )
+        turn_action(written, [o for each in _several(shown) for o in outputs_in(each)], split, turn)
         for turn, (written, shown) in enumerate(turns)
     ]
+
+
+def turn_action(written: str, outputs: Sequence[str], split: Splitter | None, turn: int) -> Action:
+    """One turn's action, whose key is what it asked of its tools."""
+    text = without_reasoning(written)
+    text = text if text == written or outputs_in(text) else written  # it searched while reasoning
+    return TurnAction(_call_in(text), *_columns(outputs, split), turn, text)
 
 
 def outputs_in(shown: str) -> list[str]:
     """Each tool's output in the text that follows a turn, without the markup around it."""
     if "[TOOL_RESULTS]" in shown:
-        shown = _MISTRAL_MARKUP.sub("<result>", shown)
-    return [_unquoted(output) for output in map(str.strip, _MARKUP.split(shown)) if output]
+        shown = shown.replace("[TOOL_RESULTS]", "<result>").replace("[/TOOL_RESULTS]", "</result>")
+    if shown.startswith("response:"):  # Gemma's policy writes the mark that this follows
+        shown = "<|tool_response>" + shown
+    outputs = list(filter(None, map(str.strip, _MARKUP.split(shown))))
+    if len(outputs) > 1:
+        outputs = list(filter(None, map(str.strip, _whole_outputs(shown))))
+    return list(map(_unquoted, outputs))
 
 
-def found_in(
-    outputs: Sequence[str], split: Splitter | None, key: str = "", turn: int | None = None
-) -> Action:
-    """The outputs' passages. An output that is not split is one, named by its digest."""
-    if split is None or not outputs:
-        texts = [well_formed(unescaped(output)) for output in outputs]
-        keys = [hashlib.sha256(text.encode()).hexdigest()[:16] for text in texts]
-        return Action(key, keys, texts=texts, turn=turn)
-    found = list(map(split, outputs))
-    try:
-        first, *others = map(frozen, found)
-    except (TypeError, ValueError) as error:
-        raise InvalidInputError(f"split must return a casi.Action: {error}") from None
-    parts = [each for each in (first, *others) if len(each.keys)]
-    columns = {name: _joined([getattr(each, name) for each in parts]) for name in COLUMNS if parts}
-    return dataclasses.replace(first, key=key, turn=turn, **columns)
+def found_in(outputs: Sequence[str], split: Splitter | None) -> Action:
+    return Action("", *_columns(outputs, split))
 
 
-def call_in(written: str) -> str:
-    """What a turn asked of its tools: its calls in JSON, its values in tags, or its last line."""
-    text = without_reasoning(written)
-    text = text if text == written or outputs_in(text) else written  # it searched while reasoning
-    asked = list(_json_calls(text)) or list(
-        filter(None, map(str.strip, _TAGGED_VALUE.findall(text)))
-    )
-    return well_formed("\n".join(asked or _MARKUP.sub("\n", text).strip().splitlines()[-1:]))
+def question_in(prompt: str) -> str:
+    """The last message of the user's that is no tool's output, or else the text without markup."""
+    for message in reversed(_USER.split(prompt)[1:]):
+        text = _MESSAGE_END.split(message, maxsplit=1)[0]
+        text = text.partition(">")[2].strip() if text.startswith("<|") else text.strip()
+        if not text.startswith("<tool_response>"):
+            return text
+    return _MARKUP.sub("", prompt).strip()
 
 
 def unescaped(text: str) -> str:
     """As it reads, if it is JSON or Python's way to print a list or a dict."""
     return _ESCAPE.sub(_character, text) if "\\" in text else text
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 def _character(escape: re.Match[str]) -> str:
@@ -110,7 +119,62 @@ def _unquoted(output: str) -> str:
     return output
 
 
-def _json_calls(text: str) -> Iterator[str]:
+def _whole_outputs(shown: str) -> Iterator[str]:
+    """What looks like markup is text, if it is inside an output's own tags or inside its JSON."""
+    start, closer = 0, ""
+    last = functools.cache(shown.rfind)  # so that a tag which never closes is looked for once
+    while True:
+        end = start
+        if opening := _JSON_START.match(shown, start):
+            with contextlib.suppress(ValueError, RecursionError):
+                end = _JSON.raw_decode(shown, opening.end() - 1)[1]
+        if closer and last(closer) >= end:
+            end = shown.find(closer, end)
+        if not (mark := _MARKUP.search(shown, end)):
+            yield shown[start:]
+            return
+        yield shown[start : mark.start()]
+        start, closer = mark.end(), f"</{mark[0][1:]}" if _OUTPUT_TAG.match(mark[0]) else ""
+
+
+def _columns(outputs: Sequence[str], split: Splitter | None) -> tuple[Any, Any, Any, Any, Any]:
+    """Those of the outputs' passages. An output that is not split is one, named by its digest."""
+    if split is None or not outputs:
+        texts = list(map(well_formed, map(unescaped, outputs)))
+        return list(map(_digest, texts)), None, None, texts, None
+    found = [_passages(output, split) for output in outputs]
+    parts = [each for each in found if len(each.keys)] or found[:1]
+    keys, scores, values, texts, payloads = (
+        _joined([getattr(each, name) for each in parts]) for name in COLUMNS
+    )
+    return keys, scores, values, texts, payloads
+
+
+def _passages(output: str, split: Splitter) -> Action:
+    try:
+        found = split(output)
+    except Exception as error:
+        message = f"split failed on {output!r:.80}: {error!r:.200}. It is also given error messages"
+        raise InvalidInputError(message) from error
+    try:
+        return frozen(found)
+    except (TypeError, ValueError) as error:
+        raise InvalidInputError(f"split must return a casi.Action: {error}") from None
+
+
+def _call_in(text: str) -> str:
+    """Its calls in JSON, its values in tags, its fenced code, or its last line with a value."""
+    calls = list(_json_calls(text))
+    asked = [str(call) for call in calls if call.name]
+    asked = asked or list(filter(None, map(str.strip, _TAGGED_VALUE.findall(text))))
+    asked = asked or list(map(str, calls)) or list(map(str.strip, _FENCED.findall(text)))
+    if not asked:
+        lines = list(filter(None, map(str.strip, _MARKUP.sub("\n", text).splitlines())))
+        asked = ([line for line in lines if not line.endswith(":")] or lines)[-1:]
+    return well_formed("\n".join(asked))
+
+
+def _json_calls(text: str) -> Iterator[ToolCall]:
     end = 0
     for _ in range(MAX_TURN_ACTIONS):
         if not (opening := _OBJECT.search(text, end)):
@@ -121,7 +185,7 @@ def _json_calls(text: str) -> Iterator[str]:
         except (ValueError, RecursionError):
             continue
         arguments = call.get("arguments", call.get("parameters", call.get("args", call)))
-        yield str(as_written("" if arguments is call else call.get("name", ""), arguments, 0))
+        yield as_written("" if arguments is call else call.get("name", ""), arguments, 0)
 
 
 def _several(shown: str | Sequence[str]) -> Sequence[str]:

@@ -9,11 +9,11 @@ from casi.tokens.finders import Finder, Span, checked_spans, merged
 
 _NAME = "(?:seed:)?think(?:ing)?|reasoning"
 # The marks' first character stands apart, which makes them quick to search for.
-_OPENER = rf"(?:{_NAME})>|THINK\]|\|channel>thought|\|channel\|>analysis<\|message\|>"
-_CLOSER = rf"/(?:{_NAME})>|/THINK\]|channel\|>"
+_OPENER = rf"(?:{_NAME})>|\|channel>thought|\|channel\|>analysis<\|message\|>"
+_CLOSER = rf"/(?:{_NAME})>|channel\|>"
 _HARMONY_CLOSER = r"\|end\|>|\|start\|>"  # these end any message, so alone they say nothing
-_MARK = re.compile(rf"[<\[](?:(?P<opener>{_OPENER})|(?P<closer>{_CLOSER})|{_HARMONY_CLOSER})")
-_LEFT_OPEN = re.compile(rf"[<\[](?:{_OPENER})\s*\Z")
+_MARK = re.compile(rf"<(?:(?P<opener>{_OPENER})|(?P<closer>{_CLOSER})|{_HARMONY_CLOSER})")
+_LEFT_OPEN = re.compile(rf"<(?:{_OPENER})\s*\Z")
 
 _SYNTAX = re.compile(r"""<[^<>]*>|\[[/A-Z_]+\]|"[^"\n]*"|'[^'\n]*'|true|false|null""")
 _WORD = re.compile(r"[^\W\d]")
@@ -24,7 +24,7 @@ _TOOL_OUTPUT = re.compile(
 
 def opens_reasoning(context: str) -> bool:
     """Whether a prompt, or a tool's output, ends by opening the policy's reasoning."""
-    return bool(_LEFT_OPEN.search(context))
+    return bool(_LEFT_OPEN.search(_with_tags(context)))
 
 
 def reasoning_in(text: str, opened: bool = False) -> tuple[list[tuple[int, int]], bool]:
@@ -34,7 +34,7 @@ def reasoning_in(text: str, opened: bool = False) -> tuple[list[tuple[int, int]]
     """
     ranges: list[tuple[int, int]] = []
     start = 0 if opened else None
-    for mark in _MARK.finditer(text):
+    for mark in _MARK.finditer(_with_tags(text)):
         if mark["opener"]:
             start = mark.start() if start is None else start
         elif start is not None or (mark["closer"] and not ranges):
@@ -44,7 +44,9 @@ def reasoning_in(text: str, opened: bool = False) -> tuple[list[tuple[int, int]]
 
 
 def without_reasoning(text: str) -> str:
-    return _blanked(text, reasoning_in(text)[0])
+    """Reasoning that is left open stays, since it ends with whatever the turn asked."""
+    ranges, is_open = reasoning_in(text)
+    return _blanked(text, ranges[:-1] if is_open else ranges)
 
 
 def actions_in(
@@ -65,6 +67,11 @@ def shown_to_run(text: str, find: Finder) -> list[Span]:
     return [span for span in checked_spans(find, text) if _TOOL_OUTPUT.match(text, span.end)]
 
 
+def _with_tags(text: str) -> str:
+    """With the usual tags for Mistral's marks, which are as long."""
+    return text.replace("[THINK]", "<think>").replace("[/THINK]", "</think>")
+
+
 def _blanked(text: str, ranges: list[tuple[int, int]]) -> str:
     """`text` with line breaks over these ranges, so that everything else keeps its place."""
     parts: list[str] = []
@@ -80,7 +87,7 @@ def _last_calls(text: str, spans: list[Span]) -> list[Span]:
     count = 1
     for later, earlier in itertools.pairwise(reversed(spans)):
         between = text[earlier.end : later.start]
-        if _is_prose(between) or _MARK.search(between):
+        if _is_prose(between) or _MARK.search(_with_tags(between)):
             break
         count += 1
     return spans[-count:]

@@ -12,11 +12,13 @@ import html
 import itertools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from casi.groups import Action
 from casi.retrieval import COLUMNS, frozen
+from casi.tokens.decoding import Range
 from casi.tokens.outputs import outputs_in, unescaped
 from casi.tools import ToolCall
 
@@ -27,13 +29,25 @@ _PHRASE = 3  # words in a row that mark part of a passage as shown
 _SURE = 8  # words in a row that no other passage is likely to share
 
 
-def as_shown(calls: Sequence[ToolCall], shown: str) -> list[ToolCall]:
+def as_shown(calls: list[ToolCall], shown: str) -> list[ToolCall]:
     """A turn's calls, less the passages and parts of passages that `shown` lacks."""
-    texts = [text for call in calls for action in call.found for text in _texts(action)]
-    if all(text and text in shown for text in texts):
-        return list(calls)
+    texts = _passages(calls)
+    if all(texts) and all(map(shown.__contains__, texts)):
+        return calls
     searchable = _ShownText(shown, list(filter(None, texts)))
     return [_as_shown(call, searchable) for call in calls]
+
+
+def shows_a_stray(calls: list[ToolCall], shown: str) -> bool:
+    """Whether `shown` has a passage that only a search on another thread can have found."""
+    strays = [stray for call in calls for stray in call.strays]
+    if not strays:
+        return False
+    own, others = (
+        {text or str(key) for call in each for a in call.found for key, text in _candidates(a)}
+        for each in (calls, strays)
+    )
+    return any(map(_ShownText(shown, [*own, *others]).part_of, others - own))
 
 
 def retrieved_as_shown(actions: Sequence[Action], shown: str) -> list[Action]:
@@ -42,7 +56,8 @@ def retrieved_as_shown(actions: Sequence[Action], shown: str) -> list[Action]:
     They are left as they are unless some of them can be recognised.
     """
     texts = [text for action in actions for text in _texts(action) if isinstance(text, str)]
-    if not shown or not any(map(_ShownText(shown, texts).part_of, filter(None, texts))):
+    texts = list(filter(None, texts))
+    if not shown or not any(map(_ShownText(shown, texts).part_of, texts)):
         return list(actions)
     [call] = as_shown([ToolCall("", {}, 0, list(map(frozen, actions)), wording=[shown])], shown)
     return list(call.found)
@@ -53,14 +68,19 @@ def _as_shown(call: ToolCall, shown: _ShownText) -> ToolCall:
     arrived = any(call.wording) and all(map(shown.has, call.wording))
     parts = [[text and shown.part_of(text, arrived) for text in _texts(a)] for a in call.found]
     rewritten = arrived and not any(map(any, parts))
+    own_words = _less(call.wording, itertools.chain.from_iterable(parts)) if arrived else ""
     found = []
     for action, seen in zip(call.found, parts, strict=True):
         kept: dict[int, str | None] = {}
-        for index, (key, text) in enumerate(zip(action.keys, _texts(action), strict=True)):
+        for index, (key, text) in enumerate(_candidates(action)):
             if text and (seen[index] or rewritten):
                 kept[index] = seen[index] or "\n".join(call.wording)
             elif not text and (arrived or shown.has_words(str(key))):
                 kept[index] = text
+        # A summary may quote part of a passage, and give the answer in its own words.
+        partial = [n for n in kept if seen[n] and seen[n] != _texts(action)[n]]
+        if partial and own_words:
+            kept[partial[0]] = f"{kept[partial[0]]} … {own_words}"
         found.append(_only(action, kept))
     is_cut = not arrived and any(
         list(_texts(before)) != list(_texts(after))
@@ -69,11 +89,20 @@ def _as_shown(call: ToolCall, shown: _ShownText) -> ToolCall:
     return dataclasses.replace(call, found=found, truncated=is_cut)
 
 
+def _less(wording: Sequence[str], parts: Iterable[str | None]) -> str:
+    """What a tool wrote besides these parts of its passages."""
+    text = unescaped("\n".join(wording))
+    for part in filter(None, parts):
+        for piece in part.replace(" … ", "\n").splitlines():
+            text = text.replace(piece, "", 1)
+    return text.strip() if _words(text) else ""
+
+
 class _ShownText:
     """The text that followed a turn, in which passages are known by their words alone."""
 
     def __init__(self, shown: str, passages: Sequence[str]) -> None:
-        self._shown = shown
+        self._shown, self._passages = shown, passages
         self._plain = html.unescape("\n".join(map(unescaped, outputs_in(shown))))
         self._whole = {text for text in passages if all(map(self.has, text.splitlines()))}
 
@@ -88,30 +117,28 @@ class _ShownText:
         """The passage, the parts of it that are there, or None if it cannot be recognised."""
         if passage in self._whole:
             return passage
-        text = _normal(passage)
-        words = _words(text)
-        runs = self._runs(words)
-        if runs == [(0, len(words))]:
-            return passage
-        longest = max((end - start for start, end in runs), default=0)
-        begins = runs and runs[0][0] == 0 and runs[0][1] > _PHRASE
-        if not (runs and (begins or longest >= min(_SURE, len(words) / 2))):
-            title = _TITLE_END.split(text, maxsplit=1)[0]
-            return title if or_title and _words(title) and _spaced(title) in self._rest else None
-        spans = [word.span() for word in _WORD.finditer(text)]
-        return " … ".join(text[spans[start][0] : spans[end - 1][1]] for start, end in runs)
+        title = _TITLE_END.split(_normal(passage), maxsplit=1)[0]
+        has_title = or_title and _words(title) and _spaced(title) in self._rest
+        return self._parts.get(passage, title if has_title else None)
 
-    def _runs(self, words: list[str]) -> list[tuple[int, int]]:
-        """The ranges of words that are there as phrases, or lie between them, as a title may."""
-        phrases = self._phrases
-        seen = [False] * len(words)
-        for start, phrase in enumerate(_phrases(words)):
-            if phrase in phrases:
-                seen[start : start + _PHRASE] = [True] * _PHRASE
-        for start, end in _ranges(seen, False):
-            if all((word,) in phrases for word in words[start:end]) and end - start < _SURE:
-                seen[start:end] = [True] * (end - start)
-        return _ranges(seen, True)
+    @functools.cached_property
+    def _parts(self) -> dict[str, str]:
+        """A phrase that was shown once belongs to one passage: that with the most phrases there."""
+        rest = self._rest.split()
+        unclaimed, singles = Counter(_phrases(rest)), set(rest)
+        words = {each: _words(_normal(each)) for each in self._passages if each not in self._whole}
+        matches = {each: (Counter(_phrases(words[each])) & unclaimed).total() for each in words}
+        parts = {}
+        for passage in sorted(words, key=lambda each: -matches[each]):
+            own, text = words[passage], _normal(passage)
+            runs = _runs(own, unclaimed, singles)
+            sure = [(a, b) for a, b in runs if _is_sure(a, b, len(own))]
+            if sure:
+                unclaimed.subtract(each for a, b in sure for each in _phrases(own[a:b]))
+                spans = [word.span() for word in _WORD.finditer(text)]
+                part = " … ".join(text[spans[a][0] : spans[b - 1][1]] for a, b in runs)
+                parts[passage] = passage if runs == [(0, len(own))] else part
+        return parts
 
     @functools.cached_property
     def _all_words(self) -> str:
@@ -126,11 +153,22 @@ class _ShownText:
                 rest = rest.replace(_spaced(line), " ", 1)
         return rest
 
-    @functools.cached_property
-    def _phrases(self) -> set[tuple[str, ...]]:
-        """Those of the rest, with its single words."""
-        words = self._rest.split()
-        return {*_phrases(words), *zip(words)}
+
+def _runs(words: list[str], phrases: Counter[tuple[str, ...]], singles: set[str]) -> list[Range]:
+    """The ranges of words that are there as phrases, or lie between them, as a title may."""
+    seen = [False] * len(words)
+    for start, phrase in enumerate(_phrases(words)):
+        if phrases[phrase] > 0:
+            seen[start : start + _PHRASE] = [True] * _PHRASE
+    for start, end in _ranges(seen, False):
+        if singles.issuperset(words[start:end]) and end - start < _SURE:
+            seen[start:end] = [True] * (end - start)
+    return _ranges(seen, True)
+
+
+def _is_sure(start: int, end: int, words: int) -> bool:
+    """Whether a run marks its passage as shown. The start of a passage needs fewer words."""
+    return end - start >= min(_SURE if start else _PHRASE + 1, words / 2)
 
 
 def _spaced(text: str) -> str:
@@ -150,13 +188,21 @@ def _phrases(words: list[str]) -> list[tuple[str, ...]]:
     return list(zip(*(words[start:] for start in range(_PHRASE)), strict=False))
 
 
-def _ranges(flags: list[bool], wanted: bool) -> list[tuple[int, int]]:
+def _ranges(flags: list[bool], wanted: bool) -> list[Range]:
     ranges, start = [], 0
     for flag, run in itertools.groupby(flags):
         end = start + len(list(run))
         ranges += [(start, end)] if flag == wanted else []
         start = end
     return ranges
+
+
+def _passages(calls: list[ToolCall]) -> list[Any]:
+    return [text for call in calls for action in call.found for text in _texts(action)]
+
+
+def _candidates(action: Action) -> Iterator[tuple[Any, Any]]:
+    return zip(action.keys, _texts(action), strict=True)
 
 
 def _texts(action: Action) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,21 +11,22 @@ from numpy.typing import ArrayLike, NDArray
 
 from casi.errors import InvalidInputError
 from casi.tokens.advantages import checked_integers, checked_mask
-from casi.tokens.decoding import Decoder, Ids
+from casi.tokens.decoding import Decoded, Decoder, Ids, Range
 from casi.tokens.outputs import outputs_in
 from casi.tokens.reasoning import without_reasoning
 
 _LONGEST_REPEAT = 4
+_SEAM = 12  # tokens that may differ where a prompt ends
 _TURN_ENDING = 64  # the characters by which a turn is known when a later prompt repeats it
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class TokenRow:
     """One sequence: perhaps a prompt, the policy's turns and their output, and perhaps padding."""
 
     ids: Ids
     kept: NDArray[np.bool_]
-    runs: list[tuple[int, int]]
+    runs: list[Range]
     """Where `kept` is true."""
 
     @classmethod
@@ -34,7 +35,7 @@ class TokenRow:
         kept = np.ones(len(tokens), bool) if mask is None else checked_mask(mask)
         if kept.shape != tokens.shape:
             raise InvalidInputError(f"the mask has shape {kept.shape}, for {len(tokens)} token ids")
-        if (tokens[kept] >> 32).any():
+        if tokens[kept].view(np.uint64).max(initial=0) >> 32:
             raise InvalidInputError("a token id is out of range; mask any padding")
         return cls(tokens, kept, runs_in(kept))
 
@@ -44,20 +45,22 @@ class TokenRow:
         return self.ids[: self.runs[0][0] if self.runs else 0]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class PolicyTurn:
     """An unbroken run of tokens that the policy wrote. An action cannot straddle two."""
 
     start: int
     end: int
+    written: Decoded
     shown: str
     """The masked text that follows it."""
     answered: bool
     """Tool output or another turn follows it."""
 
 
-def runs_in(kept: NDArray[np.bool_]) -> list[tuple[int, int]]:
-    padded = np.concatenate(([False], kept, [False]))
+def runs_in(kept: NDArray[np.bool_]) -> list[Range]:
+    padded = np.zeros(len(kept) + 2, bool)
+    padded[1:-1] = kept
     edges = (padded[1:] != padded[:-1]).nonzero()[0].tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))
 
@@ -68,15 +71,14 @@ def turns_in(rows: Sequence[TokenRow], decoder: Decoder) -> list[PolicyTurn]:
     written = [(at, row) for at, row in zip(starts, rows, strict=False) if row.runs]
     turns = []
     for (at, row), later in itertools.zip_longest(written, written[1:]):
-        for (start, end), (following, _) in itertools.pairwise(row.runs):
-            shown = decoder.text(row.ids[end:following])
-            turns.append(PolicyTurn(at + start, at + end, shown, answered=True))
-        start, end = row.runs[-1]
-        shown = decoder.text(unpadded(row.ids[end:][::-1])[::-1])
-        has_output = bool(outputs_in(shown))
-        if later and not has_output:
-            shown = _added_by_prompt(row, later[1], decoder)
-        turns.append(PolicyTurn(at + start, at + end, shown, has_output or bool(later)))
+        last = row.runs[-1][1]
+        ids = row.ids[: last + len(unpadded(row.ids[last:][::-1], decoder.special_ids))]
+        for (start, end), texts in zip(row.runs, decoder.turns(ids, row.runs), strict=True):
+            turns.append(PolicyTurn(at + start, at + end, *texts, True))
+        if not outputs_in(turns[-1].shown):
+            turns[-1].answered = bool(later)
+            if later:
+                turns[-1].shown = _added_by_prompt(row, later[1], decoder)
     return turns
 
 
@@ -86,22 +88,30 @@ def in_order_written(rows: Sequence[TokenRow]) -> list[int]:
     order = sorted(range(len(rows)), key=lambda index: len(prompts[index]))
     extends = all(
         0 < len(prompts[earlier]) < len(prompts[later]) - 1
-        and prompts[earlier].tobytes() in rows[later].prompt.tobytes()
+        and _repeats(rows[later].prompt.tobytes(), prompts[earlier], rows[earlier])
         for earlier, later in itertools.pairwise(order)
     )
     return order if extends else list(range(len(rows)))
 
 
-def unpadded(ids: Ids) -> Ids:
+def unpadded(ids: Ids, special_ids: Container[int] = ()) -> Ids:
     """Without the run of one token that it starts with, unless that could be text, as "..." is."""
     rest = _after_first_run(ids)
-    return ids if len(rest) and ids[0] > 0 and len(ids) - len(rest) <= _LONGEST_REPEAT else rest
+    is_short = len(rest) and len(ids) - len(rest) <= _LONGEST_REPEAT
+    return ids if is_short and ids[0] > 0 and ids[0] not in special_ids else rest
+
+
+def _repeats(later: bytes, prompt: Ids, row: TokenRow) -> bool:
+    """A template that drops reasoning also drops the end of a prompt that opened it."""
+    end = row.runs[-1][1]
+    _, found, rest = later.partition(prompt[: max(len(prompt) - _SEAM, 1)].tobytes())
+    ending = row.ids[end - _SEAM // 2 : end - 1].tobytes()
+    return prompt.tobytes() in later or bool(found and ending and ending in rest)
 
 
 def _after_first_run(ids: Ids) -> Ids:
     """What is surely no padding."""
-    others = (ids != ids[:1]).nonzero()[0]
-    return ids[others[0] :] if len(others) else ids[:0]
+    return ids[(len(ids) and (ids != ids[0]).argmax()) or len(ids) :]
 
 
 def _added_by_prompt(row: TokenRow, later: TokenRow, decoder: Decoder) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from casi.errors import InvalidInputError
 from casi.groups import Action, Group
+from casi.labels import labelled, paid_by
 from casi.tokens import Completion
 from casi.tokens.shown import retrieved_as_shown
 
@@ -25,11 +26,12 @@ def with_turns(groups: Sequence[Group], completions: Sequence[Completion]) -> li
 def as_played(actions: Sequence[Action], completion: Completion) -> Sequence[Action]:
     """A snapshot in the order of its turns, with only what the policy was shown in each.
 
-    Its own turns are kept. An action with no tokens joins the one listed before it.
+    Its own turns are kept. An action with no tokens joins the one listed before it. Answers that
+    were paid before all this was known are paid again.
     """
     if completion.turns is None:
         return actions
-    has_own = any(action.turn is not None for action in actions)
+    has_own = _has_turns(actions)
     if has_own and not completion.shown:
         return actions
     written = dict(zip(completion.places_in(actions), completion.turns, strict=True))
@@ -39,24 +41,27 @@ def as_played(actions: Sequence[Action], completion: Completion) -> Sequence[Act
         by_turn[turn].append(action if has_own else dataclasses.replace(action, turn=turn))
     shown = dict(enumerate(completion.shown))
     played = [a for n in sorted(by_turn) for a in retrieved_as_shown(by_turn[n], shown.get(n, ""))]
-    return sorted(played, key=lambda action: action.turn or 0)
+    played.sort(key=lambda action: action.turn or 0)
+    labels = paid_by(actions)
+    return labelled(played, labels) if labels else played
 
 
 def has_turns(group: Group) -> bool:
-    return any(each.turn is not None for rollout in group.rollouts for each in rollout.actions)
+    return any(_has_turns(rollout.actions) for rollout in group.rollouts)
 
 
 def _with_turns(group: Group, completions: Sequence[Completion]) -> Group:
     if all(completion.turns is None for completion in completions):
         return group
-    rollouts = [
-        dataclasses.replace(rollout, actions=_in_turns(as_played(rollout.actions, completion)))
-        for rollout, completion in zip(group.rollouts, completions, strict=True)
-    ]
+    rollouts = []
+    for rollout, completion in zip(group.rollouts, completions, strict=True):
+        actions = as_played(rollout.actions, completion)
+        if not _has_turns(actions):
+            actions = [dataclasses.replace(action, turn=0) for action in actions]
+        is_same = actions is rollout.actions
+        rollouts.append(rollout if is_same else dataclasses.replace(rollout, actions=actions))
     return dataclasses.replace(group, rollouts=rollouts)
 
 
-def _in_turns(actions: Sequence[Action]) -> Sequence[Action]:
-    if any(action.turn is not None for action in actions):
-        return actions
-    return [dataclasses.replace(action, turn=0) for action in actions]
+def _has_turns(actions: Sequence[Action]) -> bool:
+    return any(action.turn is not None for action in actions)

@@ -33,7 +33,7 @@ class TokenBatch:
 
     def __init__(self, ids: Any, mask: Any, advantages: Any, groups: Any, rollouts: Any) -> None:
         self._mask = mask
-        ids = rows_of(ids)
+        ids = list(rows_of(ids))  # a data frame's column is indexed by label
         self._count = len(ids)
         masks = self.column("mask", rows_of(mask))
         self.rows, self._advantages = [], []
@@ -88,14 +88,7 @@ class TokenBatch:
                     context = as_strings(context_of(row) or {})
                 advantage, reward = self._advantages[row], rewards[row] if rewards else None
                 rollouts.append(Rollout(next(snapshots), advantage, context=context, reward=reward))
-            # A context that all rollouts have is the group's, and is sent once.
-            context = dict(rollouts[0].context)
-            if all(each.context == context for each in rollouts):
-                rollouts = [dataclasses.replace(each, context={}) for each in rollouts]
-            else:
-                context = {}
-            query = query_of(episodes[0][0])
-            groups.append(Group(rollouts, id=name, query=query, context=context, options=options))
+            groups.append(group_of(rollouts, name, query_of(episodes[0][0]), options))
         return groups
 
     def by_row(self, by_episode: Sequence[Any]) -> list[Any]:
@@ -117,10 +110,14 @@ class TokenBatch:
         """For each token, in the form of the mask: its row's advantage, and its action's shift."""
         rows = []
         for row, result, own in zip(range(self._count), results, owners, strict=True):
-            plain: Any = self._advantages[row]
-            if isinstance(result, RolloutResult):  # SHARED indexes the last entry
-                plain = plain + np.append(result.advantages - result.base_advantage, 0.0)[own]
-            rows.append(np.where(self.rows[row].kept, plain, 0.0).astype(np.float32))
+            plain, by_token = self._advantages[row], np.zeros(len(own), np.float32)
+            if isinstance(result, RolloutResult):
+                table = [plain + (a - result.base_advantage) for a in result.advantages.tolist()]
+                kept = self.rows[row].kept
+                by_token[kept] = np.array([*table, plain])[own[kept]]  # SHARED is the last entry
+            else:
+                by_token[self.rows[row].kept] = plain
+            rows.append(by_token)
         return in_form_of(self._mask, rows)
 
     def _in_order(self, rows: Episode) -> Episode:
@@ -145,18 +142,28 @@ def scored(rows: Sequence[TokenRow], scores: Any) -> Completion:
                 snapshot.append(Action(f"turn {turn}", [turn], [0.0], number, turn=turn))
             turn += 1
         offset += len(row.ids)
-    return Completion([each.key for each in snapshot], owners, snapshot=snapshot)
+    return Completion([each.key for each in snapshot], owners, snapshot=snapshot, origin="scores")
 
 
-def labelled_outputs(snapshot: Sequence[Action], labels: Labels) -> list[Action]:
-    """As `labelled`, for candidates that are whole outputs."""
-    if not (labels is None or isinstance(labels, HoldsAnswer)):
+def with_values(completion: Completion, labels: Labels) -> Completion:
+    """With its snapshot labelled."""
+    if completion.origin == "outputs" and not (labels is None or isinstance(labels, HoldsAnswer)):
         raise InvalidInputError(
             f"the labels {labels!r:.80} cannot match a tool's output, which has no keys. For gold "
             "answers give casi.HoldsAnswer(answers). For labels by key, pass `split`, or mark the "
             "tool with @casi.search_tool"
         )
-    return labelled(snapshot, labels)
+    return dataclasses.replace(completion, snapshot=labelled(completion.snapshot, labels))
+
+
+def group_of(rollouts: list[Rollout], name: str, query: str, options: Options) -> Group:
+    """A context that all rollouts have becomes the group's, and is sent once."""
+    context = rollouts[0].context
+    if any(each.context != context for each in rollouts):
+        context = {}
+    elif context:
+        rollouts = [dataclasses.replace(each, context={}) for each in rollouts]
+    return Group(rollouts, id=name, query=query, context=context, options=options)
 
 
 @contextlib.contextmanager
@@ -196,5 +203,7 @@ def _number(given: Any, name: str) -> float:
 
 
 def _plain(entry: Any) -> Any:
-    """A tensor of one number is hashed by its identity, so it would be a group of its own."""
-    return entry.item() if hasattr(entry, "item") and math.prod(entry.shape) == 1 else entry
+    """A tensor is hashed by its identity, and a long array is printed without its middle."""
+    if not hasattr(entry, "item"):
+        return entry
+    return entry.item() if math.prod(entry.shape) == 1 else tuple(entry.ravel().tolist())

@@ -19,7 +19,9 @@ import msgspec
 from casi.errors import InvalidInputError
 from casi.files import group_to_json
 from casi.files.schema import group_from_json
-from casi.groups import Group, Rollout
+from casi.groups import Action, Group, Rollout
+from casi.results import RolloutResult
+from casi.retrieval import well_formed
 
 _logger = logging.getLogger(__name__)
 
@@ -63,6 +65,19 @@ def group_id(split: Split, step: int, name: object) -> str:
     return f"{split}-{step}/{name}"
 
 
+def credited_actions(
+    snapshot: Sequence[Action], rollout: RolloutResult | float
+) -> list[CreditedAction]:
+    """A rollout whose group fell back is just its plain advantage."""
+    texts = [well_formed(str(action.key)) for action in snapshot]
+    turns = [None if action.turn is None else int(action.turn) for action in snapshot]
+    if isinstance(rollout, RolloutResult):
+        credits, advantages = rollout.credits.tolist(), rollout.advantages.tolist()
+    else:
+        credits, advantages = [None] * len(texts), [float(rollout)] * len(texts)
+    return list(map(CreditedAction, texts, turns, credits, advantages))
+
+
 def actions_to_json(actions: Sequence[CreditedAction]) -> str:
     """For a cell of a trainer's table."""
     return msgspec.json.encode(actions).decode()
@@ -100,7 +115,7 @@ class Record:
         """`actions` has an entry for each rollout of all the groups."""
         rollouts = iter(actions)
         credits = [
-            _Credit(str(group.id), offset, [next(rollouts) for _ in group.rollouts])
+            _Credit(well_formed(str(group.id)), offset, [next(rollouts) for _ in group.rollouts])
             for group, offset in zip(groups, offsets, strict=True)
         ]
         if written := [credit for credit in credits if credit.offset >= 0]:

@@ -8,33 +8,63 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from casi.errors import InvalidInputError
+from casi.groups import Group
 from casi.results import Result, RolloutResult
+from casi.trainers.trust import Trust
 
 
-class Units:
-    """What standardising would have divided each group's advantages by."""
+class Scale:
+    def __init__(self, trust: Trust) -> None:
+        self._trust = trust
+        self._usual_unit = 1.0  # until rewards differ; most are of about this size
 
-    def __init__(self) -> None:
-        self._usual = 1.0  # until rewards differ; most are of about this size
+    def applied(
+        self, groups: Sequence[Group], results: Sequence[Result | None], standardised: bool
+    ) -> tuple[list[RolloutResult | float], float]:
+        """What each rollout trains with, and the actions' mean trust.
 
-    def of(self, advantages: Sequence[Sequence[float]]) -> list[float]:
-        """A group with equal rewards has no unit, and takes the mean of the last step with any."""
+        A rollout whose group has no result keeps its plain advantage.
+        """
+        by_turn = self._trust.by_turn()
+        advantages = list(map(_plain_advantages, groups))
+        units = [1.0] * len(groups) if standardised else self._units(advantages)
+        rollouts: list[RolloutResult | float] = []
+        every: list[NDArray[np.float64]] = []
+        for group, result, plain, unit in zip(groups, results, advantages, units, strict=True):
+            turns = ([action.turn or 0 for action in each.actions] for each in group.rollouts)
+            trusts = [by_turn.take(each, mode="clip") for each in turns]
+            every += trusts
+            if result is None:
+                rollouts += plain
+            else:
+                spared = self._trust.sparing_leads(group, result, trusts)
+                rollouts += map(_scaled, result.rollouts, spared, [unit] * len(spared))
+        by_action = np.concatenate([[], *every])
+        return rollouts, float(by_action.mean() if len(by_action) else by_turn[0])
+
+    def _units(self, advantages: Sequence[Sequence[float]]) -> list[float]:
+        """What standardising would have divided each group's advantages by.
+
+        A group with equal rewards has no unit, and takes the mean of the last step with any.
+        """
         spreads = [
             float(np.std(each, ddof=1)) if len(set(each)) > 1 else 0.0 for each in advantages
         ]
         if any(spreads):
-            self._usual = sum(spreads) / len(spreads)
-        return [spread or self._usual for spread in spreads]
+            self._usual_unit = sum(spreads) / len(spreads)
+        return [spread or self._usual_unit for spread in spreads]
 
 
-def scaled(result: Result, trusts: Sequence[NDArray[np.float64]], unit: float) -> Result:
-    """`trusts` has an array by action for each rollout."""
-    rollouts = [_scaled(r, unit * trust) for r, trust in zip(result.rollouts, trusts, strict=True)]
-    return dataclasses.replace(result, rollouts=rollouts)
-
-
-def _scaled(rollout: RolloutResult, factors: NDArray[np.float64]) -> RolloutResult:
-    if (factors == 1).all():
+def _scaled(rollout: RolloutResult, trusts: NDArray[np.float64], unit: float) -> RolloutResult:
+    if unit == 1 and min(trusts.tolist(), default=1) == 1:
         return rollout
     shifts = rollout.advantages - rollout.base_advantage
-    return dataclasses.replace(rollout, advantages=rollout.base_advantage + factors * shifts)
+    return dataclasses.replace(rollout, advantages=rollout.base_advantage + unit * trusts * shifts)
+
+
+def _plain_advantages(group: Group) -> list[float]:
+    given = [rollout.advantage for rollout in group.rollouts if rollout.advantage is not None]
+    if len(given) < len(group.rollouts):
+        raise InvalidInputError(f"group {group.id!r:.80} has a rollout with no advantage")
+    return given

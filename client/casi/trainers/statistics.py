@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -12,11 +13,13 @@ from casi.results import Result, RolloutResult
 from casi.tokens import SHARED, Completion
 
 
-def credit_statistics(replies: Sequence[Result | None]) -> dict[str, float]:
-    """What the service gave. A group that fell back has no reply."""
+def credit_statistics(
+    replies: Sequence[Result | None], applied: Sequence[RolloutResult | float]
+) -> dict[str, float]:
+    """What the service gave, and what was `applied` of it. A group that fell back has no reply."""
     served = [reply for reply in replies if reply]
     spreads = [reply.group_std for reply in served]
-    rollouts = [rollout for reply in served for rollout in reply.rollouts]
+    rollouts = [each for each in applied if isinstance(each, RolloutResult)]
     wasted = np.concatenate([[], *(each for reply in served for each in reply.wasted())])
     agreement = np.concatenate([[], *(reply.agreement for reply in served)])
     agreement = agreement[~np.isnan(agreement)]
@@ -48,9 +51,10 @@ def token_statistics(
     shaped = tokenless = 0
     for rollout, row in zip(rollouts, owners, strict=True):
         if isinstance(rollout, RolloutResult):
-            owning = np.bincount(row[row != SHARED], minlength=len(rollout.advantages)) > 0
-            shaped += bool((rollout.advantages[owning] != rollout.base_advantage).any())
-            tokenless += int((~owning).sum())
+            tokens = np.bincount(row[row != SHARED], minlength=len(rollout.advantages)).tolist()
+            moved = set(itertools.compress(rollout.advantages.tolist(), tokens))
+            shaped += bool(moved - {rollout.base_advantage})
+            tokenless += tokens.count(0)
     return {
         "shaped_rollouts": shaped,
         "actions_without_tokens": tokenless,

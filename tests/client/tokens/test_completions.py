@@ -48,17 +48,16 @@ WORDS = st.text("ab 跑步鞋👟é\u200d", min_size=1, max_size=5).map(str.stri
 
 
 @given(WORDS, st.lists(WORDS, max_size=4), st.data())
-def test_tokens_cut_at_any_byte_follow_the_bytes_that_they_complete(preamble, actions, data):
+def test_tokens_cut_at_any_byte_follow_their_bytes(preamble, actions, data):
     parts = [(preamble, -1)]
     for index, action in enumerate(actions):
         parts += [("<search>", -1), (action, index), ("</search>", -1)]
     raw = "".join(text for text, _ in parts).encode()
     byte_owners = [owner for text, owner in parts for _ in text.encode()]
     cuts = sorted({0, len(raw), *data.draw(st.sets(st.integers(0, len(raw)), min_size=1))})
-    whole = [cut for cut in cuts if cut == len(raw) or raw[cut] & 0xC0 != 0x80]
     expected = []
     for start, end in itertools.pairwise(cuts):
-        run = byte_owners[max(c for c in whole if c <= start) : min(c for c in whole if c >= end)]
+        run = byte_owners[start:end]
         expected.append(next((owner for owner in run if owner >= 0), -1))
     completion = read_pieces([raw[start:end] for start, end in itertools.pairwise(cuts)])
     assert completion.actions == actions

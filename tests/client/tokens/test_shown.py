@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import unicodedata
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -141,3 +142,30 @@ def test_a_tool_that_shows_only_titles_found_each_page_and_none_of_its_text():
     completion = searched(str, lambda _: "; ".join(titles[:2]), texts)
     [found] = completion.snapshot
     assert (found.keys, found.texts) == (tuple(KEYS[:2]), tuple(titles[:2]))
+
+
+def test_a_passage_that_was_cut_off_cannot_borrow_the_words_of_the_one_at_the_cut():
+    common = "is a small town in the north of the county of Mountrail"
+    texts = [f"{name} {common}, known for {filler(name, 30)}." for name in ("Ross", "Palermo")]
+    completion = searched(lambda text: text[:90], texts=texts, keys=["a", "b"])
+    assert completion.snapshot[0].keys == ("a",)
+    starts = searched(str, lambda texts: "\n".join(t[:70] for t in texts), texts, ["a", "b"])
+    assert starts.snapshot[0].keys == ("a", "b")
+
+
+def test_a_summary_that_quotes_a_passage_keeps_the_answer_that_it_gives_in_its_own_words():
+    texts = ["Norway is a country in the north of Europe. It is ruled from Oslo, by a fjord."]
+    summary = "Norway is a country in the north, and Oslo is its capital."
+    completion = searched(str, lambda _: summary, texts, ["a"])
+    assert (worth(completion, "Oslo"), worth(completion, "fjord")) == (1, 0)
+
+
+@pytest.mark.parametrize("is_shown", [True, False])
+def test_a_search_on_another_thread_is_noticed_beside_one_that_was_recorded(is_shown):
+    search = casi.search_tool(lambda query: casi.Action(keys=[query], texts=[filler(query, 9)]))
+
+    def run():
+        with ThreadPoolExecutor() as pool:
+            return search("q") + " " + pool.submit(search, "other").result() * is_shown
+
+    assert read(run).unexplained_outputs == is_shown

@@ -1,3 +1,4 @@
+import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -6,7 +7,8 @@ import pytest
 import casi
 from casi.labels import labelled
 from casi.tokens import CompletionReader, tagged
-from casi.trainers import Shaper
+from casi.trainers import Shaper, verl
+from casi.trainers.verl.rewards import carried_group
 from harness.servers import CasiServer, free_port
 from harness.small_tokenizers import bytewise, transcript
 
@@ -146,3 +148,27 @@ def test_output_with_no_recorded_call_is_reported_once_and_counted(client, caplo
         assert shaper.shape([group], [completion]).metrics["casi/unexplained_outputs"] == 1
     [message] = caplog.messages
     assert "no search was recorded" in message
+
+
+def carried_by_verl(snapshot):
+    return carried_group({"reward_extra_info": verl.reward(0, snapshot)}, "row").rollouts[0].actions
+
+
+def doubled(snapshot):
+    return [dataclasses.replace(action, values=2 * action.values) for action in snapshot]
+
+
+@pytest.mark.parametrize(
+    ("cut", "passed_on", "expected"),
+    [(99, list, [1, 0]), (99, carried_by_verl, [1, 0]), (34, list, [0, 1]), (99, doubled, [0, 2])],
+)
+def test_an_answer_that_was_captured_is_paid_to_the_first_turn_that_was_shown_it(
+    client, cut, passed_on, expected
+):
+    pages = {"a": ["It rains.", "The port is old and ships saffron."], "b": ["Saffron, mostly."]}
+    retriever = casi.Retriever(lambda query: casi.Action(keys=pages[query], texts=pages[query]))
+    parts = "[a]", " ".join(pages["a"])[:cut], "[b]", pages["b"][0], "So."
+    completion = CompletionReader(TOKENIZER, BRACKETS).read(*transcript(TOKENIZER, *parts))
+    [snapshot] = retriever.capture([completion.actions], [casi.HoldsAnswer("saffron")])
+    group = casi.Group([casi.Rollout(passed_on(snapshot), 0.0)])
+    assert credits(Shaper(client, BRACKETS).shape([group], [completion])) == [expected]

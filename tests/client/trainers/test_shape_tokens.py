@@ -1,6 +1,9 @@
+import itertools
+import json
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import casi
@@ -293,3 +296,88 @@ def test_a_scorer_is_asked_once_for_each_passage_of_a_long_episode():
         shaped = shape(Shaper(client), ids, mask, labels=None, split=split)
     assert credits(shaped) == np.eye(300)[[299, 70]].tolist()
     assert len(asked) == len(set(asked)) == 300 + 4
+
+
+@pytest.mark.parametrize(
+    ("written", "text"),
+    [
+        ("Action: search\nInput: QUERY\nObservation:", "Input: QUERY"),
+        ('```python\nsearch("QUERY")\n```', 'search("QUERY")'),
+        ('Known: {"country": "Iran"}\n<search>QUERY > 5</search>', "QUERY > 5"),
+        ("Well. <think>Then <search>QUERY</search>", "QUERY"),
+        ("<b>decoy</b> Action: search[QUERY]", "decoy"),
+    ],
+)
+def test_an_echo_earns_nothing_however_the_turn_wrote_its_query(shaper, written, text):
+    query = "is saffron the cargo"
+    parts = [written.replace("QUERY", query), f"Nothing about {query}", "So."]
+    [[action]] = shape(shaper, *rows(parts), [0.0]).actions
+    assert (action.text, action.credit) == (text.replace("QUERY", query), 0)
+
+
+def test_the_columns_of_a_shuffled_data_frame_go_by_position(shaper):
+    frame = pd.DataFrame(dict(zip(["ids", "kept"], rows(EARLY, LATE), strict=True))).iloc[::-1]
+    assert credits(shape(shaper, frame.ids, frame.kept)) == [[0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("groups", [np.eye(2, 2000, 900, int), ["\ud83d", "other"]])
+def test_any_two_prompts_can_name_two_groups(client, groups, tmp_path):
+    shaper = Shaper(client, record=tmp_path / "groups.jsonl")
+    assert shape(shaper, *rows(EARLY, LATE), groups=groups).metrics["casi/groups"] == 2
+    assert len(list(read_record(tmp_path / "groups.jsonl"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("around", "output"),
+    [
+        ("<information>%s</information>Go on.", "It was <s>wool</s>, and is saffron."),
+        ("<|im_start|>tool\n%s<|im_end|>", json.dumps(["a <|mark|> or <think>", "saffron"])),
+        ('response:search{value:<|"|>%s<|"|>}<tool_response|>', "saffron"),
+    ],
+)
+def test_split_is_given_an_output_whole_whatever_markup_it_quotes(shaper, around, output):
+    given = []
+    episode = rows(["<search>cargo</search>", around % output, "So."])
+    shape(shaper, *episode, [0.0], split=lambda text: given.append(text) or casi.Action())
+    assert given[0] == output
+
+
+def test_a_split_that_fails_names_the_row_and_the_output(shaper):
+    with pytest.raises(casi.InvalidInputError, match="row 0: split failed on 'It ships saffron"):
+        shape(shaper, *rows(EARLY, LATE), split=json.loads)
+
+
+def test_a_few_pads_after_a_line_break_are_no_output(shaper):
+    tokenizer = bytewise()
+    tokenizer.add_special_tokens(["[PAD]"])
+    ids, mask = transcript(tokenizer, *EARLY, "\n[PAD][PAD]")
+    assert credits(shape(shaper, [ids], [mask], [0.0], tokenizer=tokenizer)) == [[1, 0]]
+
+
+@pytest.mark.parametrize(
+    "chat",
+    [
+        "<|im_start|>user\n%s<|im_end|>\n<|im_start|>assistant\nStep by step.\n<think>",
+        "<|start_header_id|>user<|end_header_id|>\n\n%s<|eot_id|>",
+        "<s>[SYSTEM_PROMPT]Be good.[/SYSTEM_PROMPT][INST]%s[/INST]",
+    ],
+)
+def test_the_default_query_is_the_users_whole_message(client, tmp_path, chat):
+    question = "What is shipped? Reason inside <think> </think> first."
+    shaper = Shaper(client, record=tmp_path / "groups.jsonl")
+    shape(shaper, *rows(EARLY, LATE, prompt=chat % question))
+    assert [each.group.query for each in read_record(tmp_path / "groups.jsonl")] == [question]
+
+
+def test_shuffled_rows_are_put_in_order_though_history_drops_the_reasoning(shaper):
+    history, episode = "The user asks: what is shipped?\n", []
+    for written, shown in itertools.zip_longest(LATE[::2], LATE[1::2]):
+        episode.append(transcript(TOKENIZER, "", f"{history}<think>\n", f"Hm.</think>{written}"))
+        history += f"{written}\n{shown}\n"
+    ids, mask = zip(*episode[::-1], strict=True)
+    assert credits(shape(shaper, ids, mask, [0.0] * 3, rollouts=[0] * 3))[0] == [0, 1]
+
+
+def test_scores_that_stay_at_zero_do_not_stop_a_job(client):
+    shaped = shape(Shaper(client, patience=1), *rows(EARLY, LATE), scores=[[0], [0]])
+    assert credits(shaped) == [[0], [0]]

@@ -161,6 +161,46 @@ def test_calls_that_verl_skips_and_output_that_it_cuts_earn_nothing(
     assert (credits(tmp_path), metrics["casi/truncated_calls"]) == (expected, truncated)
 
 
+LONG_PAGES = """
+import casi
+from verl.tools.function_tool import function_tool
+from tests.trainers import agent
+
+def words(word):
+    return " ".join([word] * 50)
+
+PAGES = {
+    "Alpha": words("alpha") * 2,
+    "Beta": f"{words('beta')} the capital is Canberra {words('beta')}",
+    "Gamma": words("gamma") * 2,
+}
+
+@casi.search_tool
+def search(query: str, page: int = 1):
+    texts = [f'"{title}"\\n{text}{END}' for title, text in PAGES.items()]
+    found = casi.Action(keys=[5012331, 884201, 19000412], texts=texts)
+    lines = [f'Doc {n}(Title: "{title}") {PAGES[title]}\\n' for n, title in enumerate(PAGES, 1)]
+    return ("".join(lines), found) if REWORDS else found
+
+search.__doc__ = agent.search.__doc__
+function_tool(search), function_tool(agent.sql)
+"""
+
+
+@pytest.mark.parametrize(("rewords", "end"), [(False, ""), (True, ""), (False, " ")])
+def test_an_answer_that_verls_default_cut_takes_out_earns_nothing(step, tmp_path, rewords, end):
+    trainer, batch = step(
+        tools=f"REWORDS, END = {rewords}, {end!r}{LONG_PAGES}",
+        source="def labels(row):\n    return casi.HoldsAnswer(['Canberra', 'Alpha'])\n",
+    )
+    trainer._compute_advantage(batch, metrics := {})
+    [recorded] = read_record(tmp_path / "groups.jsonl")
+    found = [action for rollout in recorded.group.rollouts for action in rollout.actions]
+    assert {tuple(action.keys) for action in found} == {("5012331", "19000412")}
+    assert {tuple(action.values) for action in found} == {(1, 0)}
+    assert metrics["casi/truncated_calls"] == len(found)
+
+
 def test_with_no_marked_tool_each_turn_is_credited_whole(step, tmp_path):
     tools = agent_job.TOOLS.replace("agent.search", "search").replace(
         "function_tool(search)",

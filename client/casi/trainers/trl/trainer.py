@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ import trl
 from casi.errors import InvalidInputError
 from casi.groups import Action, Group, Rollout
 from casi.labels import Labels, labelled
+from casi.options import Options
 from casi.results import RolloutResult
 from casi.retrieval import Retriever, snapshots
 from casi.tokens import Completion, CompletionReader, batch_advantages
@@ -22,7 +23,7 @@ from casi.tokens.outputs import Splitter
 from casi.tokens.turns import TokenRow
 from casi.tools import ToolCalls, is_search_tool
 from casi.trainers.agents import as_played, with_turns
-from casi.trainers.episodes import labelled_outputs
+from casi.trainers.episodes import group_of, with_values
 from casi.trainers.prompts import Row, as_strings, last_message, query_of
 from casi.trainers.record import Record, Split, actions_to_json, group_id
 from casi.trainers.shaper import Shaped, Shaper
@@ -53,7 +54,6 @@ class _Sample:
     context: Mapping[str, str]
     labels: Labels
     """For the retriever's results, which come later."""
-    snapshot: Sequence[Action]
     reward: float = math.nan
     """NaN if no reward function gave one."""
 
@@ -162,7 +162,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         samples = self._retrieved(
             on_every_rank(lambda: list(map(self._sample, places, inputs, prompts, completion_ids)))
         )
-        columns: dict[str, Any] = {"snapshot": [_Snapshot(each.snapshot) for each in samples]}
+        columns: dict[str, Any] = {
+            "snapshot": [_Snapshot(each.completion.snapshot) for each in samples]
+        }
         if value_reward in self.reward_funcs:
             groups, order = self._groups(samples, dict.fromkeys(range(len(samples))))
             groups = with_turns(groups, [samples[row].completion for row in order])
@@ -222,23 +224,28 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         tokens = [TokenRow.checked(ids, mask)]
         if calls is None and not self.shaper.find:
             completion = self._reader.read_outputs(tokens, self._passages_of)
-            label = labelled if self._passages_of else labelled_outputs
         else:
             completion = self._reader.read_rows(tokens, calls, self._prompt_ids[index])
-            label = labelled
         query = query_of(row, row.get("prompt", ""))
         if self.environments:  # what `reset` returned is in `prompt`, and not in the row
             observation = last_message(prompt).removeprefix(last_message(row.get("prompt", "")))
             query = "\n".join(filter(None, [query, observation.strip()]))
             row = {"env": self.environments[index], **row, "prompt": prompt}
         labels = self._labels_of(row) if self._labels_of else {}
-        snapshot = () if self._retriever else self._own_snapshot(row, completion)
+        if self.shaper.find and not self._retriever:
+            if "snapshot" not in row:
+                raise InvalidInputError(
+                    "without a retriever, rollout_func must return a `snapshot`"
+                )
+            played = as_played(row["snapshot"], completion)
+            completion = dataclasses.replace(completion, snapshot=played)
+        if self._labels_of and not self._retriever:
+            completion = with_values(completion, labels)
         return _Sample(
-            dataclasses.replace(completion, snapshot=()),
+            completion,
             self._query_of(row) if self._query_of else query,
             as_strings(self._context_of(row)),
             labels if self._retriever else {},
-            label(snapshot, labels) if self._labels_of else snapshot,
         )
 
     def _own_calls(self, row: Row, mask: list[int] | None) -> ToolCalls | None:
@@ -251,11 +258,6 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         calls = row.get("calls")
         return calls if isinstance(calls, ToolCalls) else None
 
-    def _own_snapshot(self, row: Row, completion: Completion) -> Sequence[Action]:
-        if self.shaper.find and "snapshot" not in row:
-            raise InvalidInputError("without a retriever, rollout_func must return a `snapshot`")
-        return as_played(row["snapshot"], completion) if self.shaper.find else completion.snapshot
-
     def _retrieved(self, samples: list[_Sample]) -> list[_Sample]:
         if self._retriever is None:
             return samples
@@ -265,7 +267,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         for sample, snapshot in zip(samples, snapshots(actions, found), strict=True):
             played = as_played(snapshot, sample.completion)
             valued = labelled(played, sample.labels) if self._labels_of else played
-            retrieved.append(dataclasses.replace(sample, snapshot=valued))
+            completion = dataclasses.replace(sample.completion, snapshot=valued)
+            retrieved.append(dataclasses.replace(sample, completion=completion))
         return retrieved
 
     def _groups(
@@ -284,19 +287,17 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         step = self.state.global_step
         groups = []
         for number, rows in enumerate(blocks.values(), self._groups_named[self._split, step]):
-            first = samples[rows[0]]
-            shared = all(samples[row].context == first.context for row in rows)
             rollouts = [
                 Rollout(
-                    samples[row].snapshot,
+                    samples[row].completion.snapshot,
                     advantages[row],
-                    context={} if shared else samples[row].context,
+                    context=samples[row].context,
                     reward=None if advantages[row] is None else samples[row].reward,
                 )
                 for row in rows
             ]
-            name, context = group_id(self._split, step, number), first.context if shared else {}
-            groups.append(Group(rollouts, id=name, query=first.query, context=context))
+            name = group_id(self._split, step, number)
+            groups.append(group_of(rollouts, name, samples[rows[0]].query, Options()))
         return groups, [row for rows in blocks.values() for row in rows]
 
     def _shape(self, groups: list[Group], completions: list[Completion]) -> Shaped:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from casi.errors import InvalidInputError
 from casi.files import group_to_json
 from casi.files.schema import group_from_json
 from casi.groups import Action, Group, Rollout
+from casi.labels import HoldsAnswer, labelled, paid_by
 from casi.retrieval import sendable
 from casi.trainers.shaper import Shaper
 
@@ -23,8 +25,11 @@ def reward(
     context: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """What a reward function returns. Call it for every rollout, with or without actions."""
+    group = _alone(snapshot, query, context)
+    if labels := paid_by(snapshot):  # the trainer pays them again, once it knows the turns
+        group.context = {"answers": json.dumps(labels.answers)}
     # A string, because verl's validation takes the mean of any other extra.
-    return {"score": float(score), KEY: group_to_json(_alone(snapshot, query, context)).decode()}
+    return {"score": float(score), KEY: group_to_json(group).decode()}
 
 
 def value_reward(
@@ -52,6 +57,9 @@ def carried_group(extra_fields: Mapping[str, Any], row: str) -> Group:
         raise InvalidInputError(
             f"row {row!r}: the reward extra {KEY!r} is not a snapshot with finite numbers"
         )
+    if "answers" in group.context:
+        [rollout], labels = group.rollouts, HoldsAnswer(json.loads(group.context["answers"]))
+        rollout.actions = labelled(rollout.actions, labels)
     return group
 
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from casi.labels import Labels, labelled
+from casi.labels import Labels
 from casi.options import Options
 from casi.tokens import Completion, CompletionReader
 from casi.tokens.outputs import Splitter
 from casi.tokens.turns import TokenRow
 from casi.tools import ToolCall
 from casi.trainers import prompts
-from casi.trainers.episodes import Episode, TokenBatch, labelled_outputs
+from casi.trainers.episodes import Episode, TokenBatch, with_values
 from casi.trainers.record import CreditedAction, group_id
 from casi.trainers.shaper import Shaper
 from casi.trainers.verl.rewards import carried_group
@@ -99,11 +99,7 @@ def shape_rows(
             completion = reader.read_rows(tokens, _calls([rows[row] for row in episode]))
         else:
             completion = reader.read_outputs(tokens, job.split)
-        if job.labels is None:
-            return completion
-        label = labelled if has_calls or job.split else labelled_outputs
-        snapshot = label(completion.snapshot, job.labels(last.source))
-        return dataclasses.replace(completion, snapshot=snapshot)
+        return with_values(completion, job.labels(last.source)) if job.labels else completion
 
     completions, rewards = batch.read(read), [row.reward for row in rows]
     groups = batch.groups(completions, queries.__getitem__, contexts.get, Options(), rewards)
