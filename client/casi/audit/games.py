@@ -41,8 +41,9 @@ def interaction_index(tables: Floats, i: int, j: int) -> Floats:
     m, a, b = tables.shape[1].bit_length() - 1, 1 << i, 1 << j
     s = np.flatnonzero(np.arange(2**m) & (a | b) == 0)
     weights = np.array([1 / ((m - 1) * math.comb(m - 2, size)) for size in range(m - 1)])
-    change: Floats = tables[:, s | a | b] - tables[:, s | a] - tables[:, s | b] + tables[:, s]
-    return change @ weights[members(m - 2).sum(axis=1, dtype=int)]
+    change = tables[:, s | a | b] - tables[:, s | a] - tables[:, s | b] + tables[:, s]
+    index: Floats = change @ weights[members(m - 2).sum(axis=1, dtype=int)]
+    return index
 
 
 def marginals_by_size(tables: Floats) -> Floats:

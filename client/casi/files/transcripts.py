@@ -6,7 +6,6 @@ code is that of `Shaper.shape_tokens`, so a log gets the credit that it would ge
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import dataclasses
 import itertools
@@ -42,11 +41,8 @@ _CALL_THEN_OUTPUT = re.compile(
 _POLICY_RESUMES = re.compile(rf"<(?:think|answer|search|tool_call)>|{_REBUKE}|\Z")
 _PROSE = re.compile(r"\w \w")
 _PLACEHOLDER_LENGTH = 50
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
-_PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED.pattern})[\s,]*)+\]")
-_PRINTED_TARGET = re.compile(
-    rf"""\{{["']target["']: ?(?:array\()?({_PRINTED_LIST.pattern}|{_QUOTED.pattern})"""
-)
+# How an export prints Search-R1's answers: {'target': array(['Oslo'], dtype=object)}.
+_PRINTED_TARGET = re.compile(r"\{.target.: ?(?:array\()?(.*?)(?:,\s+dtype=[^{}]*)?\}", re.DOTALL)
 
 _Exchange = tuple[str, list[str]]
 """What the policy wrote, and each output that it was then shown."""
@@ -124,7 +120,9 @@ class _LogLine:
         self.question = _label(question)
         self._labels = None  # an evaluator or a scorer can do without
         if columns.get("answers", True):
-            self._labels = HoldsAnswer(_listed(self._field("answers", required=True)))
+            answers = self._field("answers", required=True)
+            printed = isinstance(answers, str) and _PRINTED_TARGET.fullmatch(answers)
+            self._labels = HoldsAnswer({"target": printed[1]} if printed else answers)
         self.is_judged = self._labels is None or bool(self._labels.answers)
 
     def rollout(self) -> Rollout:
@@ -248,15 +246,3 @@ def _text_of(content: Any) -> str:
 def _label(content: Any) -> str:
     is_whole = isinstance(content, float) and content.is_integer()  # a table's 7.0 for 7
     return well_formed(_text_of(int(content) if is_whole else content)).strip()
-
-
-def _listed(answers: Any) -> Any:
-    """Exports write a list or an array as its printed form, such as `['Oslo' 'Christiania']`."""
-    if isinstance(answers, dict):
-        return {key: _listed(each) for key, each in answers.items()}
-    if isinstance(answers, str) and (target := _PRINTED_TARGET.match(answers)):
-        return {"target": _listed(target[1])}
-    if isinstance(answers, str) and _PRINTED_LIST.fullmatch(answers):
-        with contextlib.suppress(SyntaxError, ValueError):
-            return list(map(ast.literal_eval, _QUOTED.findall(answers)))
-    return answers

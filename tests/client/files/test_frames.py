@@ -111,6 +111,14 @@ def test_narrow_values_keep_their_precision(dtype):
     assert first_action(small().astype({"value": dtype})).values.dtype == dtype
 
 
+def test_no_group_of_a_long_table_is_cut_in_two():
+    sizes = [1, 70_000, 3, 61_067, 2, 5]
+    rows = np.random.default_rng(0).permutation(sum(sizes))
+    frame = {"group": np.repeat(range(6), sizes)[rows], "action": rows % 2, "key": rows}
+    groups = groups_from_table(frame, rollout=None)
+    assert [sum(len(each.keys) for each in g.rollouts[0].actions) for g in groups] == sizes
+
+
 def test_half_of_an_emoji_does_not_stop_the_table():
     frame = small().to_dict("list") | {"text": ["a \ud83d", "b", "c", "d"]}
     assert first_action(frame).texts == ["a \\ud83d", "b"]
