@@ -28,10 +28,10 @@ TRAINER_DEFAULTS = Options(backend="pr_rerun", method="loo", beta=1.5, kappa=2.0
 _HALF_LIFE = 150  # in groups whose rewards differ
 _PRIOR, _PRIOR_WEIGHT = 0.45, 12.0  # the evidence that a job starts with
 _POOL_WEIGHT = 30.0  # how much all turns together count towards each one
-_LOW, _HIGH = 0.05, 0.15  # the bounds on agreement at which trust is 0, and 1
+_LOW, _HIGH = 0.12, 0.22  # the bounds on agreement at which trust is 0, and 1
 
 _LOOK_BACK = 10  # actions, for those that led to a page
-_ARGUMENT = re.compile(r"""=(?:'([^']*)'|"([^"]*)")""")
+_ARGUMENT = re.compile(r"""(?:\w+=\[?|, )(?:'([^']*)'|"([^"]*)"|(\d+))""")
 
 
 def with_trainer_defaults(options: Options, flags: Options) -> Options:
@@ -86,7 +86,8 @@ class Trust:
         pooled = (self._sums.sum() + _PRIOR * self._prior_weight - np.sqrt(weight)) / weight
         own = self._sums - np.sqrt(self._weights)
         bounds = (own + _POOL_WEIGHT * pooled) / (self._weights + _POOL_WEIGHT)
-        return np.interp(bounds, [_LOW, _HIGH], [0.0, 1.0])
+        trusts: NDArray[np.float64] = np.clip((bounds - _LOW) / (_HIGH - _LOW), 0, 1)
+        return trusts
 
     def sparing_leads(
         self, group: Group, result: Result, trusts: Sequence[NDArray[np.float64]]
@@ -130,18 +131,32 @@ def _leads(actions: Sequence[Action], index: int) -> Iterable[int]:
     action = actions[index]
     if not action.turn:
         return ()
-    quoted = list(map("".join, _ARGUMENT.findall(str(action.key)))) or str(action.key).split("\n")
-    arguments = [each for each in quoted if len(each) > 3]
     leads: dict[object, int] = {}
     for place in range(max(index - _LOOK_BACK, 0), index):
         earlier = actions[place]
-        texts = () if earlier.texts is None else earlier.texts
         if earlier.turn != action.turn and (
             (len(action.keys) == 1 and action.keys[0] in list(earlier.keys))
-            or any(argument in text for text in texts if text for argument in arguments)
+            or _shows_argument(earlier, str(action.key))
         ):
             leads.setdefault(earlier.key, place)
     return leads.values()
+
+
+def _shows_argument(earlier: Action, call: str) -> bool:
+    """`call` is written as `open(title='Oslo')`, or is the bare arguments, one to a line.
+
+    An argument that the earlier call has too, such as `source='wiki'`, is not from its output.
+    """
+    if earlier.texts is None:
+        return False
+    values = call.split("\n")
+    if call.endswith(")") and "=" in call:
+        written = (each for each in _ARGUMENT.finditer(call) if each[0] not in str(earlier.key))
+        values = ["".join(each.groups("")) for each in written]
+    texts = list(filter(None, earlier.texts))
+    if words := [value for value in values if not value.isdigit()]:
+        return any(len(each) > 3 and each in text for each in words for text in texts)
+    return any(re.search(rf"\b{number}\b", text) for number in values for text in texts)
 
 
 def _follows_values(result: Result) -> bool:

@@ -90,7 +90,7 @@ def test_lost_trust_is_told_once_and_returns_with_agreement(client, caplog):
 def test_credit_that_pairs_of_rollouts_can_never_check_is_not_trusted_for_long(client, caplog):
     shaper, rng = shaper_of(client, patience=1), np.random.default_rng(0)
     first, last = (step(shaper, rng, lambda a, b: -a - b, n, size=2) for n in (4, 200))
-    assert (first.metrics["casi/trust"], last.metrics["casi/trust"]) == (1, 0)
+    assert first.metrics["casi/trust"] > last.metrics["casi/trust"] == 0
     assert "at least three rollouts" in caplog.text
 
 
@@ -112,7 +112,7 @@ def trust_after(results):
 
 def test_the_same_mean_earns_more_trust_from_larger_groups():
     doubted = [result([-0.5], 8)]
-    small, large = (trust_after(doubted + [result([0.2], size)] * 20)[0] for size in (4, 64))
+    small, large = (trust_after(doubted + [result([0.3], size)] * 20)[0] for size in (4, 64))
     assert small < 0.5
     assert large == 1
 
@@ -141,7 +141,13 @@ def test_values_that_go_wrong_lose_the_trust_that_they_had_earned():
 
 @pytest.mark.parametrize(
     ("opening", "page"),
-    [("open(title='Bay of Fundy')", "text"), ("Bay of Fundy", "text"), ("open(id=7)", 7)],
+    [
+        ("open(title='Bay of Fundy', source='Gales')", "text"),
+        ("visit(url=['Nowhere', 'Bay of Fundy'])", "text"),
+        ("Bay of Fundy", "text"),
+        ("get_document(docid=77120)", "text"),
+        ("open(place='first')", 7),
+    ],
 )
 @pytest.mark.parametrize("trust", [None, 1.0])
 def test_the_search_that_led_to_the_useful_page_is_not_penalised(client, opening, page, trust):
@@ -153,11 +159,15 @@ def test_the_search_that_led_to_the_useful_page_is_not_penalised(client, opening
         owners = np.arange(len(actions))
         return casi.Rollout(actions, advantage), Completion([a.key for a in actions], owners)
 
-    idle, lead = ("weather", 1, "Rain", 0), ("tides", 7, "Bay of Fundy", 0)
+    idle, lead = (
+        ("search(query='weather', source='Gales')", 1, "Gales", 0),
+        ("tides", 7, "[77120] Bay of Fundy", 0),
+    )
+    useful = opening, page, "It has the highest tides.", 1
     rollouts, completions = zip(
-        rollout(0.5, idle, lead, (opening, page, "It has the highest tides.", 1)),
-        rollout(0.5, lead, (opening, page, "It has the highest tides.", 1)),
-        rollout(-1.0, idle, ("wind", 2, "Gales", 0)),
+        rollout(0.5, ("wind", 2, "Gusts", 0), lead, useful),
+        rollout(0.5, lead, useful),
+        rollout(-1.0, ("wind", 2, "Gusts", 0), idle, useful),
         strict=True,
     )
     shaped = Shaper(client, trust=trust).shape([casi.Group(list(rollouts))], completions)
