@@ -41,8 +41,9 @@ _NEIGHBOURS = 80  # enough bytes or characters for the two words beside an answe
 _PARTS_OF_A_CALL = re.compile(r"""["<>\[\](){}:=\n]|(?<!\w)'|'(?!\w)""")
 _BEFORE_AN_ECHO = frozenset(["for", "match", "matched", "matches", "matching", "q", "query"])
 _BESIDE_AN_ECHO = _BEFORE_AN_ECHO | {
-    *("asked", "error", "find", "found", "not", "nothing", "result", "results", "search"),
-    *("searched", "searching", "sorry", "typed"),
+    *("asked", "error", "find", "found", "hits", "input", "keyword", "keywords", "not", "nothing"),
+    *("queries", "question", "result", "results", "search", "searched", "searching", "sorry"),
+    *("term", "terms", "typed"),
 }
 _SHORT = 40  # letters besides the answer, in a text that is a notice and no passage
 

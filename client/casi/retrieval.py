@@ -129,6 +129,11 @@ def frozen(found: object) -> Action:
     )
 
 
+def texts_of(action: Action) -> Any:
+    """Each candidate's text, or None."""
+    return [None] * len(action.keys) if action.texts is None else action.texts
+
+
 def sendable(group: Group) -> Group:
     """The group with all of its texts well formed, wherever its actions came from."""
     texts = [group.id, group.query, *group.context.values()]

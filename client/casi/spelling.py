@@ -67,6 +67,10 @@ def _kept(mark: str) -> str:
     return chr(ord(mark) + 0xFEE0)
 
 
+def _kept_apart(mark: re.Match[str]) -> str:
+    return f" {_kept(mark[0])} "
+
+
 # Each pattern starts with its mark, so a text without that is passed over.
 _RULES = [
     ("" if pattern[0] == "[" else pattern.lstrip("\\")[0], re.compile(pattern), replacement)
@@ -84,7 +88,8 @@ _RULES = [
         (r"\+(?<=\w\+)(?!\w)", _kept("+")),  # B+
         (r"#(?<=\b[a-z]#)", _kept("#")),  # C#
         (r"/(?<=\d/)(?<!\d{4}/)(?=\d{1,3}(?!\d))", _kept("/")),  # 1/2
-        (r"[/:^+*=](?<=\d.)(?=-?\d)|[<>](?=\d)", lambda mark: f" {_kept(mark[0])} "),  # 3:15 and <5
+        (r"[/:^+*=](?<=\d.)(?=-?\d)", _kept_apart),  # 3:15
+        (r"[<>](?=\d)", _kept_apart),  # <5
     ]
 ]
 

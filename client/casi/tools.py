@@ -7,7 +7,6 @@ import contextvars
 import dataclasses
 import functools
 import inspect
-import itertools
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -16,7 +15,7 @@ from typing import Any
 
 from casi.errors import InvalidInputError
 from casi.groups import Action
-from casi.retrieval import frozen, well_formed
+from casi.retrieval import frozen, texts_of, well_formed
 
 _logger = logging.getLogger(__name__)
 
@@ -178,24 +177,24 @@ def _finish(call: ToolCall, result: Any) -> Any:
     call.failed = False
     if not has_output:
         return "\n\n".join(map(_shown, call.found))
-    call.wording = list(_texts_of(result[0]))
+    call.wording = list(_wording(result[0]))
     return well_formed(result[0]) if isinstance(result[0], str) else result[0]
 
 
-def _texts_of(output: Any) -> Iterator[str]:
+def _wording(output: Any) -> Iterator[str]:
     """Trainers also take JSON, blocks of content, and in verl a response with a reward after it."""
     if isinstance(output, str):
         yield well_formed(output)
     elif isinstance(output, Mapping):
-        yield from _texts_of([value for name, value in output.items() if name != "type"])
+        yield from _wording([value for name, value in output.items() if name != "type"])
     elif isinstance(output, list | tuple):
         for part in output if isinstance(output, list) else output[:1]:
-            yield from _texts_of(part)
+            yield from _wording(part)
     elif hasattr(output, "text"):
-        yield from _texts_of(output.text)
+        yield from _wording(output.text)
 
 
 def _shown(action: Action) -> str:
-    candidates = itertools.zip_longest(action.keys, () if action.texts is None else action.texts)
+    candidates = zip(action.keys, texts_of(action), strict=True)
     lines = [f"[{key}] {text or ''}".rstrip() for key, text in candidates]
     return "\n".join(lines) or "No results."

@@ -163,6 +163,7 @@ def test_a_short_answer_that_means_something_is_paid(answer):
         ("is it saffron", "Results for is it saffron: the port ships saffron.", 1),
         ("saffron trade", "The port ships saffron.", 1),
         ("Saffron", '(Title: "Saffron") It is a spice that comes from the flower of a crocus.', 1),
+        ("saffron", '{"keyword": "saffron", "pages": ["The port ships wool, tea and rice."]}', 0),
         ("saffron", "Could not find [saffron]. Similar pages are those on wool, tea and rice.", 0),
         ("It may be saffron.\n<search>cargo</search>", "The port ships saffron.", 1),
         ("cargo", "The port is known for saffron.", 1),

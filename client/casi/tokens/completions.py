@@ -22,7 +22,7 @@ from casi.tokens.advantages import SHARED
 from casi.tokens.calls import Place, locate, locate_queries
 from casi.tokens.decoding import Decoded, Decoder, Ids, Range
 from casi.tokens.finders import Finder, Span, checked_spans, merged
-from casi.tokens.outputs import Splitter, found_in, outputs_in, question_in, turn_action
+from casi.tokens.outputs import Splitter, outputs_in, question_in, turn_action
 from casi.tokens.shown import as_shown, shows_a_stray
 from casi.tokens.turns import PolicyTurn, TokenRow, turns_in, unpadded
 from casi.tools import ToolCall
@@ -119,10 +119,11 @@ class CompletionReader:
         rows: Sequence[TokenRow],
         calls: Iterable[ToolCall] | None = None,
         prompt_ids: Sequence[int] | Ids = (),
+        split: Splitter | None = None,
     ) -> Completion:
         """As `read`, for an episode's rows. Owners and calls' positions run through them all."""
         if self._find is None and calls is None:
-            return self.read_outputs(rows)
+            return self.read_outputs(rows, split)
         self._decoder.check_it_can_place()
         turns = turns_in(rows, self._decoder)
         by_turn = _calls_by_turn(calls or (), turns)
@@ -188,7 +189,7 @@ def _closed_by(ending: str, find: Finder, text: str) -> list[Span]:
 
 
 def _whole(turn: PolicyTurn, split: Splitter | None) -> _Written:
-    found = turn_action(turn.written.text + turn.written.ending, outputs_in(turn.shown), split, 0)
+    found = turn_action(turn.written.text + turn.written.ending, outputs_in(turn.shown), split)
     return _Written(found.key, turn, (0, turn.end - turn.start), found)
 
 
@@ -285,13 +286,12 @@ def _answered(asked: list[_Written], split: Splitter | None) -> list[_Written]:
     turn = asked[0].turn
     outputs = outputs_in(turn.shown)
     if len(outputs) == len(asked):
-        return [
-            _Written(each.text, turn, each.tokens, found_in([output], split))
-            for each, output in zip(asked, outputs, strict=True)
-        ]
+        for each, output in zip(asked, outputs, strict=True):
+            each.found = turn_action(each.text, [output], split)
+        return asked
     edges = [edge for each in asked for edge in each.tokens or ()]
     text = "\n".join(each.text for each in asked)
-    return [_Written(text, turn, (min(edges), max(edges)), found_in(outputs, split))]
+    return [_Written(text, turn, (min(edges), max(edges)), turn_action(text, outputs, split))]
 
 
 def _calls_by_turn(calls: Iterable[ToolCall], turns: list[PolicyTurn]) -> _CallsByTurn:

@@ -42,8 +42,9 @@ class Decoded:
     def tokens_of(self, start: int, end: int) -> Range:
         """The range of tokens that overlap a range of characters."""
         starts = self._starts = self._starts or _character_starts(self.utf8, len(self.text))
-        first, last = (self.edges[0] + starts[min(at, len(self.text))] for at in (start, end))
-        return bisect_right(self.edges, first) - 1, bisect_left(self.edges, last)
+        edges, most = self.edges, len(self.text)  # a range may run on into the stop tokens
+        first = bisect_right(edges, edges[0] + starts[min(start, most)]) - 1
+        return first, bisect_left(edges, edges[0] + starts[min(end, most)])
 
 
 class Decoder:
@@ -58,7 +59,7 @@ class Decoder:
         self._tokenizer = tokenizer
         self._spellings = _Spellings(backend) if hasattr(backend, "id_to_token") else None
         self._stop_ids = {*stop_ids, getattr(tokenizer, "eos_token_id", None)}
-        added = getattr(backend, "get_added_tokens_decoder", dict)()
+        added: dict[int, Any] = getattr(backend, "get_added_tokens_decoder", dict)()
         self.special_ids = {token for token, each in added.items() if each.special}
         self.special_ids.update(getattr(tokenizer, "all_special_ids", ()))
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import itertools
 import json
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -51,24 +51,28 @@ _TAGGED_VALUE = re.compile(r'<(?!/|arg_key)[^<>]+>([^<]+)(?=</|<\|"\|>|\Z)')
 _JSON = json.JSONDecoder(strict=False)
 
 
-def turn_actions(
-    turns: Iterable[tuple[str, str | Sequence[str]]], split: Splitter | None = None
-) -> list[Action]:
-    """An action for each turn, from what the policy wrote and what it was then shown.
-
-    That is one text, or one for each tool that answered. The candidates have no values yet.
-    """
+def turn_actions(turns: Iterable[tuple[str, Sequence[str]]]) -> list[Action]:
+    """An action for each turn of a log, from what the policy wrote and each reply that it got."""
     return [
-        turn_action(written, [o for each in _several(shown) for o in outputs_in(each)], split, turn)
+        turn_action(written, [output for text in shown for output in outputs_in(text)], None, turn)
         for turn, (written, shown) in enumerate(turns)
     ]
 
 
-def turn_action(written: str, outputs: Sequence[str], split: Splitter | None, turn: int) -> Action:
-    """One turn's action, whose key is what it asked of its tools."""
+def turn_action(
+    written: str, outputs: Sequence[str], split: Splitter | None, turn: int | None = None
+) -> Action:
+    """Its key is what the turn asked. An output that is not split is one passage."""
     text = without_reasoning(written)
     text = text if text == written or outputs_in(text) else written  # it searched while reasoning
-    return TurnAction(_call_in(text), *_columns(outputs, split), turn, text)
+    if split is None or not outputs:
+        texts = list(map(well_formed, map(unescaped, outputs)))
+        keys = list(map(_digest, texts))
+        return TurnAction(_call_in(text), keys, texts=texts, turn=turn, written=text)
+    found = [_passages(output, split) for output in outputs]
+    parts = [each for each in found if len(each.keys)] or found[:1]
+    columns = {name: _joined([getattr(each, name) for each in parts]) for name in COLUMNS}
+    return TurnAction(_call_in(text), **columns, turn=turn, written=text)
 
 
 def outputs_in(shown: str) -> list[str]:
@@ -83,15 +87,11 @@ def outputs_in(shown: str) -> list[str]:
     return list(map(_unquoted, outputs))
 
 
-def found_in(outputs: Sequence[str], split: Splitter | None) -> Action:
-    return Action("", *_columns(outputs, split))
-
-
 def question_in(prompt: str) -> str:
     """The last message of the user's that is no tool's output, or else the text without markup."""
     for message in reversed(_USER.split(prompt)[1:]):
         text = _MESSAGE_END.split(message, maxsplit=1)[0]
-        text = text.partition(">")[2].strip() if text.startswith("<|") else text.strip()
+        text = (text.partition(">")[2] if text.startswith("<|") else text).strip()  # its type
         if not text.startswith("<tool_response>"):
             return text
     return _MARKUP.sub("", prompt).strip()
@@ -103,7 +103,9 @@ def unescaped(text: str) -> str:
 
 
 def _digest(text: str) -> str:
-    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+    """Two checksums, which cost less than one hash."""
+    utf8 = text.encode()
+    return f"{zlib.crc32(utf8) << 32 | zlib.adler32(utf8):016x}"
 
 
 def _character(escape: re.Match[str]) -> str:
@@ -135,19 +137,6 @@ def _whole_outputs(shown: str) -> Iterator[str]:
             return
         yield shown[start : mark.start()]
         start, closer = mark.end(), f"</{mark[0][1:]}" if _OUTPUT_TAG.match(mark[0]) else ""
-
-
-def _columns(outputs: Sequence[str], split: Splitter | None) -> tuple[Any, Any, Any, Any, Any]:
-    """Those of the outputs' passages. An output that is not split is one, named by its digest."""
-    if split is None or not outputs:
-        texts = list(map(well_formed, map(unescaped, outputs)))
-        return list(map(_digest, texts)), None, None, texts, None
-    found = [_passages(output, split) for output in outputs]
-    parts = [each for each in found if len(each.keys)] or found[:1]
-    keys, scores, values, texts, payloads = (
-        _joined([getattr(each, name) for each in parts]) for name in COLUMNS
-    )
-    return keys, scores, values, texts, payloads
 
 
 def _passages(output: str, split: Splitter) -> Action:
@@ -186,10 +175,6 @@ def _json_calls(text: str) -> Iterator[ToolCall]:
             continue
         arguments = call.get("arguments", call.get("parameters", call.get("args", call)))
         yield as_written("" if arguments is call else call.get("name", ""), arguments, 0)
-
-
-def _several(shown: str | Sequence[str]) -> Sequence[str]:
-    return [shown] if isinstance(shown, str) else shown
 
 
 def _joined(columns: list[Any]) -> Any:

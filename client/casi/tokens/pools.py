@@ -13,6 +13,7 @@ import numpy as np
 from casi.groups import Action, Group, Rollout
 from casi.keys import key_strings
 from casi.options import Options
+from casi.retrieval import texts_of
 
 KEEP_ALL = Options(fusion="none", top_k=2**31 - 1, discount="none")
 _UNFUSED = Options(fusion="none")
@@ -56,7 +57,7 @@ def _with_distinct_snippets(given: Sequence[Action]) -> list[Action]:
     keys = [key for action in actions for key in action.keys]
     if (distinct := len(set(keys))) == len(keys):
         return actions
-    columns = [list(zip(a.keys, _texts(a), _values(a), strict=True)) for a in actions]
+    columns = [list(zip(a.keys, texts_of(a), _values(a), strict=True)) for a in actions]
     candidates = dict.fromkeys(itertools.chain.from_iterable(columns))
     if distinct == len(candidates):
         return actions
@@ -71,10 +72,6 @@ def _with_distinct_snippets(given: Sequence[Action]) -> list[Action]:
         action.keys = [renamed[each][0] for each in column]
         action.values = None if action.values is None else [renamed[each][1] for each in column]
     return actions
-
-
-def _texts(action: Action) -> Any:
-    return [None] * len(action.keys) if action.texts is None else action.texts
 
 
 def _values(action: Action) -> Any:

@@ -46,7 +46,7 @@ def reasoning_in(text: str, opened: bool = False) -> tuple[list[tuple[int, int]]
 def without_reasoning(text: str) -> str:
     """Reasoning that is left open stays, since it ends with whatever the turn asked."""
     ranges, is_open = reasoning_in(text)
-    return _blanked(text, ranges[:-1] if is_open else ranges)
+    return _blanked(text, ranges[:-1] if is_open else ranges) if ranges else text
 
 
 def actions_in(
@@ -69,6 +69,8 @@ def shown_to_run(text: str, find: Finder) -> list[Span]:
 
 def _with_tags(text: str) -> str:
     """With the usual tags for Mistral's marks, which are as long."""
+    if "[" not in text:
+        return text
     return text.replace("[THINK]", "<think>").replace("[/THINK]", "</think>")
 
 

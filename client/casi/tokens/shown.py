@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from casi.groups import Action
-from casi.retrieval import COLUMNS, frozen
+from casi.retrieval import COLUMNS, frozen, texts_of
 from casi.tokens.decoding import Range
 from casi.tokens.outputs import outputs_in, unescaped
 from casi.tools import ToolCall
@@ -31,7 +31,7 @@ _SURE = 8  # words in a row that no other passage is likely to share
 
 def as_shown(calls: list[ToolCall], shown: str) -> list[ToolCall]:
     """A turn's calls, less the passages and parts of passages that `shown` lacks."""
-    texts = _passages(calls)
+    texts = [text for call in calls for action in call.found for text in texts_of(action)]
     if all(texts) and all(map(shown.__contains__, texts)):
         return calls
     searchable = _ShownText(shown, list(filter(None, texts)))
@@ -55,8 +55,7 @@ def retrieved_as_shown(actions: Sequence[Action], shown: str) -> list[Action]:
 
     They are left as they are unless some of them can be recognised.
     """
-    texts = [text for action in actions for text in _texts(action) if isinstance(text, str)]
-    texts = list(filter(None, texts))
+    texts = [text for a in actions for text in texts_of(a) if isinstance(text, str) and text]
     if not shown or not any(map(_ShownText(shown, texts).part_of, texts)):
         return list(actions)
     [call] = as_shown([ToolCall("", {}, 0, list(map(frozen, actions)), wording=[shown])], shown)
@@ -66,9 +65,8 @@ def retrieved_as_shown(actions: Sequence[Action], shown: str) -> list[Action]:
 def _as_shown(call: ToolCall, shown: _ShownText) -> ToolCall:
     # A tool that words its own output may name no key, show only titles, or rewrite every passage.
     arrived = any(call.wording) and all(map(shown.has, call.wording))
-    parts = [[text and shown.part_of(text, arrived) for text in _texts(a)] for a in call.found]
+    parts = [[text and shown.part_of(text, arrived) for text in texts_of(a)] for a in call.found]
     rewritten = arrived and not any(map(any, parts))
-    own_words = _less(call.wording, itertools.chain.from_iterable(parts)) if arrived else ""
     found = []
     for action, seen in zip(call.found, parts, strict=True):
         kept: dict[int, str | None] = {}
@@ -78,12 +76,12 @@ def _as_shown(call: ToolCall, shown: _ShownText) -> ToolCall:
             elif not text and (arrived or shown.has_words(str(key))):
                 kept[index] = text
         # A summary may quote part of a passage, and give the answer in its own words.
-        partial = [n for n in kept if seen[n] and seen[n] != _texts(action)[n]]
-        if partial and own_words:
+        partial = [n for n in kept if seen[n] and seen[n] != texts_of(action)[n]]
+        if partial and arrived and (own_words := _less(call.wording, itertools.chain(*parts))):
             kept[partial[0]] = f"{kept[partial[0]]} … {own_words}"
         found.append(_only(action, kept))
     is_cut = not arrived and any(
-        list(_texts(before)) != list(_texts(after))
+        list(texts_of(before)) != list(texts_of(after))
         for before, after in zip(call.found, found, strict=True)
     )
     return dataclasses.replace(call, found=found, truncated=is_cut)
@@ -197,16 +195,8 @@ def _ranges(flags: list[bool], wanted: bool) -> list[Range]:
     return ranges
 
 
-def _passages(calls: list[ToolCall]) -> list[Any]:
-    return [text for call in calls for action in call.found for text in _texts(action)]
-
-
 def _candidates(action: Action) -> Iterator[tuple[Any, Any]]:
-    return zip(action.keys, _texts(action), strict=True)
-
-
-def _texts(action: Action) -> Any:
-    return [None] * len(action.keys) if action.texts is None else action.texts
+    return zip(action.keys, texts_of(action), strict=True)
 
 
 def _only(action: Action, texts: dict[int, str | None]) -> Action:

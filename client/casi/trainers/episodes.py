@@ -23,9 +23,23 @@ from casi.tokens import SHARED, Completion
 from casi.tokens.advantages import in_form_of, rows_of
 from casi.tokens.turns import TokenRow, in_order_written
 from casi.trainers.prompts import as_strings
+from casi.trainers.record import CreditedAction
 
 Episode = list[int]
 """Its rows' numbers, in the order written."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Shaped:
+    """A step's credit: what `batch_advantages` takes, and what the trainer's logs should show."""
+
+    rollouts: list[RolloutResult | float]
+    """For all groups, in order. A rollout whose group fell back has just its plain advantage."""
+    owners: list[NDArray[np.int64]]
+    metrics: dict[str, float]
+    actions: list[list[CreditedAction]]
+    advantages: Any = None
+    """From `shape_tokens`: one for each token, in the mask's form. The lists then go by row."""
 
 
 class TokenBatch:
@@ -70,6 +84,16 @@ class TokenBatch:
                 completions.append(read([self.rows[row] for row in episode], episode))
         return completions
 
+    def with_values(
+        self, completions: Sequence[Completion], labels_of: Callable[[int], Labels]
+    ) -> list[Completion]:
+        """An episode has the labels of its last row."""
+        valued = []
+        for completion, (*_, row) in zip(completions, self.episodes, strict=True):
+            with naming(row):
+                valued.append(with_values(completion, labels_of(row)))
+        return valued
+
     def groups(
         self,
         completions: Sequence[Completion],
@@ -91,34 +115,30 @@ class TokenBatch:
             groups.append(group_of(rollouts, name, query_of(episodes[0][0]), options))
         return groups
 
-    def by_row(self, by_episode: Sequence[Any]) -> list[Any]:
-        entries = zip(self.episodes, by_episode, strict=True)
-        by_row = {row: entry for episode, entry in entries for row in episode}
-        return [by_row[row] for row in range(self._count)]
+    def by_row(self, shaped: Shaped) -> Shaped:
+        """The credit of the episodes, row by row, and with an advantage for each token."""
+        places: list[tuple[int, int, tuple[int, int]]] = []
+        for index, episode in enumerate(self.episodes):
+            edges = itertools.accumulate((len(self.rows[row].ids) for row in episode), initial=0)
+            places += zip(episode, itertools.repeat(index), itertools.pairwise(edges))
+        places.sort()
+        results = [shaped.rollouts[index] for _, index, _ in places]
+        actions = [shaped.actions[index] for _, index, _ in places]
+        owners = [shaped.owners[index][start:end] for _, index, (start, end) in places]
+        by_token = list(map(self._by_token, range(self._count), results, owners))
+        return Shaped(results, owners, shaped.metrics, actions, in_form_of(self._mask, by_token))
 
-    def owners_by_row(self, owners: Sequence[NDArray[np.int64]]) -> list[NDArray[np.int64]]:
-        by_row = {}
-        for episode, joined in zip(self.episodes, owners, strict=True):
-            for row in episode:
-                length = len(self.rows[row].ids)
-                by_row[row], joined = joined[:length], joined[length:]
-        return [by_row[row] for row in range(self._count)]
-
-    def advantages(
-        self, results: Sequence[RolloutResult | float], owners: Sequence[NDArray[np.int64]]
-    ) -> Any:
-        """For each token, in the form of the mask: its row's advantage, and its action's shift."""
-        rows = []
-        for row, result, own in zip(range(self._count), results, owners, strict=True):
-            plain, by_token = self._advantages[row], np.zeros(len(own), np.float32)
-            if isinstance(result, RolloutResult):
-                table = [plain + (a - result.base_advantage) for a in result.advantages.tolist()]
-                kept = self.rows[row].kept
-                by_token[kept] = np.array([*table, plain])[own[kept]]  # SHARED is the last entry
-            else:
-                by_token[self.rows[row].kept] = plain
-            rows.append(by_token)
-        return in_form_of(self._mask, rows)
+    def _by_token(
+        self, row: int, result: RolloutResult | float, owners: NDArray[np.int64]
+    ) -> NDArray[np.float32]:
+        """A row keeps its own advantage, to which its actions' shifts are added."""
+        kept, advantages = self.rows[row].kept, np.zeros(len(owners), np.float32)
+        plain: Any = self._advantages[row]
+        if isinstance(result, RolloutResult):  # SHARED indexes the last entry
+            shifts = [each - result.base_advantage for each in result.advantages.tolist()]
+            plain = plain + np.array([*shifts, 0.0])[owners[kept]]
+        advantages[kept] = plain
+        return advantages
 
     def _in_order(self, rows: Episode) -> Episode:
         if len(rows) == 1:

@@ -5,43 +5,24 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from casi.client import Client
 from casi.errors import CasiError, InvalidInputError
 from casi.groups import Group
 from casi.labels import Labels
 from casi.options import Options
-from casi.results import RolloutResult
 from casi.tokens import Completion, CompletionReader, Finder
 from casi.tokens.outputs import Splitter
 from casi.tokens.pools import KEEP_ALL
-from casi.tokens.turns import TokenRow
 from casi.trainers.agents import with_turns
-from casi.trainers.episodes import Episode, TokenBatch, scored, with_values
+from casi.trainers.episodes import Shaped, TokenBatch, scored
 from casi.trainers.guard import Guard
-from casi.trainers.record import CreditedAction, Record, credited_actions
+from casi.trainers.record import Record, credited_actions
 from casi.trainers.scale import Scale
 from casi.trainers.service import JobService
 from casi.trainers.statistics import credit_statistics, token_statistics
 from casi.trainers.trust import Trust
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Shaped:
-    """A step's credit: what `batch_advantages` takes, and what the trainer's logs should show."""
-
-    rollouts: list[RolloutResult | float]
-    """For all groups, in order. A rollout whose group fell back has just its plain advantage."""
-    owners: list[NDArray[np.int64]]
-    metrics: dict[str, float]
-    actions: list[list[CreditedAction]]
-    advantages: Any = None
-    """From `shape_tokens`: one for each token, in the mask's form. The lists then go by row."""
 
 
 class Shaper:
@@ -169,27 +150,25 @@ class Shaper:
                 "pass either `tokenizer`, with any `labels`, or your own `scores` for the turns"
             )
         batch = TokenBatch(ids, mask, advantages, groups, rollouts)
-        reader = None if tokenizer is None else self._reader_for(tokenizer)
-        own_labels, own_scores = batch.column("labels", labels), batch.column("scores", scores)
         queries, contexts = batch.column("query", query), batch.column("context", context)
-
-        def read(rows: list[TokenRow], episode: Episode) -> Completion:
-            if reader is None:
-                return scored(rows, [own_scores[row] for row in episode])
-            completion, own = reader.read_outputs(rows, split), own_labels[episode[-1]]
-            return completion if labels is None else with_values(completion, own)
+        reader = None if tokenizer is None else self._reader_for(tokenizer)
 
         def query_of(row: int) -> str:
             return str(queries[row] or (reader.question_in(batch.rows[row]) if reader else ""))
 
-        completions = batch.read(read)
-        options = KEEP_ALL if reader is None else Options()
+        if reader:
+            completions = batch.read(lambda rows, _: reader.read_outputs(rows, split))
+        else:
+            by_row = batch.column("scores", scores)
+            completions = batch.read(lambda rows, own: scored(rows, [by_row[row] for row in own]))
+        if labels is not None:
+            completions = batch.with_values(completions, batch.column("labels", labels).__getitem__)
+        options = Options() if reader else KEEP_ALL
         grouped = batch.groups(completions, query_of, contexts.__getitem__, options)
         shaped = self.shape(grouped, completions, standardised=standardised, training=training)
-        results, owners = batch.by_row(shaped.rollouts), batch.owners_by_row(shaped.owners)
-        by_token = batch.advantages(results, owners)
-        metrics = shaped.metrics | {"casi/seconds": time.perf_counter() - started}
-        return Shaped(results, owners, metrics, batch.by_row(shaped.actions), by_token)
+        shaped = batch.by_row(shaped)
+        shaped.metrics["casi/seconds"] = time.perf_counter() - started
+        return shaped
 
     def _reader_for(self, tokenizer: Any) -> CompletionReader:
         """A reader learns its tokenizer's vocabulary as it goes, so it is kept between steps."""

@@ -84,7 +84,7 @@ def run_agent(recipe="", **arguments):
 
 @pytest.mark.parametrize(
     ("recipe", "expected"),
-    [("", [[1, 0, 0], [0, 1, 1], [0, 1], []]), ("gold_ids", [[0, 0, 0], [1, 0, 0], [0, 0], []])],
+    [("", [[1, 0, 0], [0, 1, 0], [0, 1], []]), ("gold_ids", [[0, 0, 0], [1, 0, 0], [0, 0], []])],
 )
 def test_an_agent_with_answers_or_gold_passages(capsys, recipe, expected):
     run_agent(recipe and manual.example(AGENT, recipe))

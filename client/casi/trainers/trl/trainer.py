@@ -23,10 +23,10 @@ from casi.tokens.outputs import Splitter
 from casi.tokens.turns import TokenRow
 from casi.tools import ToolCalls, is_search_tool
 from casi.trainers.agents import as_played, with_turns
-from casi.trainers.episodes import group_of, with_values
+from casi.trainers.episodes import Shaped, group_of, with_values
 from casi.trainers.prompts import Row, as_strings, last_message, query_of
 from casi.trainers.record import Record, Split, actions_to_json, group_id
-from casi.trainers.shaper import Shaped, Shaper
+from casi.trainers.shaper import Shaper
 from casi.trainers.trl import tool_loop
 from casi.trainers.trl.ranks import fetch_together, on_every_rank, on_main_rank
 
@@ -221,11 +221,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _sample(self, index: int, row: Row, prompt: Any, ids: list[int]) -> _Sample:
         mask = self._tool_masks[index] if self._tool_masks else None
         calls = self._tool_calls[index] if self._tool_calls else self._own_calls(row, mask)
-        tokens = [TokenRow.checked(ids, mask)]
-        if calls is None and not self.shaper.find:
-            completion = self._reader.read_outputs(tokens, self._passages_of)
-        else:
-            completion = self._reader.read_rows(tokens, calls, self._prompt_ids[index])
+        tokens, prompt_ids = [TokenRow.checked(ids, mask)], self._prompt_ids[index]
+        completion = self._reader.read_rows(tokens, calls, prompt_ids, self._passages_of)
         query = query_of(row, row.get("prompt", ""))
         if self.environments:  # what `reset` returned is in `prompt`, and not in the row
             observation = last_message(prompt).removeprefix(last_message(row.get("prompt", "")))

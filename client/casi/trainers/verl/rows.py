@@ -91,21 +91,16 @@ def shape_rows(
             queries[episode[0]], contexts[episode[-1]] = carried.query, carried.rollouts[0].context
             completion, snapshot = reader.read_rows(tokens), carried.rollouts[0].actions
             return dataclasses.replace(completion, snapshot=snapshot)
-        queries[episode[0]], contexts[episode[-1]] = (
-            job.query(last.source),
-            job.context(last.source),
-        )
-        if has_calls:
-            completion = reader.read_rows(tokens, _calls([rows[row] for row in episode]))
-        else:
-            completion = reader.read_outputs(tokens, job.split)
+        queries[episode[0]] = job.query(last.source)
+        contexts[episode[-1]] = job.context(last.source)
+        calls = _calls([rows[row] for row in episode]) if has_calls else None
+        completion = reader.read_rows(tokens, calls, split=job.split)
         return with_values(completion, job.labels(last.source)) if job.labels else completion
 
     completions, rewards = batch.read(read), [row.reward for row in rows]
     groups = batch.groups(completions, queries.__getitem__, contexts.get, Options(), rewards)
-    shaped = job.shaper.shape(groups, completions, standardised=standardised)
-    by_token = batch.advantages(batch.by_row(shaped.rollouts), batch.owners_by_row(shaped.owners))
-    credit = zip(rows, by_token, names, batch.by_row(shaped.actions), strict=True)
+    shaped = batch.by_row(job.shaper.shape(groups, completions, standardised=standardised))
+    credit = zip(rows, shaped.advantages, names, shaped.actions, strict=True)
     return {
         row.key: ShapedRow(advantages[len(row.prompt_ids) :] * (row.trained == 1), name, actions)
         for row, advantages, name, actions in credit
