@@ -36,27 +36,25 @@ class Stream:
     """Takes serialised responses."""
     _answering: dict[_Answering, set[str]] = field(default_factory=dict)
     """With the tokens that are still wanted."""
-    _unwritten: asyncio.Queue[list[bytes] | None] = field(default_factory=asyncio.Queue)
+    _unwritten: asyncio.Queue[list[bytes]] = field(default_factory=asyncio.Queue)
+    """Every task puts something here as it ends, if only to wake `serve`."""
 
     async def serve(self, messages: AsyncIterable[bytes], stopping: asyncio.Future[None]) -> None:
         """Answers all that is admitted before the messages end or the server stops."""
         reading = asyncio.create_task(self._read(messages))
-        finishing = asyncio.create_task(self._finish(reading, stopping))
+        reading.add_done_callback(lambda _: self._unwritten.put_nowait([]))
+        stopping.add_done_callback(reading.cancel)
         try:
-            while (responses := await self._unwritten.get()) is not None:
-                await self.write(responses)
+            while not reading.done() or self._answering or not self._unwritten.empty():
+                if responses := await self._unwritten.get():
+                    await self.write(responses)
                 self._unwritten.task_done()
             if not reading.cancelled():
                 reading.result()
         finally:
-            for task in (reading, finishing, *self._answering):
+            stopping.remove_done_callback(reading.cancel)
+            for task in (reading, *self._answering):
                 task.cancel()
-
-    async def _finish(self, reading: asyncio.Task[None], stopping: asyncio.Future[None]) -> None:
-        await asyncio.wait([reading, stopping], return_when=asyncio.FIRST_COMPLETED)
-        reading.cancel()
-        await asyncio.wait([reading, *self._answering])
-        self._unwritten.put_nowait(None)
 
     async def _read(self, messages: AsyncIterable[bytes]) -> None:
         async for message in messages:
@@ -121,6 +119,7 @@ class Stream:
     def _answered(self, admission: Admission, requests: list[Request], task: _Answering) -> None:
         admission.give_back(self.sender, len(requests), sum(each.size for each in requests))
         del self._answering[task]
+        self._unwritten.put_nowait([])
         if task.cancelled():
             metrics.groups.labels("cancelled").inc(len(requests))
         else:
