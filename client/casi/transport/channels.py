@@ -165,15 +165,16 @@ class Channels:
                 _unary(route.channel, "Describe")(b"", _PATIENCE_SECONDS, metadata)
                 self._give_up_at = math.inf
             answer = attempt(route.channel, metadata)
+            self._refused_since = math.inf
+            return answer
         except grpc.RpcError as failure:
-            self._renew_at = 0.0
-            raise explain(failure, self._servers) from None
+            self._renew_at, failure.__traceback__ = 0.0, None
+            error = explain(failure, self._servers)
         except ValueError as closed:  # how gRPC refuses a call on a channel that was just closed
-            raise UnavailableError(str(closed)) from None
+            error = UnavailableError(str(closed))
         finally:
             route.users.discard(threading.get_ident())
-        self._refused_since = math.inf
-        return answer
+        raise error  # out here, so that it does not keep the call as its context
 
     def _give_up_if_hopeless(self, error: CasiError) -> None:
         now = time.monotonic()

@@ -86,9 +86,8 @@ class Chunk:
 
     def cancel_if_unwanted(self) -> None:
         """Has the server stop, if every parcel has an outcome."""
-        if (rpc := self._rpc) and not self._unanswered() and not sys.is_finalizing():
-            self._rpc = None
-            start_thread(rpc.cancel)
+        if self._rpc is not None and not self._unanswered() and not sys.is_finalizing():
+            start_thread(lambda: (rpc := self._rpc) and rpc.cancel())
 
     def _unanswered(self) -> list[Parcel]:
         return [parcel for parcel in self._parcels.values() if parcel.outcome is None]
@@ -120,16 +119,17 @@ class Chunk:
         sizes = list(itertools.accumulate(len(parcel.encoded) for parcel in parcels))
         del parcels[max(sum(size <= self._channels.call_bytes for size in sizes), 1) :]
         method: Any = channel.unary_stream(METHODS + "AssignStream")
-        rpc = self._rpc = method(
+        self._rpc = method(
             encode_stream_request(parcel.encoded for parcel in parcels),
             metadata=(*metadata, ("casi-sender", self._sender)),
         )
         self._sent.put(None)
         try:
             self.cancel_if_unwanted()
-            for reply in rpc:
+            for reply in self._rpc:
                 self._deliver(pb.AssignStreamResponse.FromString(reply))
         except grpc.RpcError as failure:
+            failure.__traceback__ = None  # it is the call itself, and so would be in a cycle
             if is_too_large_for_proxy(failure):
                 self._shrink(parcels, sizes[len(parcels) - 1])
                 return

@@ -1,3 +1,4 @@
+import gc
 import socket
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -52,6 +53,25 @@ def test_a_lasting_fault_is_not_resent_and_fails_no_later_group(fault, kind):
         assert raised.type is kind
         assert client.assign(group(1)).id == "1"
     assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("fault", [hold, lambda _: Code.UNAVAILABLE, lambda _: Code.OK])
+def test_no_call_is_left_for_the_callers_thread_to_free(fault):
+    """Its finalizer would swallow a Ctrl-C."""
+
+    def calls():
+        return sum(issubclass(type(each), grpc.Future) for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = calls()
+        with ScriptedServer(fault) as server, casi.Client(server.address, timeout=0.5) as client:
+            with pytest.raises(casi.UnavailableError):
+                client.assign(group(0))
+            wait_until(lambda: calls() <= before, 10)
+    finally:
+        gc.enable()
 
 
 def test_the_deadline_names_the_fault_that_was_being_retried():
