@@ -74,7 +74,7 @@ def _joined(turns: Sequence[Turn], plans: Sequence[TurnPlan]) -> Masks:
     masks = np.concatenate([plan.masks for plan in plans])
     starts = np.array([turn.start for turn in turns], np.uint64)
     starts = starts.repeat([len(plan.masks) for plan in plans])
-    return lift(masks, starts)[(masks != 0) | (starts == 0)]
+    return lift(masks, starts).compress((masks != 0) | (starts == 0))
 
 
 def _check_pools(plan: BlockPlan, snapshots: Sequence[Snapshot]) -> None:

@@ -78,7 +78,7 @@ def list_pools(
         first, row = alike[0], rows[alike[0]]
         for pools in rank_pools(table.take(slice(row, row + 1)), masks[alike]):
             columns, present = pools.columns[0], pools.present[0]
-            starts = (first + np.arange(len(columns))) * is_used.shape[1]
+            starts = (first + np.arange(len(columns))) * table.values.shape[1]
             listed.append((columns + starts[:, None])[present])
             scores.append(pools.scores[0][present])
             is_used[row, columns[present]] = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
+from typing import Any
 
 import grpc
 from cryptography import x509
@@ -38,7 +39,8 @@ def renewing_credentials(
     metrics.certificate_expiry.labels("server").set_function(lambda: expiry(2))
     if client_ca:
         metrics.certificate_expiry.labels("client_ca").set_function(lambda: expiry(0))
-    return grpc.dynamic_ssl_server_credentials(_configuration(*in_use), renewed, bool(client_ca))
+    fetch: Any = renewed  # gRPC's stubs leave out the None that means no change
+    return grpc.dynamic_ssl_server_credentials(_configuration(*in_use), fetch, bool(client_ca))
 
 
 def _configuration(ca: bytes, key: bytes, chain: bytes) -> grpc.ServerCertificateConfiguration:
