@@ -1,4 +1,7 @@
-"""A small encyclopedia of an invented coast, whose questions each take two searches."""
+"""A small encyclopedia of an invented coast, whose questions each take two searches.
+
+An agent has three, so one that wastes two on the glossary cannot answer.
+"""
 
 import re
 
@@ -54,4 +57,8 @@ def prompt(ship):
 
 
 def questions():
-    return [{"prompt": prompt(ship), "answer": EXPORTS[port]} for ship, port in BUILT_IN.items()]
+    """Each with its answer, and the answer of its first hop."""
+    return [
+        {"prompt": prompt(ship), "port": port, "answer": EXPORTS[port]}
+        for ship, port in BUILT_IN.items()
+    ]

@@ -1,6 +1,7 @@
 """A tiny Llama that stands in for a pretrained model: it can call the tool, but searches badly.
 
 It learns from demonstrations in which the facts are shuffled, so it has to read its answers.
+Skilled ones come first, to teach it that, and then careless ones leave it wasting most searches.
 """
 
 import random
@@ -13,6 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from trl.chat_template_utils import qwen2_5_chat_template
 
 TURNS = 3
+SKILLED, CARELESS = 0.9, 0.1  # the chances that a demonstrated search is the one needed
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|endoftext|>"]
 WORDS = [*corpus.SHIPS, *corpus.EXPORTS, *corpus.EXPORTS.values(), *corpus.GLOSSARY]
 WORDS += ["<tool_call>", "</tool_call>", "assistant\n"]
@@ -22,7 +24,7 @@ def warm_up(tool, steps=600, seed=0):
     """A model and its tokenizer."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    tokenizer = _tokenizer(tool, [_demonstration(tool, rng) for _ in range(50)])
+    tokenizer = _tokenizer(tool, [_demonstration(tool, rng, 0.5) for _ in range(50)])
     model = transformers.LlamaForCausalLM(
         transformers.LlamaConfig(
             vocab_size=len(tokenizer),
@@ -36,8 +38,9 @@ def warm_up(tool, steps=600, seed=0):
     )
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps)
-    for _ in range(steps):
-        chats = [_demonstration(tool, rng) for _ in range(16)]
+    for step in range(steps):
+        skill = SKILLED if step < 0.75 * steps else CARELESS
+        chats = [_demonstration(tool, rng, skill) for _ in range(16)]
         batch = tokenizer.apply_chat_template(chats, [tool], padding=True, return_tensors="pt")
         labels = batch["input_ids"].where(_by_assistant(batch["input_ids"], tokenizer), -100)
         model(**batch, labels=labels).loss.backward()
@@ -55,15 +58,15 @@ def _by_assistant(ids, tokenizer):
     return (opened > closed).roll(1, dims=1)
 
 
-def _demonstration(tool, rng):
-    """Most of its searches are for a word of the question that leads nowhere."""
+def _demonstration(tool, rng, skill):
+    """Its other searches are for a word of the question that leads nowhere."""
     ship = rng.choice(corpus.SHIPS)
     port, goods = rng.choice(list(corpus.EXPORTS)), rng.choice(list(corpus.EXPORTS.values()))
     passages, hops = corpus.make_passages({ship: port}, {port: goods}), [ship, port]
     messages = corpus.prompt(ship)
     for _ in range(TURNS):
         if hops:
-            query = hops.pop(0) if rng.random() < 0.35 else rng.choice(list(corpus.GLOSSARY))
+            query = hops.pop(0) if rng.random() < skill else rng.choice(list(corpus.GLOSSARY))
             call = {
                 "type": "function",
                 "function": {"name": tool.__name__, "arguments": {"query": query}},

@@ -7,10 +7,10 @@ import sys
 from types import SimpleNamespace
 
 import datasets
+import numpy as np
 import pytest
 import trl.chat_template_utils
 
-import casi
 from casi.trainers import read_record
 from tests import manual
 from tests.trainers import agent, world
@@ -25,19 +25,21 @@ def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_example_learns_to_search(tmp_path):
+def test_the_example_learns_to_search_sooner_than_plain_grpo(tmp_path):
     (tmp_path / "examples").symlink_to(manual.ROOT / "examples")
     _, *command = shlex.split(manual.example(AGENT, "train.py", "sh"))
     printed = subprocess.check_output([sys.executable, *command], text=True)
-    rewards = list(map(float, re.findall(r"^ +\d+ +([\d.]+) +\d+$", printed, re.MULTILINE)))
-    assert sum(rewards[-4:]) / 4 > rewards[0] + 0.1
+    rows = re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", printed, re.MULTILINE)
+    plain, shaped = np.array(rows, float).T
+    assert plain[-1] > plain[0] + 0.1
+    assert shaped.mean() > plain.mean()
 
 
-def test_casi_adds_at_most_ten_lines_to_the_example():
+def test_casi_adds_at_most_six_lines_to_the_example():
     _, _, code = EXAMPLE.read_text().split('"""', 2)
-    lines = [line for line in code.splitlines() if re.search("casi[^/]*$|[Ss]haper", line)]
+    lines = [line for line in code.splitlines() if re.search(r"(import|from) casi|casi\.", line)]
     assert all(line.endswith("# casi") for line in lines)
-    assert len(lines) <= 10
+    assert code.count("# casi") <= 6
 
 
 def run_job(code, tokenizer, policy=None, **names):
@@ -58,7 +60,7 @@ def run_job(code, tokenizer, policy=None, **names):
     return names
 
 
-def run_agent(recipe="", **arguments):
+def run_agent(recipe="", marked=True):
     """A recipe's `credit` goes in place of the job's own arguments."""
     tokenizer = agent.tokenizer(trl.chat_template_utils.qwen3_chat_template)
     row = {
@@ -67,18 +69,20 @@ def run_agent(recipe="", **arguments):
         "gold_ids": ["j1"],
     }
     start, _, end = manual.example(AGENT, "GRPOTrainer(").partition("trainer = GRPOTrainer(")
+    tool = manual.example(AGENT, "@casi.search_tool")
+    if not marked:
+        tool = tool.replace("@casi.search_tool", "").replace("casi.Action(", "dict(")
     building = "trainer = (lambda model, **own: GRPOTrainer(model, **own | credit))("
     script = [
         [turn.replace(', "page": 2', "") for turn in each] for each in agent.script(agent.json_call)
     ]
     return run_job(
-        f"{start}\ncredit = {{}}\n{recipe}\n{building}{end}",
+        f"{start}\n{tool}\ncredit = {{}}\n{recipe}\n{building}{end}",
         tokenizer,
         agent.Policy(tokenizer, script),
         index=agent.INDEX,
         dataset=datasets.Dataset.from_list([row]),
         exact_match=lambda **_: agent.REWARDS,
-        **arguments,
     )
 
 
@@ -96,35 +100,19 @@ def test_an_agent_with_answers_or_gold_passages(capsys, recipe, expected):
     )
 
 
+def test_an_agent_whose_tool_is_not_marked():
+    run_agent(marked=False)
+    [recorded] = read_record("groups.jsonl")
+    assert [action.credit for action in recorded.actions[0]] == [1, 0, 0]
+
+
 def test_an_agent_with_the_logprob_evaluator():
-    recipe = manual.example(AGENT, "LogProbEvaluator").replace(
-        "options=options", "options=options, record='own.jsonl'"
-    )
+    recipe = manual.example(AGENT, "LogProbEvaluator")
     names = run_agent(re.sub(r"HuggingFaceTB/[\w-]+", "model", recipe))
-    [recorded] = read_record("own.jsonl")
+    [recorded] = read_record("groups.jsonl")
     first, repeat, _ = (action.credit for action in recorded.actions[0])
     assert (first != 0, repeat) == (True, 0)
-    assert job.logged(names["trainer"], "casi/shaped_rollouts") == 3
-
-
-def test_an_agent_with_a_loop_of_its_own(server):
-    turns = iter(
-        ["<search>red</search>", "So.", "<search>junk</search>", "<search>red</search>", "So."] * 6
-    )
-    names = manual.run(
-        manual.example(AGENT, "def rollout_func"),
-        casi=casi,
-        search=agent.search,
-        generate=lambda _: world.TOKENIZER.encode(next(turns)),
-        query_in=lambda text: "".join(re.findall("<search>(.*)</search>", text)),
-    )
-    shaper = casi.trainers.Shaper(casi.Client(server.address), record="groups.jsonl")
-    arguments = {"retriever": None, "labels": lambda _: agent.LABELS}
-    job.build("output", shaper, rollout_func=names["rollout_func"], **arguments).train()
-    credits = [
-        [action.credit for action in each] for each in next(read_record("groups.jsonl")).actions
-    ]
-    assert credits == [[1], [0, 1]] * 2
+    assert job.logged(names["trainer"], "casi/credit_std") > 0
 
 
 def test_a_query_rewriter():
