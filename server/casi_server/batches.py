@@ -127,6 +127,11 @@ class GroupErrors(Exception):
     def __init__(self, errors: Mapping[int, Exception], calls: Indexes) -> None:
         self.errors, self.calls = errors, calls
 
+    @classmethod
+    def of_all(cls, error: Exception, calls: Indexes) -> GroupErrors:
+        """The batch failed as a whole. If it has several groups, none is known to be at fault."""
+        return cls({0: error} if len(calls) == 1 else {}, calls)
+
 
 def plan_snapshots(snapshots: Sequence[Snapshot], rules: Rules) -> list[BlockPlan]:
     """Checks every candidate and the limits on work, and decides which subsets to value."""

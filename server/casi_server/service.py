@@ -100,10 +100,10 @@ class Service:
             return [answer]
         except GroupErrors as failed:
             errors, calls = failed.errors, failed.calls
-            again = [[place for place in range(len(requests)) if place not in errors]]
         except Exception as error:
-            errors = {0: error} if len(requests) == 1 else {}
-            again = [[place] for place in range(len(requests)) if place not in errors]
+            errors = GroupErrors.of_all(error, calls).errors
+        rest = [place for place in range(len(requests)) if place not in errors]
+        again = [rest] if errors else [[place] for place in rest]
         replies: list[Answer | Refusal] = [
             refuse(requests[i].token, requests[i].run, requests[i].id, errors[i]) for i in errors
         ]

@@ -166,9 +166,7 @@ class PlugInEvaluator(ServedEvaluator):
                         rows.fill(done, await cache.put(calls.keys[done], numbers))
                         stored_at = time.monotonic()
         except CasiError as refusal:
-            if not made.any():  # the service asks again group by group, and some may pass
-                raise
-            errors = dict.fromkeys(calls.groups[ours].tolist(), refusal)
+            raise GroupErrors.of_all(refusal, made) from None
         if errors:
             raise GroupErrors(errors, made)
         return replace(batch, calls=made)

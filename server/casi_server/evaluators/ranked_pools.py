@@ -30,7 +30,7 @@ async def ranked_pools(
         else:
             batch, gains = await evaluator.evaluate(batch, plans)
     except GroupErrors as failed:
-        if not all(isinstance(error, NoGainsError) for error in failed.errors.values()):
+        if set(map(type, failed.errors.values())) != {NoGainsError}:
             raise
         batch = replace(batch, calls=failed.calls)
     work = sum(expected_work(request, batch.rules) for request in batch.requests)

@@ -63,8 +63,8 @@ class Scripted:
             subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
 
     def answer(self, pool):
-        self.seen[pool.query, pool.keys[0]] += 1
-        turn = self.seen[pool.query, pool.keys[0]]
+        self.seen[alike := (pool.query, pool.keys[0], pool.context.get("attempt"))] += 1
+        turn = self.seen[alike]
         faults = {
             "nan": float("nan"),
             "inf": {pool.keys[0]: float("-inf")},

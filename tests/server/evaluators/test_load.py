@@ -72,6 +72,21 @@ def test_groups_that_go_together_share_calls_and_fail_apart(bench):
     assert len(pools) == len(set(pools)) == 3 + 4 + 2 + 2
 
 
+def test_a_group_that_the_budget_covers_is_not_refused_with_its_neighbour(bench, redis_server):
+    """Each pair's first group pays for a pool that fails once, so its second must pay again."""
+    with bench.server("Scripted", "--redis-url", redis_server.url) as server:
+        for attempt in range(10):  # groups go together once the evaluator has been quick
+            groups = [scored("flaky", *keys) for keys in ("a", "ax", "a", "ax")]
+            for place, group in enumerate(groups):
+                group.context = {"attempt": f"{attempt}, pair {place // 2}"}
+            with casi.Client(server.address, run=str(attempt)) as client:
+                client.assign(scored(f"quick {attempt}", "a"))
+                client.set_budget(7)
+                replies = list(client.stream(groups, return_exceptions=True))
+                assert client.budget().spent == 7
+            assert {type(each) for each in replies[1::2]} == {casi.Result, casi.BudgetError}
+
+
 def many_candidates():
     rng = np.random.default_rng(0)
     scores = rng.random(8000)
