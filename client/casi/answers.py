@@ -38,6 +38,7 @@ _SUFFIX = re.compile(
 )
 
 _NEIGHBOURS = 80  # enough bytes or characters for the two words beside an answer
+_JOINED = 24  # enough to tell whether it is part of a longer word or number
 _PARTS_OF_A_CALL = re.compile(r"""["<>\[\](){}:=\n]|(?<!\w)'|'(?!\w)""")
 _BEFORE_AN_ECHO = frozenset(["for", "match", "matched", "matches", "matching", "q", "query"])
 _BESIDE_AN_ECHO = _BEFORE_AN_ECHO | {
@@ -93,35 +94,37 @@ class Text:
     def holds(self, aliases: Iterable[str], asked: Iterable[object] = ()) -> bool:
         """Whether an alias is here, other than in an echo of what was `asked` to get the text."""
         for alias in aliases:
-            if (mentions := self._mentions(alias)) and not self._echoes(mentions, alias, asked):
-                return True
+            if self._mentions(alias, _JOINED):
+                queries = [each for each in map(str, asked) if Text(each)._mentions(alias, _JOINED)]
+                if not (queries and self._only_echoes(alias, queries)):
+                    return True
         return False
 
-    def _echoes(self, mentions: list[_Mention], answer: str, asked: Iterable[object]) -> bool:
+    def _only_echoes(self, answer: str, queries: list[str]) -> bool:
         """Whether an answer's mentions all repeat a query, which may be a whole call or turn.
 
         A mention is an echo if it has two of the words that surround the answer in the query, or
         all of them if there are fewer, or if it follows a word such as "for". Where the query is
         the bare answer, so is a first mention beside a word such as "found", or in a short text.
         """
-        queries = [each for each in map(str, asked) if each and Text(each)._mentions(answer)]
-        if not queries:
-            return False
+        mentions = self._mentions(answer)
         parts = {*queries, *(part for each in queries for part in _PARTS_OF_A_CALL.split(each))}
         written = {mention for part in parts for mention in Text(part)._mentions(answer)}
         if _BARE in written:
             written.remove(_BARE)
             is_short = len(self._letters) < len(answer) + _SHORT
-            if is_short or not _BESIDE_AN_ECHO.isdisjoint(mentions[0].before + mentions[0].after):
+            beside = [word for first in mentions[:1] for word in first.before + first.after]
+            if is_short or not _BESIDE_AN_ECHO.isdisjoint(beside):
                 mentions = mentions[1:]
         return all(mention in written or mention.echoes(written) for mention in mentions)
 
-    def _mentions(self, answer: str) -> list[_Mention]:
+    def _mentions(self, answer: str, margin: int = _NEIGHBOURS) -> list[_Mention]:
+        """With the neighbours that lie within `margin` bytes of letters."""
         needed, spellings = _spellings(answer)
         first = self._letters.find(needed[0])
         if first < 0 or not (spellings and all(map(self._letters.__contains__, needed[1:]))):
             return []
-        reach = sum(map(len, needed)) + _NEIGHBOURS
+        reach = sum(map(len, needed)) + margin
         start, end = first - reach, self._letters.rfind(needed[0]) + reach
         for words in readings(between_letters(self._folded, start, end)):
             for spelling in spellings:

@@ -145,10 +145,11 @@ def _character_starts(utf8: bytes, characters: int) -> Sequence[int]:
     """The byte at which each character starts, and then the number of bytes."""
     if characters == len(utf8):
         return range(characters + 1)
-    starts = (np.frombuffer(utf8 + b" ", np.int8) >= -64).nonzero()[0]  # all but continuations
-    if len(starts) == characters + 1:
-        return starts.data
-    # A continuation with nothing to continue was decoded as a character of its own.
-    tails = (utf8[max(at - 3, 0) : at + 1] for at in range(len(utf8)))
-    begins = [len(_text(tail)) > len(_text(tail[:-1])) for tail in tails]
-    return np.flatnonzero([*begins, True]).data
+    codes = np.frombuffer(utf8 + b" ", np.int8)
+    begins = codes >= -64  # all but continuations
+    if np.count_nonzero(begins) <= characters:  # one with nothing to continue is a character too
+        marked = utf8.decode(errors="surrogateescape").encode(errors="replace")
+        for at in np.flatnonzero(codes[:-1] != np.frombuffer(marked, np.int8)).tolist():
+            tail = utf8[max(at - 3, 0) : at + 1]
+            begins[at] = len(_text(tail)) > len(_text(tail[:-1]))
+    return begins.nonzero()[0].data

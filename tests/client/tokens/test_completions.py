@@ -99,6 +99,12 @@ def test_tool_output_is_not_read_and_no_action_straddles_it():
     assert completion.owners.tolist() == [0, -1, -1, -1, 1]
 
 
+@given(st.lists(st.sampled_from(b"a\x80\xa0\xbf\xc3\xe0\xe8\xed\xf0\xff"), max_size=12))
+def test_an_action_keeps_its_tokens_after_any_invalid_bytes(noise):
+    completion = read_pieces([*(bytes([byte]) for byte in noise), "<search>", "é", "</search>"])
+    assert completion.owners.tolist() == [-1] * len(noise) + [-1, 0, -1]
+
+
 def test_invalid_bytes_do_not_hide_where_an_action_lies():
     ids = [BYTE_FALLBACK.token_to_id(token) for token in ("<0xFF>", "<0xE8>", "a")]
     ids += BYTE_FALLBACK.encode("<search>z</search>跑").ids
