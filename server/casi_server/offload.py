@@ -19,7 +19,7 @@ from casi_server import metrics
 
 Output = TypeVar("Output")
 
-LIGHT_WORK = 2**23  # about 10 ms
+LIGHT_WORK = 10**7  # about 10 ms
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 

@@ -62,8 +62,9 @@ def every_subset(actions: int) -> Masks:
 
 def masks_of(members: NDArray[np.bool_]) -> Masks:
     """The mask of the members along axis 1."""
-    bits = single_actions(members.shape[1]).reshape(-1, *[1] * (members.ndim - 2))
-    masks: Masks = (members * bits).sum(axis=1, dtype=np.uint64)
+    narrowest = np.min_scalar_type(2 ** members.shape[1] - 1)
+    bits = single_actions(members.shape[1]).astype(narrowest).reshape(-1, *[1] * (members.ndim - 2))
+    masks: Masks = (members * bits).sum(axis=1, dtype=narrowest).astype(np.uint64)
     return masks
 
 

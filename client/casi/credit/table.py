@@ -169,8 +169,9 @@ def _table(entries: Entries, positions: Indexes, fusion: Fusion, depth: int | No
     column_of[columns[is_column]] = np.nonzero(is_column)[1]
     kept = np.flatnonzero(needed.take(candidates))
     check_work("actions times candidates", len(counts) * columns.shape[1], limits.MAX_TABLE_CELLS)
-    table = np.full((len(counts), columns.shape[1]), -np.inf)
-    table[lists.take(kept), column_of.take(candidates.take(kept))] = scores.take(kept)
+    table = np.full(len(counts) * columns.shape[1], -np.inf)
+    cells = lists.take(kept) * columns.shape[1] + column_of.take(candidates.take(kept))
+    table[cells] = scores.take(kept)
     return Table(
         fusion,
         depth,

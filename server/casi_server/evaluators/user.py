@@ -133,7 +133,7 @@ class DistinctPools(CallSet):
         if not self._fused:
             self._scores[real] = table.scores.max(axis=1, initial=-np.inf)[is_column] + 0.0
             hashes = with_numbers(hashes, self._scores[real])
-        self._hashes[:, real] = hashes
+        self._hashes[0, real], self._hashes[1, real] = hashes
         by_column = self._hashes[:, span].reshape(2, *is_column.shape)
         ids, sizes = sum_pools(table, plan.pooled, by_column, with_numbers if self._fused else None)
         return ids.reshape(2, -1), sizes.ravel()
