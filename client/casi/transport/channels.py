@@ -169,12 +169,12 @@ class Channels:
             return answer
         except grpc.RpcError as failure:
             self._renew_at, failure.__traceback__ = 0.0, None
-            error = explain(failure, self._servers)
+            fault = explain(failure, self._servers)
         except ValueError as closed:  # how gRPC refuses a call on a channel that was just closed
-            error = UnavailableError(str(closed))
+            fault = UnavailableError(str(closed))
         finally:
             route.users.discard(threading.get_ident())
-        raise error  # out here, so that it does not keep the call as its context
+        raise fault  # out here, so that it does not keep the call as its context
 
     def _give_up_if_hopeless(self, error: CasiError) -> None:
         now = time.monotonic()
