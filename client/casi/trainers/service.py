@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from casi.client import Client
 from casi.errors import CasiError, InvalidInputError
-from casi.groups import Group
+from casi.groups import Group, Rollout
 from casi.options import Options
 from casi.results import EvaluatorKind, Result, ServerInfo
 from casi.retrieval import sendable
@@ -129,6 +129,8 @@ class JobService:
 
     @functools.cached_property
     def _server(self) -> ServerInfo:
+        # A plan costs no call, and waits out an outage for as long as a step does.
+        self._client.plan(Group([Rollout([], 0.0)], options=Options(evaluator="builtin")))
         return self._client.describe()
 
 

@@ -26,7 +26,7 @@ Self = TypeVar("Self", bound="BaseClient")
 
 TIMEOUT = 600.0
 WINDOW = 256
-_BUDGET_SECONDS = 30.0
+_CONTROL_SECONDS = 30.0  # these calls wait for no evaluator
 
 
 class BaseClient:
@@ -146,7 +146,7 @@ class BaseClient:
         return {"_session": self._session}
 
     def _describe(self) -> ServerInfo:
-        reply = self._call("Describe", pb.DescribeRequest(), math.inf)
+        reply = self._call("Describe", pb.DescribeRequest())
         return decode_description(reply)
 
     def _set_budget(self, total: float, run: str | None) -> Budget:
@@ -180,8 +180,8 @@ class BaseClient:
     def _named(self, run: str | None) -> str:
         return self.run if run is None else _run_name(run)
 
-    def _call(self, method: str, request: Message, most_seconds: float = _BUDGET_SECONDS) -> Any:
-        seconds = min(self._session.timeout, most_seconds)
+    def _call(self, method: str, request: Message) -> Any:
+        seconds = min(self._session.timeout, _CONTROL_SECONDS)
         reply = self._session.channels().call(method, request.SerializeToString(), seconds)
         return getattr(pb, f"{method}Response").FromString(reply)
 
