@@ -23,8 +23,9 @@ def table(done):
 
 
 def curves(data):
+    """Each run's last seed."""
     lines = map(json.loads, (data.parent / "out" / data.name / "runs.jsonl").open())
-    return {line["run"]: tuple(line["figures"]["curve"]) for line in lines if line["seed"] == 0}
+    return {line["run"]: tuple(line["figures"]["curve"]) for line in lines}
 
 
 def write_questions(stem):
@@ -43,7 +44,7 @@ def write_questions(stem):
 
 def test_each_rule_trains_the_agent_its_own_way_from_one_start(tmp_path):
     stem = write_questions(tmp_path / "tiny")
-    small = "--tasks", "open", "--values", "answers", "--rules", *RULES[1:], "--steps", 3
+    small = "--tasks", "open", "--values", "answers", "--rules", *RULES[1:], "--steps", 6
     [row] = table(benchmark("agent", stem, *small))
     assert list(row) == ["Task", "Values", *RULES]
     assert "; 0% of leads shifted down" in row["tool"]

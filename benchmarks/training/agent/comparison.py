@@ -15,6 +15,7 @@ from benchmarks.training.grpo import checkpoints
 from casi.trainers import Shaper
 
 RATES = 0.02, 0.04, 0.08
+FIRST_SEED = 8  # the earlier ones were looked at before the constants of trust were fixed
 RULES = {
     "grpo": ("grpo", None),
     "tool": ("tool", None),
@@ -49,7 +50,8 @@ class Experiment:
             bound = getattr(rules, method)
             return train(self.questions.world, TASKS[task], bound, rate, self.steps, seed)
 
-        return self.log.runs(f"{task} {values} {rule} {rate} {self.steps}", range(self.seeds), run)
+        seeds = range(FIRST_SEED, FIRST_SEED + self.seeds)
+        return self.log.runs(f"{task} {values} {rule} {rate} {self.steps}", seeds, run)
 
 
 def compare(

@@ -62,7 +62,7 @@ class RewardSurvey:
         """None if no group has rewards to compare."""
         if not (self._agreement or self._has_rewards):
             return None
-        trusts, total = self._trust.by_turn(), sum(self._shifts.values()) or 1.0
+        trusts, total = self._trust.by_turn(hopeful=True), sum(self._shifts.values()) or 1.0
         by_turn = [
             TurnEvidence(
                 turn,

@@ -310,7 +310,7 @@ def _rewards(report: AuditReport) -> ReportTable:
         "Whether credit agrees with your reward",
         "Agreement is 1 if the rollouts whose turn added more got higher rewards in proportion, 0 "
         "if the two are unrelated, and -1 if they got lower ones. It needs a group in which both "
-        "differ. Trust is the share of a turn's shifts that a Shaper would then apply.",
+        "differ. Trust is the share of a turn's shifts that a Shaper may come to apply.",
         ["Turn", "Agreement", "Groups", "Share of shifts", "Trust"],
         [
             [

@@ -26,8 +26,7 @@ TRAINER_DEFAULTS = Options(backend="pr_rerun", method="loo", beta=1.5, kappa=2.0
 # Evidence is weighed in rollouts, less two for each group: that is the inverse of the variance of
 # a partial correlation between numbers that have nothing to do with each other.
 _HALF_LIFE = 150  # in groups whose rewards differ
-_PRIOR, _PRIOR_WEIGHT = 0.45, 12.0  # the evidence that a job starts with
-_POOL_WEIGHT = 30.0  # how much all turns together count towards each one
+_PRIOR_WEIGHT = 30.0  # of what is assumed: that a turn is like the others, and they are worthless
 _LOW, _HIGH = 0.12, 0.22  # the bounds on agreement at which trust is 0, and 1
 
 _LOOK_BACK = 10  # actions, for those that led to a page
@@ -48,8 +47,8 @@ class Trust:
 
     Trust follows the mean less its standard error, so that a run of luck does not earn it. A turn
     with little evidence of its own, as late in a long episode, leans on the bound of all turns
-    together. Evidence fades with each group whose rewards differ, even one that brings none, so
-    credit that can never be checked is not trusted for long.
+    together. It starts at 0: where rewards are rare, even a little unearned trust is all that moves
+    the policy, and can lead it where no reward will ever correct it.
     """
 
     def __init__(self, fixed: float | None = None, patience: int = 10) -> None:
@@ -59,7 +58,6 @@ class Trust:
         self._patience = patience
         self._steps_without = 0
         self._sums, self._weights = np.zeros((2, MAX_ACTIONS))
-        self._prior_weight = _PRIOR_WEIGHT
         self._rewards_are_values = True
 
     def update(self, results: Sequence[Result]) -> None:
@@ -69,7 +67,6 @@ class Trust:
         kept = 0.5 ** (differ / _HALF_LIFE)
         self._sums *= kept
         self._weights *= kept
-        self._prior_weight = max(self._prior_weight * kept, 1e-3)
         for result in results:
             turns = np.flatnonzero(~np.isnan(result.agreement[:MAX_ACTIONS]))
             # A result does not say which rollouts reached a turn. Those with enough actions may.
@@ -78,14 +75,18 @@ class Trust:
             self._sums[turns] += weights * result.agreement[turns]
             self._weights[turns] += weights
 
-    def by_turn(self) -> NDArray[np.float64]:
-        """Turns past the last entry take that one."""
+    def by_turn(self, *, hopeful: bool = False) -> NDArray[np.float64]:
+        """Turns past the last entry take that one.
+
+        `hopeful` adds the standard error instead, for the trust that more evidence might earn.
+        """
         if self._fixed is not None or self._rewards_are_values:
             return np.array([1.0 if self._fixed is None else self._fixed])
-        weight = self._weights.sum() + self._prior_weight
-        pooled = (self._sums.sum() + _PRIOR * self._prior_weight - np.sqrt(weight)) / weight
-        own = self._sums - np.sqrt(self._weights)
-        bounds = (own + _POOL_WEIGHT * pooled) / (self._weights + _POOL_WEIGHT)
+        sign = 1 if hopeful else -1
+        weight = self._weights.sum() + _PRIOR_WEIGHT
+        pooled = (self._sums.sum() + sign * np.sqrt(weight)) / weight
+        own = self._sums + sign * np.sqrt(self._weights)
+        bounds = (own + _PRIOR_WEIGHT * pooled) / (self._weights + _PRIOR_WEIGHT)
         trusts: NDArray[np.float64] = np.clip((bounds - _LOW) / (_HIGH - _LOW), 0, 1)
         return trusts
 
@@ -114,11 +115,11 @@ class Trust:
         self._steps_without = self._steps_without + 1 if applied < 0.05 else 0
         if self._steps_without == self._patience:
             _logger.warning(
-                "For %d steps, searches that added value have not gone with higher rewards, so "
-                "casi does not trust its credit, and the job is training as plain GRPO. Check that "
-                "the labels or the evaluator measure what is rewarded, and that a group has at "
-                "least three rollouts; `casi audit` on the job's record shows where value and "
-                "reward differ. Credit returns by itself once they agree",
+                "For %d steps, the rewards have not shown that searches which add value do better, "
+                "so casi does not trust its credit, and the job is training as plain GRPO. Check "
+                "that the labels or the evaluator measure what is rewarded, and that rewards "
+                "differ within groups of at least three rollouts; `casi audit` on the job's record "
+                "shows both. Credit applies by itself once the rewards bear it out",
                 self._patience,
             )
 

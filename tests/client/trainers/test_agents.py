@@ -48,7 +48,7 @@ def credits(shaped):
 
 @pytest.mark.parametrize("backend", ["pr_filter", "pr_rerun"])
 def test_all_that_was_read_counts_once_with_no_scores_and_no_cut_off(client, backend):
-    shaper = Shaper(client, options=casi.Options(backend=backend))
+    shaper = Shaper(client, options=casi.Options(backend=backend), trust=1.0)
     shaped = shape(shaper, ["good", "good", "many"], ["junk", "good many"], ["many"])
     assert credits(shaped) == [[1, 0, 1], [0, 1, 1], [1]]
     assert np.sign(shaped.rollouts[0].advantages).tolist() == [1, -1, 0]

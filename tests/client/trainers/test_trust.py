@@ -87,10 +87,10 @@ def test_lost_trust_is_told_once_and_returns_with_agreement(client, caplog):
     assert step(shaper, rng, lambda a, b: 2 * a + b, groups=256).metrics["casi/trust"] > 0.5
 
 
-def test_credit_that_pairs_of_rollouts_can_never_check_is_not_trusted_for_long(client, caplog):
-    shaper, rng = shaper_of(client, patience=1), np.random.default_rng(0)
-    first, last = (step(shaper, rng, lambda a, b: -a - b, n, size=2) for n in (4, 200))
-    assert first.metrics["casi/trust"] > last.metrics["casi/trust"] == 0
+@pytest.mark.parametrize(("reward", "size"), [(lambda a, b: 0.0, 8), (lambda a, b: a - b, 2)])
+def test_credit_that_no_reward_has_checked_is_not_applied(client, caplog, reward, size):
+    shaped = step(shaper_of(client, patience=1), np.random.default_rng(0), reward, size=size)
+    assert not shifts(shaped).any()
     assert "at least three rollouts" in caplog.text
 
 
@@ -108,6 +108,10 @@ def trust_after(results):
     for each in results:
         trust.update([each])
     return trust.by_turn()
+
+
+def test_one_lucky_group_earns_no_trust():
+    assert not trust_after([result([-0.4, 1.0])]).any()
 
 
 def test_the_same_mean_earns_more_trust_from_larger_groups():
@@ -170,7 +174,9 @@ def test_the_search_that_led_to_the_useful_page_is_not_penalised(client, opening
         rollout(-1.0, ("wind", 2, "Gusts", 0), idle, useful),
         strict=True,
     )
-    shaped = Shaper(client, trust=trust).shape([casi.Group(list(rollouts))], completions)
+    shaper = Shaper(client, trust=trust)
+    step(shaper, np.random.default_rng(0), lambda a, b: 2 * a + b)  # earns trust
+    shaped = shaper.shape([casi.Group(list(rollouts))], completions)
     led, opened, wasted = (each.advantages[1] - each.base_advantage for each in shaped.rollouts)
     assert wasted < 0 < opened
     assert led == pytest.approx(wasted if trust else 0)
