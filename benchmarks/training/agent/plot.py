@@ -11,7 +11,7 @@ from benchmarks.training import report
 TITLES = {
     ("plain", "answers"): "Only the answers are known",
     ("plain", "gold"): "Gold passages are known",
-    ("plain", "relevance"): "A misleading value: relevance",
+    ("plain", "lists"): "Some pages list every answer",
 }
 GREY, ORANGE, BLUE = "#555555", "#e69f00", "#0060c0"
 LINES = {
@@ -32,7 +32,7 @@ def learning_curves(
         1, len(shown), figsize=(11, 4), squeeze=False, sharey=True, layout="constrained"
     )
     for axes, row in zip(panels, shown, strict=True):
-        _panel(axes, curves[row], steps, is_misleading=row[1] == "relevance")
+        _panel(axes, curves[row], steps, is_misleading=row[1] == "lists")
         axes.set(title=TITLES[row], xlabel="Training step", xlim=(0, steps[-1]))
     panels[0].set_ylabel("Held-out reward")
     legend = panels[-1].get_legend_handles_labels()
