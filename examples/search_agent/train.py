@@ -1,6 +1,6 @@
 """Trains a search agent in TRL's own tool loop, with plain GRPO and then with casi.
 
-    python examples/search_agent/train.py [--model NAME] [--steps 20] [--output build/search_agent]
+    python examples/search_agent/train.py [--model NAME] [--steps 40] [--output build/search_agent]
 
 It is rewarded only for its final answer. The lines marked `# casi` are all that casi adds.
 """
@@ -40,13 +40,13 @@ def train(trainer_class, **credit):
     config = trl.GRPOConfig(
         flags.output,
         max_steps=flags.steps,
-        learning_rate=1e-6 if flags.model else 1e-3,
+        learning_rate=1e-6 if flags.model else 3e-4,
         per_device_train_batch_size=32,
         max_tool_calling_iterations=policy.TURNS,
         max_completion_length=1024 if flags.model else 96,
         use_cpu=not torch.cuda.is_available(),
         bf16=torch.cuda.is_available(),
-        logging_steps=4,
+        logging_steps=8,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
@@ -69,7 +69,7 @@ parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument(
     "--model", help="a chat model that calls tools (default: a tiny one, made here)"
 )
-parser.add_argument("--steps", type=int, default=20, help="(default: 20)")
+parser.add_argument("--steps", type=int, default=40, help="(default: 40)")
 parser.add_argument("--output", default="build/search_agent", help="(default: build/search_agent)")
 flags = parser.parse_args()
 
