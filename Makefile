@@ -14,10 +14,11 @@ demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 # The tests start hundreds of processes, each of which would compile casi where Python may not cache.
+# They also spend much of their time waiting, so three workers suit two cores.
 test: $(VENV)/.test
 	which redis-server || ($(INSTALL_REDIS))
 	$(BIN)/python -m compileall -q client server
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile
 
 lint: $(VENV)/.lint .tools/buf/.ready
 	$(BIN)/ruff check
@@ -110,7 +111,7 @@ test-verl: .venv-verl/.ready
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.13.0
 	$(@D)/bin/pip install --quiet --editable ".[llm]" hypothesis pytest pytest-asyncio \
-		verl==0.9.1 TransferQueue==0.1.11 fastapi pillow uvicorn
+		verl==0.9.1 TransferQueue==0.1.11 cachetools fastapi pillow uvicorn
 	$(@D)/bin/pip install --quiet --no-deps --upgrade --target $(OLDEST_TRANSFORMERS) \
 		transformers==5.5.3
 	touch $@
