@@ -142,13 +142,14 @@ def shape(
     scaled = centred / np.where(stds > 0, stds, np.inf)[of_group]
     offsets = peers.apply(lambda u: project(u, rules.options.kappa), scaled)
 
-    leads = np.flatnonzero(~np.isnan(earlier) & (turns < MAX_ACTIONS))
-    unit, where = units[of_group[leads]], (of_group[leads], turns[leads])
-    columns = added[leads] / unit, earlier[leads] / unit, base[rollouts[leads]]
+    unit = units[of_group]
+    by_turn = _agreement_by_turn(
+        added / unit, earlier / unit, base[rollouts], of_group, turns, tolerances
+    )
     return Outcome(
         group_stds=stds,
         tolerances=tolerances,
-        agreement=_agreement_by_turn(*columns, *where, tolerances),
+        agreement=by_turn,
         bounds=bounds,
         values=values,
         exact=exact,
@@ -170,12 +171,16 @@ def _agreement_by_turn(
     turns: Indexes,
     tolerances: Floats,
 ) -> list[list[float]]:
-    """For each group, up to its last turn. All but `tolerances` go by a rollout's turn."""
+    """For each group, up to its last turn. All but `tolerances` go by action, as in `Credited`."""
+    firsts = np.flatnonzero(~np.isnan(earlier) & (turns < MAX_ACTIONS))
+    groups, turns = groups[firsts], turns[firsts]
     lengths = np.ones(len(tolerances), np.intp)
     np.maximum.at(lengths, groups, turns + 1)
     ends = lengths.cumsum()
     sets = (ends - lengths)[groups] + turns
-    flat = agreement(added, earlier, advantages, sets, tolerances.repeat(lengths)).tolist()
+    flat = agreement(
+        added[firsts], earlier[firsts], advantages[firsts], sets, tolerances.repeat(lengths)
+    ).tolist()
     return [flat[start:end] for start, end in itertools.pairwise([0, *ends.tolist()])]
 
 
